@@ -1,0 +1,22 @@
+cmake_minimum_required(VERSION 3.25)
+project(meshtrain VERSION 0.1.0 LANGUAGES C CXX)
+
+option(MESHTRAIN_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(MESHTRAIN_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+include(GNUInstallDirs)
+include(cmake/dependencies.cmake)
+include(cmake/targets.cmake)
+
+foreach(folder diagnostics io device kernels nn parallel models data checkpoint trainer apps/train)
+  add_subdirectory(${folder})
+endforeach()
+
+if(MESHTRAIN_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,48 @@
+# LibTorch is found by its files. Its own CMake package insists on a CUDA toolkit whenever the
+# wheel was built with CUDA, which the default wheel is.
+set(torch_hints "")
+cmake_path(CONVERT "$ENV{CMAKE_PREFIX_PATH}" TO_CMAKE_PATH_LIST environment_prefixes)
+foreach(prefix IN LISTS CMAKE_PREFIX_PATH environment_prefixes)
+  list(APPEND torch_hints "${prefix}" "${prefix}/../..") # the second for torch/share/cmake
+endforeach()
+if(Torch_DIR)
+  list(PREPEND torch_hints "${Torch_DIR}/../../..")
+endif()
+find_path(TORCH_INCLUDE_DIR ATen/core/Tensor.h HINTS ${torch_hints} PATH_SUFFIXES include)
+find_library(TORCH_CPU_LIBRARY torch_cpu HINTS ${torch_hints} PATH_SUFFIXES lib)
+find_library(TORCH_C10_LIBRARY c10 HINTS ${torch_hints} PATH_SUFFIXES lib)
+if(NOT TORCH_INCLUDE_DIR OR NOT TORCH_CPU_LIBRARY OR NOT TORCH_C10_LIBRARY)
+  message(FATAL_ERROR "LibTorch 2.10 or later was not found. Add its folder to CMAKE_PREFIX_PATH; "
+    "for a wheel that is the output of: python -c 'import torch; print(torch.utils.cmake_prefix_path)'")
+endif()
+
+find_package(Threads REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+add_library(meshtrain_torch INTERFACE)
+target_include_directories(meshtrain_torch SYSTEM INTERFACE
+  "${TORCH_INCLUDE_DIR}" "${TORCH_INCLUDE_DIR}/torch/csrc/api/include")
+target_compile_definitions(meshtrain_torch INTERFACE USE_DISTRIBUTED USE_C10D_GLOO)
+target_link_libraries(meshtrain_torch INTERFACE
+  "${TORCH_CPU_LIBRARY}" "${TORCH_C10_LIBRARY}" OpenMP::OpenMP_CXX Threads::Threads)
+
+find_package(CLI11 2.1 REQUIRED)
+find_package(HDF5 1.10 REQUIRED COMPONENTS C)
+find_package(nlohmann_json 3.11 REQUIRED)
+find_package(spdlog 1.10 REQUIRED)
+find_package(tomlplusplus 3.3 REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(highway REQUIRED IMPORTED_TARGET libhwy>=1.0.3)
+pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash>=0.8)
+find_library(SENTENCEPIECE_LIBRARY sentencepiece REQUIRED)
+find_path(SENTENCEPIECE_INCLUDE_DIR sentencepiece_processor.h REQUIRED)
+
+# Optional. The wheel ships oneDNN's headers without its symbols, so look beside the library.
+find_library(ONEDNN_LIBRARY dnnl)
+if(ONEDNN_LIBRARY)
+  cmake_path(GET ONEDNN_LIBRARY PARENT_PATH onednn_folder)
+  find_path(ONEDNN_INCLUDE_DIR oneapi/dnnl/dnnl.hpp NO_DEFAULT_PATH
+    HINTS "${onednn_folder}/../include" "${onednn_folder}/../../include")
+endif()
+if(NOT ONEDNN_INCLUDE_DIR)
+  message(STATUS "oneDNN was not found: CPU matrix products go through LibTorch, which is slower")
+endif()

@@ -1,0 +1,54 @@
+# The settings that all targets share, and the function that declares a folder's library.
+
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+# Only the kernels gain from -O3, and they ask for it; elsewhere it costs build time.
+string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+
+find_program(CCACHE_PROGRAM ccache)
+if(CCACHE_PROGRAM AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER "${CMAKE_COMMAND}" -E env
+    "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" CCACHE_DEPEND=1
+    CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
+    "${CCACHE_PROGRAM}")
+endif()
+
+function(meshtrain_configure target)
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  target_include_directories(${target} PUBLIC "${PROJECT_SOURCE_DIR}")
+  # No contraction into FMA behind our back: initial values must have the same bits on every CPU.
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow -Wno-missing-field-initializers
+    -ffp-contract=off -fno-math-errno -fno-trapping-math)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    # The portable kernels' baseline. Below it, older Highway has no vectors at all.
+    target_compile_options(${target} PRIVATE -mssse3)
+  endif()
+  if(MESHTRAIN_WARNINGS_AS_ERRORS)
+    target_compile_options(${target} PRIVATE -Werror)
+  endif()
+endfunction()
+
+# One precompiled header serves every target that sees tensors.
+file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/precompiled.cpp" CONTENT "")
+add_library(meshtrain_precompiled OBJECT "${PROJECT_BINARY_DIR}/precompiled.cpp")
+meshtrain_configure(meshtrain_precompiled)
+target_link_libraries(meshtrain_precompiled PUBLIC meshtrain_torch)
+target_precompile_headers(meshtrain_precompiled PRIVATE
+  <ATen/core/Tensor.h> <filesystem> <functional> <future> <map> <span> <sstream> <variant>)
+
+# meshtrain_library(NAME [TORCH] SOURCES ... [USES folder ...] [LINKS library ...])
+# USES lists the folders that this one includes from, and LINKS the libraries that only it sees.
+function(meshtrain_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "TORCH" "" "SOURCES;USES;LINKS")
+  set(target meshtrain_${name})
+  add_library(${target} STATIC ${arg_SOURCES})
+  add_library(meshtrain::${name} ALIAS ${target})
+  meshtrain_configure(${target})
+  list(TRANSFORM arg_USES PREPEND meshtrain_)
+  target_link_libraries(${target} PUBLIC ${arg_USES} PRIVATE ${arg_LINKS})
+  if(arg_TORCH)
+    target_link_libraries(${target} PUBLIC meshtrain_torch)
+    target_precompile_headers(${target} REUSE_FROM meshtrain_precompiled)
+  endif()
+endfunction()

@@ -1,0 +1,66 @@
+#include "device/memory.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <malloc.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <string>
+
+#include "device/arena.h"
+
+namespace meshtrain::device {
+namespace {
+
+class ArenaAllocator final : public c10::Allocator {
+ public:
+  // LibTorch has one allocator per process, and its deleters are plain functions. Never destroyed,
+  // because tensors may outlive main.
+  static ArenaAllocator& instance() {
+    static auto* const allocator = new ArenaAllocator;
+    return *allocator;
+  }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    void* address = bytes < kSmallestInArena ? nullptr : arena_.allocate(bytes);
+    if (address == nullptr) return c10::GetDefaultCPUAllocator()->allocate(bytes);
+    const auto release = [](void* freed) { instance().arena_.release(freed); };
+    return {address, address, release, c10::Device(c10::kCPU)};
+  }
+
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+ private:
+  // Smaller tensors would only split the arena's holes.
+  static constexpr size_t kSmallestInArena = 16 << 10;
+  Arena arena_{2 * static_cast<size_t>(total_memory_bytes())};
+};
+
+}  // namespace
+
+void reuse_freed_memory() {
+  c10::SetCPUAllocator(&ArenaAllocator::instance(), 1);
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 128 << 20);
+}
+
+int64_t peak_resident_bytes() {
+  // getrusage would count the peak of the process that started this one, too.
+  std::ifstream status("/proc/self/status");
+  int64_t kibibytes = 0;
+  for (std::string word; status >> word;) {
+    if (word == "VmHWM:" && status >> kibibytes) break;
+  }
+  return kibibytes * 1024;
+}
+
+int64_t total_memory_bytes() {
+  const int64_t physical = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  int64_t limit = 0;
+  return std::ifstream("/sys/fs/cgroup/memory.max") >> limit ? std::min(physical, limit) : physical;
+}
+
+}  // namespace meshtrain::device

@@ -1,0 +1,49 @@
+#include "device/threads.h"
+
+#include <ATen/Parallel.h>
+
+#include <algorithm>
+#include <atomic>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+namespace meshtrain::device {
+namespace {
+
+#if defined(__x86_64__)
+class FlushDenormals {
+ public:
+  FlushDenormals() { _mm_setcsr(before_ | kFlushResults | kFlushInputs); }
+  FlushDenormals(const FlushDenormals&) = delete;
+  FlushDenormals& operator=(const FlushDenormals&) = delete;
+  ~FlushDenormals() { _mm_setcsr(before_); }
+
+ private:
+  static constexpr unsigned kFlushResults = 0x8000;
+  static constexpr unsigned kFlushInputs = 0x40;
+  unsigned before_ = _mm_getcsr();
+};
+#else
+struct FlushDenormals {};
+#endif
+
+}  // namespace
+
+void set_thread_count(int threads) { at::set_num_threads(threads); }
+int thread_count() { return at::get_num_threads(); }
+int thread_index() { return at::get_thread_num(); }
+
+void parallel_for(int64_t count, int64_t grain, c10::function_ref<void(int64_t, int64_t)> body) {
+  const int64_t ranges = (count + grain - 1) / grain;
+  std::atomic<int64_t> next = 0;
+  at::parallel_for(0, std::min<int64_t>(ranges, thread_count()), 1, [&](int64_t, int64_t) {
+    [[maybe_unused]] const FlushDenormals flush;
+    for (int64_t range = next++; range < ranges; range = next++) {
+      body(range * grain, std::min(count, (range + 1) * grain));
+    }
+  });
+}
+
+}  // namespace meshtrain::device

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <cstdint>
+
+namespace meshtrain::device {
+
+/// For LibTorch, oneDNN and our kernels alike.
+void set_thread_count(int threads);
+int thread_count();
+/// Inside `parallel_for`: which thread this is, below `thread_count()`.
+int thread_index();
+
+/// Calls `body(begin, end)` on consecutive ranges of `grain` items that cover [0, count). Threads
+/// take them in order as they fall idle. The ranges do not depend on the number of threads, so
+/// neither does a sum that is kept per range. Denormals, which are slow, count as zero in `body`.
+void parallel_for(int64_t count, int64_t grain, c10::function_ref<void(int64_t, int64_t)> body);
+
+}  // namespace meshtrain::device

@@ -1,0 +1,91 @@
+#include "diagnostics/text.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <charconv>
+#include <cmath>
+#include <iomanip>
+#include <numeric>
+
+namespace meshtrain {
+namespace {
+
+size_t edit_distance(std::string_view from, std::string_view to) {
+  std::vector<size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), size_t{0});
+  for (const char letter : from) {
+    size_t diagonal = row[0]++;
+    for (size_t i = 1; i < row.size(); ++i) {
+      const size_t replaced = diagonal + (letter == to[i - 1] ? 0 : 1);
+      diagonal = row[i];
+      row[i] = std::min({replaced, row[i] + 1, row[i - 1] + 1});
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+std::string with_commas(int64_t value) {
+  std::string text = std::to_string(value);
+  const size_t sign = value < 0 ? 1 : 0;
+  for (size_t end = text.size(); end > sign + 3; end -= 3) text.insert(end - 3, ",");
+  return text;
+}
+
+std::string fixed(double value, int decimals) {
+  return concat(std::fixed, std::setprecision(decimals), value);
+}
+
+std::string exact(double value) {
+  std::array<char, 32> buffer{};
+  std::string text(buffer.data(), std::to_chars(buffer.begin(), buffer.end(), value).ptr);
+  if (text.find_first_not_of("-0123456789") == std::string::npos) text += ".0";
+  return text;
+}
+
+std::string byte_size(int64_t bytes) {
+  if (bytes < 1024) return concat(bytes, " B");
+  auto scaled = static_cast<double>(bytes) / 1024;
+  for (const char* unit : {"KiB", "MiB", "GiB"}) {
+    if (scaled < 1024) return concat(fixed(scaled, 1), " ", unit);
+    scaled /= 1024;
+  }
+  return concat(fixed(scaled, 1), " TiB");
+}
+
+std::string duration(double seconds) {
+  const auto spell = [](int64_t large, char large_unit, int64_t small, char small_unit) {
+    return concat(large, large_unit, std::setfill('0'), std::setw(2), small, small_unit);
+  };
+  const int64_t whole = std::llround(seconds);
+  if (whole < 60) return concat(whole, 's');
+  if (whole < 3600) return spell(whole / 60, 'm', whole % 60, 's');
+  if (whole < 86400) return spell(whole / 3600, 'h', whole / 60 % 60, 'm');
+  return spell(whole / 86400, 'd', whole / 3600 % 24, 'h');
+}
+
+std::string lowercase(std::string_view text) {
+  std::string lower(text);
+  for (char& letter : lower) {
+    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  }
+  return lower;
+}
+
+std::optional<std::string> nearest(std::string_view word,
+                                   const std::vector<std::string>& candidates) {
+  std::optional<std::string> best;
+  size_t least = std::max<size_t>(2, word.size() / 2) + 1;
+  for (const std::string& candidate : candidates) {
+    const size_t distance = edit_distance(lowercase(word), lowercase(candidate));
+    if (distance < least) {
+      least = distance;
+      best = candidate;
+    }
+  }
+  return best;
+}
+
+}  // namespace meshtrain

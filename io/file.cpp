@@ -1,0 +1,154 @@
+#include "io/file.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <system_error>
+
+#include "diagnostics/error.h"
+
+namespace meshtrain::io {
+namespace {
+
+[[noreturn]] void fail_to_read(const Path& path, int code = errno) {
+  throw InputError("cannot read ", path.string(), ": ", std::generic_category().message(code));
+}
+
+[[noreturn]] void fail_to_write(const Path& path, int code = errno) {
+  throw Error("cannot write ", path.string(), ": ", std::generic_category().message(code));
+}
+
+}  // namespace
+
+Descriptor::~Descriptor() {
+  if (number_ >= 0) ::close(number_);
+}
+
+File::File(Path path, int flags)
+    : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
+  if (descriptor_.get() >= 0) return;
+  if (flags == O_RDONLY) fail_to_read(path_);
+  fail_to_write(path_);
+}
+
+File File::open(const Path& path) { return {path, O_RDONLY}; }
+File File::create(const Path& path) { return {path, O_RDWR | O_CREAT | O_TRUNC}; }
+File File::update(const Path& path) { return {path, O_RDWR | O_CREAT}; }
+
+int64_t File::size() const {
+  struct stat status{};
+  if (::fstat(descriptor_.get(), &status) != 0) fail_to_read(path_);
+  if (S_ISDIR(status.st_mode)) fail_to_read(path_, EISDIR);
+  return status.st_size;
+}
+
+void File::read(int64_t offset, void* into, int64_t bytes) const {
+  for (int64_t done = 0; done < bytes;) {
+    const ssize_t count =
+        ::pread(descriptor_.get(), static_cast<char*>(into) + done, bytes - done, offset + done);
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) fail_to_read(path_);
+    if (count == 0) {
+      throw InputError(path_.string(), " is cut short: it has ", with_commas(size()),
+                       " bytes, and needs ", with_commas(offset + bytes));
+    }
+    done += count;
+  }
+}
+
+std::string File::read(int64_t offset, int64_t bytes) const {
+  std::string contents(bytes, '\0');
+  read(offset, contents.data(), bytes);
+  return contents;
+}
+
+void File::write(int64_t offset, std::string_view bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t count = ::pwrite(descriptor_.get(), bytes.data(), bytes.size(), offset);
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) fail_to_write(path_);
+    bytes.remove_prefix(count);
+    offset += count;
+  }
+}
+
+void File::start_writeback(int64_t offset, int64_t bytes) const {
+  // Only a hint: `sync` reports what goes wrong.
+  ::sync_file_range(descriptor_.get(), offset, bytes, SYNC_FILE_RANGE_WRITE);
+}
+
+void File::sync() const {
+  // EINVAL: the file system cannot sync this kind of file, as some cannot a folder.
+  if (::fsync(descriptor_.get()) != 0 && errno != EINVAL) fail_to_write(path_);
+}
+
+bool File::lock() const {
+  while (::flock(descriptor_.get(), LOCK_EX) != 0) {
+    if (errno != EINTR) return false;
+  }
+  return true;
+}
+
+MappedFile::MappedFile(const Path& path) {
+  const File file = File::open(path);
+  size_ = file.size();
+  if (size_ == 0) return;
+  void* address = ::mmap(nullptr, size_, PROT_READ, MAP_SHARED, file.descriptor_.get(), 0);
+  if (address == MAP_FAILED) fail_to_read(path);
+  data_.reset(static_cast<char*>(address), [size = size_](char* data) { ::munmap(data, size); });
+}
+
+PendingFile::PendingFile(Path path)
+    : final_path_(std::move(path)),
+      file_(File::create(concat(final_path_.string(), ".", ::getpid(), ".partial"))) {}
+
+PendingFile::~PendingFile() { ::unlink(file_.path().c_str()); }
+
+void PendingFile::append(std::string_view bytes) {
+  file_.write(size_, bytes);
+  size_ += std::ssize(bytes);
+}
+
+void PendingFile::commit() {
+  file_.sync();
+  if (::rename(file_.path().c_str(), final_path_.c_str()) != 0) fail_to_write(final_path_);
+}
+
+std::string read_file(const Path& path) {
+  const Descriptor descriptor(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (descriptor.get() < 0) fail_to_read(path);
+  std::string contents;
+  std::array<char, 65536> buffer{};
+  while (const ssize_t count = ::read(descriptor.get(), buffer.data(), buffer.size())) {
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) fail_to_read(path);
+    contents.append(buffer.data(), count);
+  }
+  return contents;
+}
+
+void replace_file(const Path& path, std::string_view contents) {
+  PendingFile file(path);
+  file.append(contents);
+  file.commit();
+}
+
+void make_folder(const Path& path) {
+  std::error_code error;
+  std::filesystem::create_directories(path, error);
+  if (error) throw Error("cannot create the folder ", path.string(), ": ", error.message());
+}
+
+void sync_folder(const Path& path) { File::open(path).sync(); }
+
+std::string_view without_byte_order_mark(std::string_view text) {
+  constexpr std::string_view kMark = "\xEF\xBB\xBF";
+  return text.starts_with(kMark) ? text.substr(kMark.size()) : text;
+}
+
+}  // namespace meshtrain::io

@@ -1,0 +1,100 @@
+#include "kernels/cross_entropy.h"
+
+#include <cmath>
+#include <limits>
+
+#include "device/simd_targets.h"
+#include "device/threads.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/cross_entropy.cpp"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace meshtrain::kernels::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+
+template <class T>
+void summarize(const at::Tensor& statistics, const at::Tensor& logits, const int64_t* targets,
+               int64_t first_id, int64_t begin, int64_t end) {
+  const int64_t width = logits.size(1);
+  for (int64_t row = begin; row < end; ++row) {
+    const T* values = Rows<T>(logits)[row];
+    Vec largest = splat(std::numeric_limits<float>::lowest());
+    for (int64_t i = 0; i < width; i += kLanes) {
+      largest = hn::Max(largest, load(values + i, width - i, kMinusInfinity));
+    }
+    const float shift = max_of_lanes(largest);
+    Vec sum = splat(0);
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Vec below = hn::Sub(load(values + i, width - i, kMinusInfinity), splat(shift));
+      sum = hn::Add(sum, exp2(hn::Mul(below, splat(kLog2E))));
+    }
+    const int64_t target = targets[row] - first_id;
+    float* result = Rows<float>(statistics)[row];
+    result[0] = shift + std::log(sum_of_lanes(sum));
+    result[1] = target >= 0 && target < width ? static_cast<float>(values[target]) : 0;
+  }
+}
+
+template <class T>
+void differentiate(const at::Tensor& logits, const int64_t* targets, int64_t first_id,
+                   const float* log_sum_exp, int64_t begin, int64_t end) {
+  const int64_t width = logits.size(1);
+  for (int64_t row = begin; row < end; ++row) {
+    T* values = Rows<T>(logits)[row];
+    const int64_t target = targets[row] - first_id;
+    const bool has_target = target >= 0 && target < width;
+    // Taken first, so that a probability near 1 is not rounded before 1 is subtracted.
+    const float target_logit = has_target ? static_cast<float>(values[target]) : 0;
+    const Vec shift = splat(log_sum_exp[row]);
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Vec below = hn::Sub(load(values + i, width - i, kMinusInfinity), shift);
+      store(exp2<T>(hn::Mul(below, splat(kLog2E))), values + i, width - i);
+    }
+    if (has_target) values[target] = std::expm1(target_logit - log_sum_exp[row]);
+  }
+}
+
+auto pick_summarize(const at::Tensor& x) { return MESHTRAIN_FOR_DTYPE_OF(x, summarize); }
+auto pick_differentiate(const at::Tensor& x) { return MESHTRAIN_FOR_DTYPE_OF(x, differentiate); }
+
+}  // namespace
+}  // namespace meshtrain::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace meshtrain::kernels::cpu {
+
+HWY_EXPORT(pick_summarize);
+HWY_EXPORT(pick_differentiate);
+
+at::Tensor cross_entropy_statistics(const at::Tensor& logits, const at::Tensor& targets,
+                                    int64_t first_id) {
+  check_alike(logits, {logits});
+  const at::Tensor ids = targets.view({logits.size(0)}).contiguous();
+  at::Tensor statistics = logits.new_empty({logits.size(0), 2}, at::kFloat);
+  const auto summarize = HWY_DYNAMIC_DISPATCH(pick_summarize)(logits);
+  device::parallel_for(logits.size(0), rows_per_task(logits.size(1)), [&](auto begin, auto end) {
+    summarize(statistics, logits, ids.data_ptr<int64_t>(), first_id, begin, end);
+  });
+  return statistics;
+}
+
+void cross_entropy_gradient(const at::Tensor& logits, const at::Tensor& targets, int64_t first_id,
+                            const at::Tensor& log_sum_exp) {
+  check_alike(logits, {logits});
+  const at::Tensor ids = targets.view({logits.size(0)}).contiguous();
+  const at::Tensor shifts = log_sum_exp.view({logits.size(0)}).contiguous();
+  const auto differentiate = HWY_DYNAMIC_DISPATCH(pick_differentiate)(logits);
+  device::parallel_for(logits.size(0), rows_per_task(logits.size(1)), [&](auto begin, auto end) {
+    differentiate(logits, ids.data_ptr<int64_t>(), first_id, shifts.data_ptr<float>(), begin, end);
+  });
+}
+
+}  // namespace meshtrain::kernels::cpu
+#endif

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <algorithm>
+#include <initializer_list>
+
+// What the SIMD kernels need to know of their tensors.
+namespace meshtrain::kernels::cpu {
+
+using Bfloat16 = c10::BFloat16;
+
+constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
+constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
+
+/// Enough rows for a thread's turn to outweigh taking it.
+constexpr int64_t rows_per_task(int64_t width) {
+  return ceil_div(16384, std::max<int64_t>(width, 1));
+}
+
+/// The kernels index raw memory, so they refuse what does not look like `model`. Undefined tensors
+/// are passed over.
+inline void check_alike(const at::Tensor& model, std::initializer_list<at::Tensor> tensors) {
+  TORCH_CHECK(model.scalar_type() == at::kFloat || model.scalar_type() == at::kBFloat16,
+              "a kernel takes float32 or bfloat16, not ", model.scalar_type());
+  for (const at::Tensor& tensor : tensors) {
+    if (!tensor.defined()) continue;
+    TORCH_CHECK(tensor.sizes() == model.sizes() && tensor.dtype() == model.dtype(),
+                "a kernel expected ", model.dtype(), model.sizes(), " and got ", tensor.dtype(),
+                tensor.sizes());
+    TORCH_CHECK(tensor.size(-1) <= 1 || tensor.stride(-1) == 1 || tensor.numel() == 0,
+                "a kernel needs the last dimension to be contiguous");
+  }
+}
+
+/// The rows of a matrix. Those of an undefined tensor are null.
+template <class T>
+class Rows {
+ public:
+  Rows(T* data, int64_t stride) : data_(data), stride_(stride) {}
+  explicit Rows(const at::Tensor& matrix)
+      : Rows(matrix.defined() ? matrix.data_ptr<T>() : nullptr,
+             matrix.defined() ? matrix.stride(0) : 0) {}
+
+  T* operator[](int64_t row) const { return data_ + (row * stride_); }
+  [[nodiscard]] Rows from(int64_t row) const { return {(*this)[row], stride_}; }
+
+ private:
+  T* data_;
+  int64_t stride_;
+};
+
+/// One head of one sample of a [batch, seq, heads, head_dim] tensor.
+template <class T>
+Rows<T> head_rows(const at::Tensor& tensor, int64_t sample, int64_t head) {
+  return {tensor.data_ptr<T>() + (sample * tensor.stride(0)) + (head * tensor.stride(2)),
+          tensor.stride(1)};
+}
+
+}  // namespace meshtrain::kernels::cpu
+
+/// Calls the instance of a function template that suits the tensor's dtype.
+#define MESHTRAIN_FOR_DTYPE_OF(tensor, function) \
+  ((tensor).scalar_type() == at::kFloat ? function<float> : function<c10::BFloat16>)

@@ -1,0 +1,112 @@
+// Vector helpers. Like every -inl.h file, this is compiled once per instruction set.
+#if defined(MESHTRAIN_KERNELS_CPU_SIMD_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef MESHTRAIN_KERNELS_CPU_SIMD_INL_H
+#undef MESHTRAIN_KERNELS_CPU_SIMD_INL_H
+#else
+#define MESHTRAIN_KERNELS_CPU_SIMD_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <algorithm>
+#include <numbers>
+
+#include "kernels/cpu/operands.h"
+
+#undef MESHTRAIN_NATIVE_BFLOAT16
+#if defined(HWY_NATIVE_DOT_BF16) && HWY_NATIVE_DOT_BF16 && HWY_ARCH_X86
+#define MESHTRAIN_NATIVE_BFLOAT16 1
+#else
+#define MESHTRAIN_NATIVE_BFLOAT16 0
+#endif
+
+HWY_BEFORE_NAMESPACE();
+namespace meshtrain::kernels::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Floats = hn::ScalableTag<float>;
+using Words = hn::RebindToUnsigned<Floats>;
+using Vec = hn::Vec<Floats>;
+
+constexpr int64_t kLanes = hn::MaxLanes(Floats());
+constexpr float kLog2E = std::numbers::log2e_v<float>;
+
+HWY_INLINE Vec splat(float value) { return hn::Set(Floats(), value); }
+HWY_INLINE float sum_of_lanes(Vec v) { return hn::GetLane(hn::SumOfLanes(Floats(), v)); }
+HWY_INLINE float max_of_lanes(Vec v) { return hn::GetLane(hn::MaxOfLanes(Floats(), v)); }
+
+HWY_INLINE Vec load(const float* from) { return hn::LoadU(Floats(), from); }
+HWY_INLINE void store(Vec v, float* to) { hn::StoreU(v, Floats(), to); }
+
+HWY_INLINE Vec load(const Bfloat16* from) {
+  const auto halves = hn::LoadU(hn::Rebind<uint16_t, Floats>(), &from->x);
+  return hn::BitCast(Floats(), hn::ShiftLeft<16>(hn::PromoteTo(Words(), halves)));
+}
+
+/// Rounds to nearest, ties to even.
+HWY_INLINE void store(Vec v, Bfloat16* to) {
+  const hn::Rebind<uint16_t, Floats> halves;
+#if MESHTRAIN_NATIVE_BFLOAT16
+  const auto rounded = hn::DemoteTo(hn::Rebind<hwy::bfloat16_t, Floats>(), v);
+  hn::StoreU(hn::BitCast(halves, rounded), halves, &to->x);
+#else
+  // A NaN's payload could carry into its sign.
+  const auto bits = hn::BitCast(Words(), hn::IfThenElse(hn::Eq(v, v), v, splat(NAN)));
+  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(Words(), 1));
+  const auto rounded = hn::ShiftRight<16>(hn::Add(hn::Add(bits, odd), hn::Set(Words(), 0x7FFF)));
+  const auto in_range = hn::BitCast(hn::RebindToSigned<Floats>(), rounded);
+  hn::StoreU(hn::DemoteTo(halves, in_range), halves, &to->x);
+#endif
+}
+
+/// Reads at most `left` elements. The other lanes get `fill`.
+template <class T>
+HWY_INLINE Vec load(const T* from, int64_t left, float fill = 0) {
+  if (HWY_LIKELY(left >= kLanes)) return load(from);
+  float lanes[kLanes];
+  store(splat(fill), lanes);
+  for (int64_t i = 0; i < left; ++i) lanes[i] = static_cast<float>(from[i]);
+  return load(lanes);
+}
+
+/// Writes at most `left` elements.
+template <class T>
+HWY_INLINE void store(Vec v, T* to, int64_t left) {
+  if (HWY_LIKELY(left >= kLanes)) {
+    store(v, to);
+    return;
+  }
+  T lanes[kLanes];
+  store(v, lanes);
+  for (int64_t i = 0; i < left; ++i) to[i] = lanes[i];
+}
+
+/// 2^x for x below 128, and exactly 0 below -127. The relative error is 2e-7, or 1e-4 where the
+/// result is bound for bfloat16.
+template <class Destination = float>
+HWY_INLINE Vec exp2(Vec x) {
+  // Adding this rounds to an integer, and leaves that plus the exponent's bias in the low bits.
+  const Vec shifter = splat(0x1.8p23F + 127);
+  x = hn::Max(splat(-127), x);  // in this order a NaN survives
+  const Vec shifted = hn::Add(x, shifter);
+  const Vec f = hn::Sub(x, hn::Sub(shifted, shifter));
+  // Minimax fits of (2^f - 1) / f on [-1/2, 1/2].
+  Vec p;
+  if constexpr (std::is_same_v<Destination, float>) {
+    p = hn::MulAdd(splat(0.00132647271F), f, splat(0.00967151286F));
+    p = hn::MulAdd(p, f, splat(0.0555073375F));
+    p = hn::MulAdd(p, f, splat(0.240222421F));
+    p = hn::MulAdd(p, f, splat(0.693146978F));  // NOLINT(modernize-use-std-numbers): not ln 2
+  } else {
+    p = hn::MulAdd(splat(0.0550089297F), f, splat(0.242210972F));
+    p = hn::MulAdd(p, f, splat(0.693282929F));  // NOLINT(modernize-use-std-numbers): not ln 2
+  }
+  const Vec power = hn::BitCast(Floats(), hn::ShiftLeft<23>(hn::BitCast(Words(), shifted)));
+  return hn::Mul(hn::MulAdd(p, f, splat(1)), power);
+}
+
+}  // namespace meshtrain::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

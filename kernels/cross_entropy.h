@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/declare.h"
+
+// Cross-entropy in two steps, so that ranks which each hold part of the vocabulary can combine
+// their statistics in between. `logits` [rows, width] covers the ids from `first_id` on, and
+// `targets` (int64 [rows]) may lie outside of them.
+namespace meshtrain::kernels {
+
+/// float32 [rows, 2]: each row's log-sum-exp, and its target's logit, or 0 if that lies elsewhere.
+MESHTRAIN_KERNEL(at::Tensor, cross_entropy_statistics, const at::Tensor& logits,
+                 const at::Tensor& targets, int64_t first_id);
+
+/// Replaces `logits` by the gradient of the summed loss, given the whole rows' log-sum-exp.
+MESHTRAIN_KERNEL(void, cross_entropy_gradient, const at::Tensor& logits, const at::Tensor& targets,
+                 int64_t first_id, const at::Tensor& log_sum_exp);
+
+}  // namespace meshtrain::kernels

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/declare.h"
+
+namespace meshtrain::kernels {
+
+/// The backward pass of a rotation is the rotation back.
+enum class Rotation : uint8_t { kForward, kBack };
+
+/// Rotates adjacent pairs of `x` [batch, seq, heads, head_dim] into `out`, which may be `x`.
+/// `angles` is float32 [seq, head_dim], and holds each pair's cosine and sine.
+MESHTRAIN_KERNEL(void, rope, const at::Tensor& out, const at::Tensor& x, const at::Tensor& angles,
+                 Rotation rotation);
+
+}  // namespace meshtrain::kernels

@@ -1,0 +1,48 @@
+# shellcheck shell=bash
+# Functions that make an environment once and find it again. Sourced by the other scripts.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+cache=${MESHTRAIN_CACHE:-${XDG_CACHE_HOME:-${HOME:-$root}/.cache}/meshtrain}
+
+fail() {
+  printf 'error: %s\n' "$*" >&2
+  exit 1
+}
+
+find_conda() {
+  local tool
+  for tool in micromamba mamba conda; do
+    command -v "$tool" && return
+  done
+  return 1
+}
+
+# An environment is named after its package list, so checkouts share it and a changed list gets
+# a new one. It counts as present only once its installer has succeeded.
+cached_environment() {
+  local name=$1 list=$2 installer=$3 prefix
+  prefix=$cache/$name-$(sha256sum <"$list" | cut -c1-10)
+  mkdir -p "$cache"
+  (
+    flock 9
+    [ -e "$prefix/.complete" ] && exit
+    echo "Installing the packages of ${list#"$root"/} into $prefix"
+    rm -rf "$prefix"
+    "$installer" "$prefix" "$list" && touch "$prefix/.complete"
+  ) 9>"$prefix.lock" >&2 || fail "could not install the packages of $list"
+  echo "$prefix"
+}
+
+install_with_conda() {
+  local packages
+  mapfile -t packages < <(grep -v '^#' "$2")
+  "$(find_conda)" create --yes --quiet --prefix "$1" --override-channels --channel conda-forge \
+    "${packages[@]}"
+}
+
+install_with_pip() {
+  python3 -m venv "$1" && "$1/bin/pip" install --quiet --requirement "$2"
+}
+
+conda_environment() { cached_environment "$1" "$2" install_with_conda; }
+python_environment() { cached_environment "$1" "$2" install_with_pip; }

@@ -1,0 +1,62 @@
+#!/usr/bin/env bash
+# Installs what the build needs, and prints the shell variables that select it.
+# MESHTRAIN_DEPS=conda or MESHTRAIN_DEPS=system picks the route; by default conda's, if present.
+set -euo pipefail
+. "$(dirname "$0")/environments.sh"
+
+debian_packages=(g++ cmake ninja-build ccache pkg-config python3-venv libcli11-dev libdnnl-dev
+  libgtest-dev libgmock-dev libhdf5-dev libhwy-dev libsentencepiece-dev libspdlog-dev
+  libtomlplusplus-dev libxxhash-dev nlohmann-json3-dev)
+
+use_conda() {
+  find_conda >/dev/null || fail "MESHTRAIN_DEPS=conda needs micromamba, mamba or conda on the PATH"
+  local prefix
+  prefix=$(conda_environment build "$root/cmake/conda-packages.txt")
+  printf 'export PATH=%q:"$PATH"\n' "$prefix/bin"
+  printf 'export CC=%q\n' "$prefix/bin/x86_64-conda-linux-gnu-gcc"
+  printf 'export CXX=%q\n' "$prefix/bin/x86_64-conda-linux-gnu-g++"
+  printf 'export CMAKE_PREFIX_PATH=%q\n' "$prefix"
+}
+
+install_system_packages() {
+  if ! command -v dpkg-query >/dev/null; then
+    echo "This is not Debian or Ubuntu, so install your system's equivalents of:" \
+      "${debian_packages[*]}"
+    return
+  fi
+  local package missing=() as_root=()
+  for package in "${debian_packages[@]}"; do
+    dpkg-query --show --showformat='${Status}' "$package" 2>/dev/null | grep -q 'ok installed' ||
+      missing+=("$package")
+  done
+  [ ${#missing[@]} -gt 0 ] || return 0
+  if [ "$(id -u)" -ne 0 ]; then
+    sudo -n true 2>/dev/null ||
+      fail "packages are missing. Run: sudo apt-get install ${missing[*]}" \
+        "(or put micromamba on the PATH, which needs no root)"
+    as_root=(sudo -n)
+  fi
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}"
+}
+
+use_system() {
+  install_system_packages >&2
+  local python=python3 torch
+  local locate='import torch, sys
+sys.exit(1) if torch.__version__ < (2, 10) else print(torch.utils.cmake_prefix_path)'
+  if ! "$python" -c "$locate" >/dev/null 2>&1; then
+    python=$(python_environment wheel "$root/cmake/wheel-requirements.txt")/bin/python
+  fi
+  torch=$("$python" -W ignore -c "$locate")
+  printf 'export CMAKE_PREFIX_PATH=%q"${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}"\n' "$torch"
+}
+
+case ${MESHTRAIN_DEPS:-auto} in
+  auto) if find_conda >/dev/null; then use_conda; else use_system; fi ;;
+  conda) use_conda ;;
+  system) use_system ;;
+  *) fail "MESHTRAIN_DEPS is '$MESHTRAIN_DEPS'; it must be auto, conda or system" ;;
+esac
+printf 'export CCACHE_DIR=${CCACHE_DIR:-%q}\n' "$cache/ccache"
