@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "io/file.h"
+#include "models/family.h"
+
+// Hugging Face's config.json.
+namespace meshtrain::models {
+
+struct HfModel {
+  std::string family;
+  ModelSizes sizes;
+};
+
+/// A setting that would change the model's function, and that we lack, is refused by name.
+HfModel read_hf_config(const io::Path& file);
+
+struct HfExtras {
+  std::string dtype;
+  int64_t context_length;
+  std::optional<int64_t> bos_id;
+  std::optional<int64_t> eos_id;
+};
+
+std::string format_hf_config(const Family& family, const ModelSizes& sizes, const HfExtras& extras);
+
+}  // namespace meshtrain::models

@@ -1,0 +1,58 @@
+#include "models/llama3/family.h"
+
+#include "models/llama3/model.h"
+
+namespace meshtrain::models::llama3 {
+namespace {
+
+ModelSizes sizes(int64_t dim, int64_t layers, int64_t heads, int64_t kv_heads, int64_t ffn) {
+  return {.dim = dim,
+          .n_layers = layers,
+          .n_heads = heads,
+          .n_kv_heads = kv_heads,
+          .head_dim = dim / heads,
+          .ffn_hidden_dim = ffn,
+          .vocab_size = 128256,
+          .rope_theta = 500000,
+          .rope_scaling = 8};
+}
+
+std::vector<Flavor> flavors() {
+  ModelSizes debug = sizes(256, 6, 16, 16, 768);
+  debug.vocab_size = 2048;
+  ModelSizes one_billion = sizes(2048, 16, 32, 8, 8192);
+  one_billion.rope_scaling = 32;
+  one_billion.tie_embeddings = true;
+  return {{"debugmodel", debug},
+          {"1B", one_billion},
+          {"8B", sizes(4096, 32, 32, 8, 14336)},
+          {"70B", sizes(8192, 80, 64, 8, 28672)},
+          {"405B", sizes(16384, 126, 128, 8, 53248)}};
+}
+
+}  // namespace
+
+Family family() {
+  return {.name = "llama3",
+          .flavors = flavors(),
+          .build = build,
+          .plan = plan,
+          .hf_model_type = "llama",
+          .hf_architecture = "LlamaForCausalLM",
+          .hf_names = {
+              {"tok_embeddings.weight", "model.embed_tokens.weight"},
+              {"attention_norm.weight", "input_layernorm.weight"},
+              {"attention.wq.weight", "self_attn.q_proj.weight", true},
+              {"attention.wk.weight", "self_attn.k_proj.weight", true},
+              {"attention.wv.weight", "self_attn.v_proj.weight"},
+              {"attention.wo.weight", "self_attn.o_proj.weight"},
+              {"ffn_norm.weight", "post_attention_layernorm.weight"},
+              {"feed_forward.w1.weight", "mlp.gate_proj.weight"},
+              {"feed_forward.w3.weight", "mlp.up_proj.weight"},
+              {"feed_forward.w2.weight", "mlp.down_proj.weight"},
+              {"norm.weight", "model.norm.weight"},
+              {"output.weight", "lm_head.weight"},
+          }};
+}
+
+}  // namespace meshtrain::models::llama3

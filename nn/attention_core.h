@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "kernels/attention.h"
+#include "nn/rope.h"
+#include "nn/tape.h"
+
+namespace meshtrain::nn {
+
+enum class AttentionBackend : uint8_t { kFlash, kMath };
+
+/// The queries of one micro-batch, ready to attend to any set of its keys.
+struct LocalAttention {
+  [[nodiscard]] kernels::AttentionOutput forward(const kernels::Qkv& inputs,
+                                                 const at::Tensor& key_positions) const;
+  void backward(const kernels::Qkv& gradients, const at::Tensor& grad_out,
+                const kernels::Qkv& inputs, const kernels::AttentionOutput& output,
+                const at::Tensor& key_positions) const;
+
+  AttentionBackend backend;
+  kernels::HeadGroups groups;
+  at::Tensor query_positions;
+  at::Tensor documents;  ///< as in MicroBatch
+};
+
+/// How queries meet the keys of their samples. This one finds them all on the same rank.
+class KeyExchange {
+ public:
+  KeyExchange() = default;
+  KeyExchange(const KeyExchange&) = delete;
+  KeyExchange& operator=(const KeyExchange&) = delete;
+  virtual ~KeyExchange() = default;
+
+  [[nodiscard]] virtual kernels::AttentionOutput forward(const LocalAttention& attention,
+                                                         const kernels::Qkv& inputs) const;
+  virtual void backward(const LocalAttention& attention, const kernels::Qkv& gradients,
+                        const at::Tensor& grad_out, const kernels::Qkv& inputs,
+                        const kernels::AttentionOutput& output) const;
+};
+
+/// Rotary positions and causal attention with grouped heads. It has no parameters.
+class AttentionCore final : public Module {
+ public:
+  struct Heads {
+    int64_t query;
+    int64_t key_value;
+    int64_t dim;
+  };
+
+  AttentionCore(Module& parent, std::string_view name, Heads heads, std::shared_ptr<Rope> rope,
+                AttentionBackend backend);
+
+  /// Each is [tokens, heads * head_dim], and so is the result.
+  at::Tensor forward(Tape& tape, const at::Tensor& q, const at::Tensor& k, const at::Tensor& v);
+
+  /// Of the whole layer.
+  [[nodiscard]] const Heads& heads() const { return heads_; }
+  [[nodiscard]] int64_t flops_per_token(int64_t seq_len) const;
+  /// This rank's queries start at `head`, and its keys at the group that `head` is in.
+  void set_first_head(int64_t head) { groups_.first = head % groups_.size; }
+  void set_key_exchange(std::shared_ptr<const KeyExchange> keys) { keys_ = std::move(keys); }
+
+ private:
+  LeafResult run(Tape& tape, const Tensors& inputs);
+
+  Heads heads_;
+  std::shared_ptr<Rope> rope_;
+  AttentionBackend backend_;
+  kernels::HeadGroups groups_;
+  std::shared_ptr<const KeyExchange> keys_ = std::make_shared<KeyExchange>();
+};
+
+}  // namespace meshtrain::nn

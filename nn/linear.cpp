@@ -1,0 +1,143 @@
+#include "nn/linear.h"
+
+#include <ATen/ops/cat.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "diagnostics/error.h"
+
+namespace meshtrain::nn {
+namespace {
+
+using kernels::Write;
+using Layers = std::vector<Linear*>;
+
+/// Joins matrices along `dim`, without copying, wherever one continues the one before in memory.
+Tensors join_neighbours(const Tensors& matrices, int64_t dim) {
+  Tensors joined;
+  for (const at::Tensor& next : matrices) {
+    if (joined.empty()) {
+      joined.push_back(next);
+      continue;
+    }
+    at::Tensor& last = joined.back();
+    const int64_t end = last.storage_offset() + (last.size(dim) * last.stride(dim));
+    if (next.is_alias_of(last) && next.strides() == last.strides() &&
+        next.storage_offset() == end && last.stride(1) == 1) {
+      std::vector<int64_t> sizes = last.sizes().vec();
+      sizes[dim] += next.size(dim);
+      last = last.as_strided(sizes, last.strides());
+    } else {
+      joined.push_back(next);
+    }
+  }
+  return joined;
+}
+
+at::Tensor used_rows(const Linear& layer, const at::Tensor& matrix) {
+  const auto& rows = layer.strategy().rows;
+  return rows ? matrix.narrow(0, rows->first, rows->count) : matrix;
+}
+
+Tensors weights_of(const Layers& layers) {
+  Tensors weights;
+  for (const Linear* layer : layers) weights.push_back(used_rows(*layer, layer->weight().value()));
+  return weights;
+}
+
+/// Calls `use(matrix, columns)` with each run of neighbouring matrices and its columns of `wide`.
+void for_each_run(const Tensors& matrices, const at::Tensor& wide,
+                  c10::function_ref<void(const at::Tensor&, const at::Tensor&)> use) {
+  int64_t column = 0;
+  for (const at::Tensor& run : join_neighbours(matrices, 0)) {
+    use(run, wide.narrow(1, column, run.size(0)));
+    column += run.size(0);
+  }
+}
+
+at::Tensor project(const Layers& layers, const at::Tensor& x, int64_t width) {
+  at::Tensor out = x.new_empty({x.size(0), width});
+  for_each_run(weights_of(layers), out, [&](const at::Tensor& weight, const at::Tensor& columns) {
+    kernels::matmul(columns, x, weight.t(), Write::kOverwrite);
+  });
+  return out;
+}
+
+at::Tensor input_gradient(const Layers& layers, const at::Tensor& grad, const at::Tensor& x) {
+  at::Tensor grad_x = x.new_empty(x.sizes());
+  Write write = Write::kOverwrite;
+  for_each_run(weights_of(layers), grad, [&](const at::Tensor& weight, const at::Tensor& columns) {
+    kernels::matmul(grad_x, columns, weight, std::exchange(write, Write::kAccumulate));
+  });
+  return grad_x;
+}
+
+void add_weight_gradients(const Layers& layers, const at::Tensor& grad, const at::Tensor& x) {
+  std::vector<Parameter::GradientTarget> targets;
+  for (const Linear* layer : layers) {
+    if (layer->strategy().rows) layer->weight().gradient();  // zeroes the rows that are not used
+    targets.push_back(layer->weight().claim_gradient());
+  }
+  const auto is_fresh = [](const auto& target) { return target.write == Write::kOverwrite; };
+  const Write write =
+      std::ranges::all_of(targets, is_fresh) ? Write::kOverwrite : Write::kAccumulate;
+  Tensors matrices;
+  for (size_t i = 0; i < layers.size(); ++i) {
+    if (targets[i].write != write) targets[i].tensor.zero_();
+    matrices.push_back(used_rows(*layers[i], targets[i].tensor));
+  }
+  for_each_run(matrices, grad, [&](const at::Tensor& matrix, const at::Tensor& columns) {
+    kernels::matmul(matrix, columns.t(), x, write);
+  });
+}
+
+/// `inputs` is `x`, and perhaps a residual.
+LeafResult run(Tape& tape, const Layers& layers, const Tensors& inputs) {
+  const Linear::Strategy& strategy = layers.front()->strategy();
+  std::vector<int64_t> widths;
+  for (const at::Tensor& weight : weights_of(layers)) widths.push_back(weight.size(0));
+  const at::Tensor x = strategy.input.gather(inputs[0]);
+  const at::Tensor out = tape.costly([&] {
+    const int64_t width = std::accumulate(widths.begin(), widths.end(), int64_t{0});
+    const at::Tensor product = strategy.output.sum(project(layers, x, width));
+    return Tensors{inputs.size() > 1 ? product.add_(inputs[1]) : product};
+  })[0];
+
+  const auto backward = [&tape, &strategy, layers, x,
+                         has_residual = inputs.size() > 1](const Tensors& grads) {
+    const Tensors joined = join_neighbours(grads, 1);
+    const at::Tensor grad =
+        strategy.output.gather(joined.size() == 1 ? joined[0] : at::cat(joined, 1));
+    const auto grad_x = strategy.input.start_sum(input_gradient(layers, grad, x));
+    tape.queue_weight_gradient([layers, grad, x] { add_weight_gradients(layers, grad, x); });
+    return has_residual ? Tensors{grad_x(), grads[0]} : Tensors{grad_x()};
+  };
+  return {.outputs = layers.size() == 1 ? Tensors{out} : out.split_with_sizes(widths, 1),
+          .backward = backward,
+          .saved = {x}};
+}
+
+}  // namespace
+
+Linear::Linear(Module& parent, std::string_view name, int64_t in_features, int64_t out_features,
+               Init init)
+    : Module(parent, name), weight_(&add_parameter("weight", {out_features, in_features}, init)) {}
+
+at::Tensor Linear::forward(Tape& tape, const at::Tensor& x, const at::Tensor& residual) {
+  return apply_leaf(residual.defined() ? Tensors{x, residual} : Tensors{x},
+                    [&](const Tensors& inputs) { return run(tape, {this}, inputs); })[0];
+}
+
+Tensors Linear::forward_together(Tape& tape, const at::Tensor& x, const Layers& layers) {
+  const Strategy& first = layers.at(0)->strategy();
+  for (const Linear* layer : layers) {
+    if (layer->strategy().input != first.input || layer->strategy().output != first.output) {
+      throw Error(layer->name(), " and ", layers[0]->name(),
+                  " run together, so the plan must split them the same way");
+    }
+  }
+  return apply_leaf({x}, [&](const Tensors& inputs) { return run(tape, layers, inputs); });
+}
+
+}  // namespace meshtrain::nn

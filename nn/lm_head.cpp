@@ -1,0 +1,77 @@
+#include "nn/lm_head.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+
+#include "kernels/cross_entropy.h"
+
+namespace meshtrain::nn {
+namespace {
+
+using kernels::Write;
+
+LmHead::Strategy whole_vocabulary(const Parameter& weight) {
+  return {.statistics =
+              [](const at::Tensor& logits, const at::Tensor& targets) {
+                return kernels::cross_entropy_statistics(logits, targets, 0);
+              },
+          .gather_logits = std::identity(),
+          .widest_part = weight.shape().front()};
+}
+
+int64_t tokens_per_chunk(int64_t tokens, int64_t vocab_size) {
+  // Each chunk reads and writes the whole weight gradient, which fewer tokens would not repay.
+  constexpr int64_t kFewestTokens = 512;
+  constexpr int64_t kLogitsPerChunk = int64_t{1} << 22;
+  const int64_t most = std::max(kFewestTokens, kLogitsPerChunk / vocab_size);
+  const int64_t chunks = (tokens + most - 1) / most;
+  return (tokens + chunks - 1) / chunks;
+}
+
+}  // namespace
+
+LmHead::LmHead(Module& parent, std::string_view name, int64_t dim, int64_t vocab_size, Init init)
+    : Module(parent, name),
+      weight_(&add_parameter("weight", {vocab_size, dim}, init)),
+      strategy_(whole_vocabulary(*weight_)) {}
+
+LmHead::LmHead(Module& parent, std::string_view name, Parameter& tied_weight)
+    : Module(parent, name),
+      weight_(&tie_parameter(tied_weight)),
+      strategy_(whole_vocabulary(*weight_)) {}
+
+at::Tensor LmHead::logits_of(const at::Tensor& rows, at::ScalarType dtype) const {
+  at::Tensor logits = rows.new_empty({rows.size(0), weight_->value().size(0)}, dtype);
+  kernels::matmul(logits, rows, weight_->value().t(), Write::kOverwrite);
+  return logits;
+}
+
+at::Tensor LmHead::forward(Tape& tape, const at::Tensor& hidden) {
+  const c10::NoGradGuard no_grad;
+  const at::Tensor x = strategy_.input.gather(hidden.tensor_data());
+  if (!tape.batch().targets.defined()) return strategy_.gather_logits(logits_of(x, at::kFloat));
+
+  const at::Tensor all_targets = tape.batch().targets.flatten();
+  const at::Tensor grad_x = tape.wants_gradients() ? x.new_empty(x.sizes()) : at::Tensor();
+  const at::Tensor loss = x.new_zeros({}, at::kDouble);
+  const int64_t chunk = tokens_per_chunk(x.size(0), strategy_.widest_part);
+  for (int64_t begin = 0; begin < x.size(0); begin += chunk) {
+    const at::Tensor rows = x.slice(0, begin, begin + chunk);
+    const at::Tensor targets = all_targets.slice(0, begin, begin + chunk);
+    const at::Tensor logits = logits_of(rows, x.scalar_type());
+    const Tensors statistics = strategy_.statistics(logits, targets).unbind(1);
+    const at::Tensor& log_sum_exp = statistics[0];
+    loss.add_(log_sum_exp.sub(statistics[1]).sum(at::kDouble));
+    if (!tape.wants_gradients()) continue;
+    kernels::cross_entropy_gradient(logits, targets, strategy_.first_id, log_sum_exp);
+    kernels::matmul(grad_x.slice(0, begin, begin + chunk), logits, weight_->value(),
+                    Write::kOverwrite);
+    const auto [gradient, write] = weight_->claim_gradient();
+    kernels::matmul(gradient, logits.t(), rows, write);
+  }
+  tape.set_loss(loss, hidden, grad_x.defined() ? strategy_.input.sum(grad_x) : grad_x);
+  return {};
+}
+
+}  // namespace meshtrain::nn

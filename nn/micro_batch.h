@@ -1,0 +1,24 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <map>
+#include <string>
+
+namespace meshtrain::nn {
+
+/// The keys and values of the tokens that generation has seen, by the name of their leaf.
+using KeyValueCache = std::map<std::string, std::pair<at::Tensor, at::Tensor>>;
+
+/// All tensors are int64.
+struct MicroBatch {
+  at::Tensor tokens;   ///< [batch, seq]
+  at::Tensor targets;  ///< [batch, seq]; if undefined, the head returns logits instead of a loss
+  /// [seq]: each column's place in the sample. Context parallelism leaves gaps.
+  at::Tensor positions;
+  /// [batch, whole sample], never decreasing. If defined, attention stays inside each document.
+  at::Tensor documents;
+  KeyValueCache* cache = nullptr;
+};
+
+}  // namespace meshtrain::nn

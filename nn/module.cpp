@@ -1,0 +1,40 @@
+#include "nn/module.h"
+
+#include <algorithm>
+
+#include "diagnostics/text.h"
+
+namespace meshtrain::nn {
+
+Module::Module(Module& parent, std::string_view name) : name_(parent.name_of_child(name)) {
+  parent.children_.push_back(this);
+}
+
+std::vector<Module*> Module::modules() {
+  std::vector<Module*> all{this};
+  for (Module* child : children_) std::ranges::copy(child->modules(), std::back_inserter(all));
+  return all;
+}
+
+std::vector<Parameter*> Module::parameters() const {
+  std::vector<Parameter*> all = used_;
+  for (const Module* child : children_) {
+    for (Parameter* parameter : child->parameters()) {
+      if (std::ranges::find(all, parameter) == all.end()) all.push_back(parameter);
+    }
+  }
+  return all;
+}
+
+Parameter& Module::add_parameter(std::string_view name, std::vector<int64_t> shape, Init init) {
+  owned_.push_back(std::make_unique<Parameter>(name_of_child(name), std::move(shape), init));
+  return tie_parameter(*owned_.back());
+}
+
+Parameter& Module::tie_parameter(Parameter& parameter) { return *used_.emplace_back(&parameter); }
+
+std::string Module::name_of_child(std::string_view child) const {
+  return concat(name_, name_.empty() || child.empty() ? "" : ".", child);
+}
+
+}  // namespace meshtrain::nn

@@ -1,0 +1,123 @@
+#include "parallel/comm/group.h"
+
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/zeros.h>
+
+#include "diagnostics/error.h"
+#include "diagnostics/stopwatch.h"
+
+namespace meshtrain::parallel {
+namespace {
+
+// Gloo does not refuse a tensor that is not contiguous: it gives a wrong result.
+at::Tensor flat(const at::Tensor& tensor) {
+  TORCH_CHECK(tensor.is_contiguous(), "only contiguous tensors can be communicated");
+  return tensor.view({tensor.numel()});
+}
+
+at::Tensor by_rank(const at::Tensor& all, const at::Tensor& own, int ranks) {
+  TORCH_CHECK(all.dtype() == own.dtype(), "both ends of a collective must have one dtype");
+  return flat(all).view({ranks, own.numel()});
+}
+
+Wait finished() {
+  return [] {};
+}
+
+template <class Call>
+auto blaming_peers(const char* operation, const std::string& group, const Call& call) {
+  try {
+    return call();
+  } catch (const std::runtime_error& error) {
+    const std::string cause = error.what();
+    const bool timed_out = cause.find("Timed out") != std::string::npos;
+    throw PeerError("the ", operation, " of the group '", group, "' failed: ",
+                    timed_out ? "another rank did not answer within comm.train_timeout_seconds"
+                              : cause.substr(0, cause.find('\n')));
+  }
+}
+
+}  // namespace
+
+Group::Group(std::string name, int rank, int size, std::unique_ptr<Transport> transport,
+             Trace trace)
+    : state_(std::make_shared<State>(State{.name = std::move(name),
+                                           .rank = rank,
+                                           .size = size,
+                                           .transport = std::move(transport),
+                                           .trace = std::move(trace)})) {}
+
+Wait Group::start(const char* operation, const std::function<Wait(Transport&)>& begin) const {
+  Trace::Span in_flight =
+      state_->trace.span(Trace::Kind::kTransfer, "collective", state_->name, ": ", operation);
+  Wait wait = blaming_peers(operation, state_->name, [&] { return begin(*state_->transport); });
+  return [state = state_, operation, in_flight, wait = std::move(wait)]() mutable {
+    const auto span = state->trace.span(Trace::Kind::kWork, "wait", "wait for ", state->name);
+    const Stopwatch waiting;
+    blaming_peers(operation, state->name, wait);
+    in_flight.reset();
+    state->traffic.seconds_waited += waiting.seconds();
+  };
+}
+
+Wait Group::all_gather(const at::Tensor& all, const at::Tensor& own) const {
+  const at::Tensor rows = by_rank(all, own, size());
+  if (size() == 1 || own.numel() == 0) return [rows, own] { rows[0].copy_(flat(own)); };
+  ++state_->traffic.all_gathers;
+  return start("all-gather", [&](Transport& via) { return via.all_gather(rows, flat(own)); });
+}
+
+Wait Group::reduce_scatter(const at::Tensor& own, const at::Tensor& all) const {
+  const at::Tensor rows = by_rank(all, own, size());
+  if (size() == 1 || own.numel() == 0) return [rows, own] { flat(own).copy_(rows[0]); };
+  ++state_->traffic.reduce_scatters;
+  return start("reduce-scatter",
+               [&](Transport& via) { return via.reduce_scatter(flat(own), rows); });
+}
+
+Wait Group::all_reduce(const at::Tensor& values) const {
+  if (size() == 1 || values.numel() == 0) return finished();
+  ++state_->traffic.all_reduces;
+  return start("all-reduce", [&](Transport& via) { return via.all_reduce(flat(values)); });
+}
+
+Wait Group::exchange(const std::vector<Message>& sends,
+                     const std::vector<Message>& receives) const {
+  const auto flattened = [&](const std::vector<Message>& messages) {
+    std::vector<Message> result;
+    for (const auto& [tensor, peer] : messages) {
+      TORCH_CHECK(peer >= 0 && peer < size() && peer != rank(), "no such peer: ", peer);
+      if (tensor.numel() > 0) result.push_back({.tensor = flat(tensor), .peer = peer});
+    }
+    return result;
+  };
+  const std::vector<Message> outgoing = flattened(sends);
+  const std::vector<Message> incoming = flattened(receives);
+  if (outgoing.empty() && incoming.empty()) return finished();
+  state_->traffic.sends += std::ssize(outgoing);
+  return start("transfer", [&](Transport& via) { return via.exchange(outgoing, incoming); });
+}
+
+at::Tensor Group::stack(const at::Tensor& own) const {
+  std::vector<int64_t> shape = own.sizes().vec();
+  shape.insert(shape.begin(), size());
+  at::Tensor all = own.new_empty(shape);
+  all_gather(all, own.contiguous())();
+  return all;
+}
+
+void Group::barrier() const { all_gather(at::zeros({size()}), at::zeros({1}))(); }
+
+std::vector<std::string> Group::share(const std::string& own) const {
+  const at::Tensor lengths = stack(at::scalar_tensor(std::ssize(own), at::kLong));
+  const at::Tensor padded = at::zeros({lengths.max().item<int64_t>()}, at::kByte);
+  own.copy(static_cast<char*>(padded.data_ptr()), own.size());
+  const at::Tensor all = stack(padded);
+  std::vector<std::string> texts(size());
+  for (int i = 0; i < size() && all.numel() > 0; ++i) {
+    texts[i].assign(static_cast<const char*>(all[i].data_ptr()), lengths[i].item<int64_t>());
+  }
+  return texts;
+}
+
+}  // namespace meshtrain::parallel

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace meshtrain::parallel {
+
+/// How a run ended.
+struct Outcome {
+  int status = 0;
+  std::string error;  ///< empty unless there is something to tell the user
+};
+
+/// Runs this program `count` times with `arguments`, as children that have torchrun's variables in
+/// their environment and that die with this process. They meet on loopback. SIGINT, SIGTERM and
+/// SIGUSR1 are passed on. Once one rank fails the rest are killed, and the outcome is the failure
+/// that caused the others.
+Outcome launch_ranks(int count, const std::vector<std::string>& arguments);
+
+enum class Blame : uint8_t { kOwn, kPeer };
+
+/// For a rank: hands its error to `launch_ranks`. False if another launcher started it.
+bool report_to_launcher(const std::string& error, Blame blame);
+
+}  // namespace meshtrain::parallel

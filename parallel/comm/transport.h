@@ -1,0 +1,48 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace meshtrain::parallel {
+
+/// Waits for an operation. Until it has been called, once, the operation's outputs hold nothing and
+/// its inputs must not change. It keeps both alive.
+using Wait = std::function<void()>;
+
+struct Message {
+  at::Tensor tensor;
+  int peer;  ///< within the group
+};
+
+/// Moves contiguous tensors among the ranks of one group. All of them start the same collectives
+/// in the same order, and messages between two of them are matched by order alone.
+class Transport {
+ public:
+  Transport() = default;
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  virtual ~Transport() = default;
+
+  /// `all` is [ranks, n] and `own` is [n].
+  virtual Wait all_gather(const at::Tensor& all, const at::Tensor& own) = 0;
+  virtual Wait reduce_scatter(const at::Tensor& own, const at::Tensor& all) = 0;
+  /// Every rank gets the same bits.
+  virtual Wait all_reduce(const at::Tensor& values) = 0;
+  virtual Wait exchange(const std::vector<Message>& sends,
+                        const std::vector<Message>& receives) = 0;
+};
+
+/// Starts the name of a group that waits for other ranks' disks, perhaps from a background thread.
+/// It has a day for each operation, and is left out of traces and of the time spent waiting.
+constexpr std::string_view kSlowGroup = "slow";
+
+/// Joins the group of that name, and returns once all its ranks have.
+using Connector =
+    std::function<std::unique_ptr<Transport>(const std::string& name, int rank, int size)>;
+
+}  // namespace meshtrain::parallel

@@ -1,0 +1,44 @@
+#include "parallel/comm/world.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "diagnostics/error.h"
+#include "io/hash.h"
+
+namespace meshtrain::parallel {
+
+Group World::group(const std::vector<int>& ranks, const std::string& purpose) {
+  const auto self = std::ranges::find(ranks, rank_);
+  if (self == ranks.end()) throw Error("rank ", rank_, " is not one of ", join(ranks));
+  if (ranks.size() == 1) return {};
+  const std::string name = concat(purpose, "/", io::to_hex(io::hash(join(ranks))));
+  if (const auto known = groups_.find(name); known != groups_.end()) return known->second;
+  const auto index = static_cast<int>(self - ranks.begin());
+  const auto count = static_cast<int>(ranks.size());
+  return groups_
+      .emplace(name, Group(purpose, index, count, connect_(name, index, count),
+                           name.starts_with(kSlowGroup) ? Trace() : trace_))
+      .first->second;
+}
+
+Group World::everyone(const std::string& purpose) {
+  std::vector<int> ranks(size_);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return group(ranks, purpose);
+}
+
+Traffic World::traffic(const std::string& prefix) const {
+  Traffic total;
+  for (const auto& [name, group] : groups_) {
+    if (!name.starts_with(prefix) || name.starts_with(kSlowGroup)) continue;
+    total.all_gathers += group.traffic().all_gathers;
+    total.reduce_scatters += group.traffic().reduce_scatters;
+    total.all_reduces += group.traffic().all_reduces;
+    total.sends += group.traffic().sends;
+    total.seconds_waited += group.traffic().seconds_waited;
+  }
+  return total;
+}
+
+}  // namespace meshtrain::parallel

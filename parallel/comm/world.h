@@ -1,0 +1,39 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "parallel/comm/group.h"
+
+namespace meshtrain::parallel {
+
+/// This rank among all of a run, and the groups that it is in.
+class World {
+ public:
+  /// A run of one rank.
+  World() = default;
+  World(int rank, int size, Connector connector)
+      : rank_(rank), size_(size), connect_(std::move(connector)) {}
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] const Trace& trace() const { return trace_; }
+
+  /// The group of `ranks`, in that order. The first call connects, so all of them must make it at
+  /// the same point. Groups with different purposes never wait on each other.
+  Group group(const std::vector<int>& ranks, const std::string& purpose);
+  Group everyone(const std::string& purpose);
+
+  /// The sum over the groups whose purpose starts with `prefix`, but for the slow ones.
+  [[nodiscard]] Traffic traffic(const std::string& prefix) const;
+
+ private:
+  int rank_ = 0;
+  int size_ = 1;
+  Connector connect_;
+  Trace trace_;
+  std::map<std::string, Group> groups_;
+};
+
+}  // namespace meshtrain::parallel

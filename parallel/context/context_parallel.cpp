@@ -1,0 +1,162 @@
+#include "parallel/context/context_parallel.h"
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/stack.h>
+
+#include "nn/attention_core.h"
+
+namespace meshtrain::parallel {
+namespace {
+
+using kernels::AttentionOutput;
+using kernels::Qkv;
+using nn::LocalAttention;
+
+/// Keys and values travel together, as [seq, 2, batch, heads, head_dim].
+at::Tensor pack(const Qkv& inputs) {
+  return at::stack({inputs.k.transpose(0, 1), inputs.v.transpose(0, 1)}, 1).contiguous();
+}
+
+Qkv unpack(const at::Tensor& q, const at::Tensor& packed) {
+  return {
+      .q = q, .k = packed.select(1, 0).transpose(0, 1), .v = packed.select(1, 1).transpose(0, 1)};
+}
+
+void write_key_gradients(const Qkv& gradients, const at::Tensor& packed) {
+  const Qkv summed = unpack({}, packed);
+  gradients.k.copy_(summed.k);
+  gradients.v.copy_(summed.v);
+}
+
+class GroupKeys : public nn::KeyExchange {
+ public:
+  explicit GroupKeys(Group group) : group_(std::move(group)) {}
+
+ protected:
+  [[nodiscard]] const Group& group() const { return group_; }
+  [[nodiscard]] at::Tensor positions_of(int index, const at::Tensor& q) const {
+    return context_positions(q.size(1) * group_.size(), index, group_.size()).to(q.device());
+  }
+
+ private:
+  Group group_;
+};
+
+/// Backward gathers again, so that no rank keeps the whole sequence's keys for every layer.
+class GatheredKeys final : public GroupKeys {
+ public:
+  using GroupKeys::GroupKeys;
+
+  [[nodiscard]] AttentionOutput forward(const LocalAttention& attention,
+                                        const Qkv& inputs) const override {
+    const auto [positions, order] = positions_by_rank(inputs.q).sort();
+    return attention.forward(unpack(inputs.q, gather(inputs, order)), positions);
+  }
+
+  void backward(const LocalAttention& attention, const Qkv& gradients, const at::Tensor& grad_out,
+                const Qkv& inputs, const AttentionOutput& output) const override {
+    const at::Tensor by_rank = positions_by_rank(inputs.q);
+    const auto [positions, order] = by_rank.sort();
+    const at::Tensor keys = gather(inputs, order);
+    const at::Tensor shares = keys.new_empty(keys.sizes());
+    attention.backward(unpack(gradients.q, shares), grad_out, unpack(inputs.q, keys), output,
+                       positions);
+    const at::Tensor own = keys.new_empty(keys.narrow(0, 0, inputs.q.size(1)).sizes());
+    group().reduce_scatter(own, shares.index_select(0, by_rank))();
+    write_key_gradients(gradients, own);
+  }
+
+ private:
+  [[nodiscard]] at::Tensor positions_by_rank(const at::Tensor& q) const {
+    std::vector<at::Tensor> parts(group().size());
+    for (int index = 0; index < group().size(); ++index) parts[index] = positions_of(index, q);
+    return at::cat(parts);
+  }
+  [[nodiscard]] at::Tensor gather(const Qkv& inputs, const at::Tensor& order) const {
+    return group().stack(pack(inputs)).flatten(0, 1).index_select(0, order);
+  }
+};
+
+class RingKeys final : public GroupKeys {
+ public:
+  using GroupKeys::GroupKeys;
+
+  [[nodiscard]] AttentionOutput forward(const LocalAttention& attention,
+                                        const Qkv& inputs) const override {
+    AttentionOutput total;
+    for_each_part(inputs, [&](const at::Tensor& keys, const at::Tensor& positions) {
+      const AttentionOutput part = attention.forward(unpack(inputs.q, keys), positions);
+      if (!total.out.defined()) {
+        // The first part is the rank's own, where each query sees itself. So no sum is empty.
+        total = {.out = part.out.to(at::kFloat), .log_sum_exp = part.log_sum_exp};
+        return;
+      }
+      const at::Tensor share = part.log_sum_exp.sub(total.log_sum_exp).sigmoid_();
+      total.out.lerp_(part.out.to(at::kFloat), share.transpose(1, 2).unsqueeze(-1));
+      total.log_sum_exp = total.log_sum_exp.logaddexp(part.log_sum_exp);
+    });
+    return {.out = total.out.to(inputs.q.scalar_type()), .log_sum_exp = total.log_sum_exp};
+  }
+
+  // A part's gradient follows it round the ring, one step behind, and ends where the part began.
+  void backward(const LocalAttention& attention, const Qkv& gradients, const at::Tensor& grad_out,
+                const Qkv& inputs, const AttentionOutput& output) const override {
+    const at::Tensor grad_q = inputs.q.new_zeros(inputs.q.sizes(), at::kFloat);
+    std::function<at::Tensor()> arriving;
+    for_each_part(inputs, [&](const at::Tensor& keys, const at::Tensor& positions) {
+      const at::Tensor share = keys.new_empty(keys.sizes());
+      attention.backward(unpack(gradients.q, share), grad_out, unpack(inputs.q, keys), output,
+                         positions);
+      grad_q.add_(gradients.q);
+      arriving = pass_on(arriving ? arriving().add_(share) : share.to(at::kFloat));
+    });
+    gradients.q.copy_(grad_q);
+    write_key_gradients(gradients, arriving());
+  }
+
+ private:
+  /// Sends to the next rank. The result waits for what the one before sends.
+  [[nodiscard]] std::function<at::Tensor()> pass_on(const at::Tensor& outgoing) const {
+    const int size = group().size();
+    const at::Tensor incoming = outgoing.new_empty(outgoing.sizes());
+    const Wait wait =
+        group().exchange({{.tensor = outgoing, .peer = (group().rank() + 1) % size}},
+                         {{.tensor = incoming, .peer = (group().rank() + size - 1) % size}});
+    return [wait, incoming] {
+      wait();
+      return incoming;
+    };
+  }
+
+  void for_each_part(const Qkv& inputs,
+                     c10::function_ref<void(const at::Tensor&, const at::Tensor&)> use) const {
+    const int size = group().size();
+    at::Tensor keys = pack(inputs);
+    for (int step = 0; step < size; ++step) {
+      const auto next = step + 1 < size ? pass_on(keys) : nullptr;
+      use(keys, positions_of((group().rank() + size - step) % size, inputs.q));
+      if (next) keys = next();
+    }
+  }
+};
+
+}  // namespace
+
+at::Tensor context_positions(int64_t seq_len, int index, int degree) {
+  const at::Tensor all = at::arange(seq_len, at::kLong);
+  if (degree == 1) return all;
+  const at::Tensor pieces = all.view({int64_t{2} * degree, -1});
+  return at::cat({pieces[index], pieces[(2 * degree) - 1 - index]});
+}
+
+void apply_context_parallel(nn::Module& model, const Group& group, ContextMethod method) {
+  if (group.size() == 1) return;
+  std::shared_ptr<const nn::KeyExchange> keys = std::make_shared<GatheredKeys>(group);
+  if (method == ContextMethod::kRing) keys = std::make_shared<RingKeys>(group);
+  for (nn::Module* module : model.modules()) {
+    if (auto* core = dynamic_cast<nn::AttentionCore*>(module)) core->set_key_exchange(keys);
+  }
+}
+
+}  // namespace meshtrain::parallel

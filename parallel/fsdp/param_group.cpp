@@ -1,0 +1,197 @@
+#include "parallel/fsdp/param_group.h"
+
+#include <ATen/ops/zeros.h>
+
+#include "diagnostics/error.h"
+
+namespace meshtrain::parallel {
+namespace {
+
+/// Puts the data-parallel dimensions in front of a spec. FSDP splits the rows of the piece that
+/// the existing placements leave, so it comes after any of them that split rows too.
+DTensorSpec shard_rows(const DeviceMesh& data_mesh, const DTensorSpec& inner) {
+  int row_pieces = 1;
+  for (int dim = 0; dim < inner.mesh().ndim(); ++dim) {
+    const Placement& placement = inner.placements()[dim];
+    const auto* strided = std::get_if<StridedShard>(&placement);
+    if (placement == Placement(Shard{0}) || (strided != nullptr && strided->dim == 0)) {
+      row_pieces *= inner.mesh().size(dim);
+    }
+  }
+  Placements placements(data_mesh.ndim(), Replicate{});
+  placements.back() =
+      row_pieces == 1 ? Placement(Shard{0}) : StridedShard{.dim = 0, .split_factor = row_pieces};
+  std::ranges::copy(inner.placements(), std::back_inserter(placements));
+  return {data_mesh.then(inner.mesh()), placements, inner.shape()};
+}
+
+void finish(Wait& pending) {
+  if (pending) std::exchange(pending, nullptr)();
+}
+
+}  // namespace
+
+DataParallel::DataParallel(World& world, DeviceMesh data_mesh)
+    : mesh(std::move(data_mesh)), rank(world.rank()) {
+  if (mesh.ndim() < 1 || mesh.ndim() > 2) {
+    throw Error("FSDP takes a mesh of (shard) or (replicate, shard), not ", mesh);
+  }
+  const DeviceMesh shards = mesh.slice({mesh.name(mesh.ndim() - 1)});
+  gather = group_of(world, shards, "fsdp all-gather");
+  scatter = group_of(world, shards, "fsdp reduce-scatter");
+  if (mesh.ndim() == 2) replicas = group_of(world, mesh.slice({mesh.name(0)}), "replicas");
+}
+
+ParamGroup::ParamGroup(const std::vector<nn::Parameter*>& parameters, const Layouts& layouts,
+                       DataParallel parallel, const at::TensorOptions& compute)
+    : parallel_(std::move(parallel)) {
+  int64_t shard_numel = 0;
+  for (const nn::Parameter* parameter : parameters) {
+    const Box piece = layouts.at(parameter).spec.box_of(parallel_.rank);
+    Box padded_shard = piece;
+    padded_shard.size[0] = (piece.size[0] + degree() - 1) / degree();
+    slots_.push_back({.shape = piece.size,
+                      .numel = piece.numel(),
+                      .whole_offset = whole_numel_,
+                      .padded_shard_numel = padded_shard.numel(),
+                      .shard_offset = shard_numel});
+    whole_numel_ += piece.numel();
+    shard_numel += padded_shard.numel();
+  }
+  weights_ = at::zeros({shard_numel}, compute.dtype(at::kFloat));
+  gradients_ = weights_.new_empty({shard_numel});
+  compute_weights_ = weights_.to(compute);  // the same tensor, in float32
+
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const ParameterLayout& layout = layouts.at(parameters[i]);
+    const DTensorSpec spec = shard_rows(parallel_.mesh, layout.spec);
+    const Box own = spec.box_of(parallel_.rank);
+    const auto own_part = [&](const at::Tensor& flat) {
+      return flat.narrow(0, slots_[i].shard_offset, own.numel()).view(own.size);
+    };
+    const DTensor weight = DTensor::from_local(own_part(weights_), spec, parallel_.rank);
+    parameters_.push_back({.parameter = parameters[i],
+                           .weight = weight,
+                           .gradient = weight.with_local(own_part(gradients_)),
+                           .compute_copy = compute_weights_.is_same(weights_)
+                                               ? at::Tensor()
+                                               : own_part(compute_weights_),
+                           .partial_gradient = layout.partial_gradient});
+  }
+}
+
+at::Tensor ParamGroup::view_in_whole(const at::Tensor& whole, size_t index) const {
+  const Slot& slot = slots_[index];
+  return whole.narrow(0, slot.whole_offset, slot.numel).view(slot.shape);
+}
+
+// `shards` is [degree, shard size], with each rank's rows of all parameters together. `whole` has
+// each parameter's rows together.
+void ParamGroup::rearrange(const at::Tensor& whole, const at::Tensor& shards,
+                           Copy direction) const {
+  const auto copy = [&](const at::Tensor& in_whole, const at::Tensor& in_shards) {
+    if (direction == Copy::kToWhole) {
+      in_whole.copy_(in_shards);
+    } else {
+      in_shards.copy_(in_whole);
+    }
+  };
+  for (const Slot& slot : slots_) {
+    if (slot.numel == 0) continue;
+    const int64_t length = slot.padded_shard_numel;
+    const at::Tensor rows = whole.narrow(0, slot.whole_offset, slot.numel);
+    const at::Tensor pieces = shards.narrow(1, slot.shard_offset, length);
+    const int64_t full = slot.numel / length;
+    if (direction == Copy::kToShards && full < degree()) pieces.slice(0, full).zero_();
+    copy(rows.narrow(0, 0, full * length).view({full, length}), pieces.narrow(0, 0, full));
+    if (const int64_t rest = slot.numel % length; rest > 0) {
+      copy(rows.slice(0, full * length), pieces[full].narrow(0, 0, rest));
+    }
+  }
+}
+
+void ParamGroup::start_gather() {
+  if (state_ != State::kSharded) return;
+  state_ = State::kGathering;
+  if (degree() == 1) {
+    gathered_ = compute_weights_;
+    return;
+  }
+  gathered_ = compute_weights_.new_empty({degree(), compute_weights_.numel()});
+  gathering_ = parallel_.gather.all_gather(gathered_, compute_weights_);
+}
+
+void ParamGroup::gather() {
+  if (state_ == State::kUnsharded) return;
+  start_gather();
+  finish(gathering_);
+  const at::Tensor shards = std::exchange(gathered_, {});
+  const at::Tensor whole = shards_line_up() ? shards.flatten() : shards.new_empty({whole_numel_});
+  if (!shards_line_up()) rearrange(whole, shards, Copy::kToWhole);
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    parameters_[i].parameter->lend_value(view_in_whole(whole, i));
+  }
+  state_ = State::kUnsharded;
+}
+
+void ParamGroup::release() {
+  finish(gathering_);
+  gathered_.reset();
+  for (const ShardedParameter& sharded : parameters_) sharded.parameter->lend_value({});
+  state_ = State::kSharded;
+}
+
+void ParamGroup::refresh_compute_copy() {
+  release();
+  if (!compute_weights_.is_same(weights_)) compute_weights_.copy_(weights_);
+}
+
+void ParamGroup::clear_gradients() {
+  open_gradients_.reset();
+  gradients_hold_a_sum_ = false;
+}
+
+void ParamGroup::open_gradients() {
+  if (open_gradients_.defined()) return;
+  if (degree() == 1) {
+    open_gradients_ = gradients_;
+  } else {
+    open_gradients_ =
+        gradients_.new_empty({shards_line_up() ? degree() * gradients_.numel() : whole_numel_});
+    open_gradients_.slice(0, whole_numel_).zero_();
+  }
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    parameters_[i].parameter->lend_gradient(view_in_whole(open_gradients_, i));
+  }
+}
+
+void ParamGroup::start_reduction(bool then_across_replicas) {
+  finish_reduction();
+  open_gradients();
+  // Zeroes any gradient that no leaf wrote.
+  for (const ShardedParameter& sharded : parameters_) sharded.parameter->gradient();
+  const auto sum_replicas = [this, then_across_replicas] {
+    if (then_across_replicas) summing_replicas_ = parallel_.replicas.all_reduce(gradients_);
+  };
+  if (degree() == 1) {  // the leaves go on adding to the shard itself
+    sum_replicas();
+    return;
+  }
+  for (const ShardedParameter& sharded : parameters_) sharded.parameter->lend_gradient({});
+  const at::Tensor whole = std::exchange(open_gradients_, {});
+  const at::Tensor shards =
+      shards_line_up() ? whole : whole.new_empty({degree(), gradients_.numel()});
+  if (!shards_line_up()) rearrange(whole, shards, Copy::kToShards);
+  const bool add = std::exchange(gradients_hold_a_sum_, true);
+  const at::Tensor sum = add ? gradients_.new_empty(gradients_.sizes()) : gradients_;
+  reducing_ = [this, add, sum, sum_replicas, wait = parallel_.scatter.reduce_scatter(sum, shards)] {
+    wait();
+    if (add) gradients_.add_(sum);
+    sum_replicas();
+  };
+}
+
+void ParamGroup::finish_reduction() { finish(reducing_); }
+void ParamGroup::finish_replica_sum() { finish(summing_replicas_); }
+
+}  // namespace meshtrain::parallel

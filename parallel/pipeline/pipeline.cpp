@@ -1,0 +1,165 @@
+#include "parallel/pipeline/pipeline.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+
+namespace meshtrain::parallel {
+
+using Kind = Action::Kind;
+
+struct Pipeline::Pass {
+  /// A stage's input, by the receive that would bring it. It lies here on the sender too, until it
+  /// is sent, so a neighbour on the same rank needs no transfer.
+  struct Parcel {
+    at::Tensor tensor;
+    Wait arrival;
+  };
+
+  at::Tensor take(const Action& receive) {
+    const auto parcel = parcels.extract(receive);
+    if (parcel.empty()) return {};
+    if (parcel.mapped().arrival) parcel.mapped().arrival();
+    return parcel.mapped().tensor;
+  }
+
+  void leave(const Action& receive, const at::Tensor& tensor) {
+    if (tensor.defined()) parcels[receive] = {.tensor = tensor};
+  }
+
+  const std::vector<nn::MicroBatch>* batches;
+  nn::Gradients gradients;
+  Reduce final_reduce;
+  at::Tensor loss;
+  std::map<std::pair<int, int>, nn::Tape> tapes;
+  std::map<Action, Parcel> parcels;
+  std::map<Action, Wait> sends;
+};
+
+std::vector<UnitRange> PipelinePlan::stages_of(int pipeline_rank) const {
+  std::vector<UnitRange> own;
+  for (int stage = 0; stage < schedule.stages(); ++stage) {
+    if (schedule.rank_of_stage[stage] == pipeline_rank) own.push_back(stages[stage]);
+  }
+  return own;
+}
+
+Pipeline::Pipeline(PipelinePlan plan, const nn::Model& model, ShardedModel& sharded, World& world,
+                   const DeviceMesh& mesh, Shape stream_shape)
+    : plan_(std::move(plan)),
+      evaluation_(forward_only(plan_.schedule)),
+      sharded_(&sharded),
+      trace_(world.trace()),
+      rank_(mesh.index_of(world.rank())),
+      stream_shape_(std::move(stream_shape)) {
+  const std::vector<int> ranks = mesh.ranks_with(world.rank());
+  connect_channels(world, ranks);
+  connect_tied_weights(model, world, ranks);
+}
+
+// Connecting blocks, so all ranks go through the channels in one order.
+void Pipeline::connect_channels(World& world, const std::vector<int>& ranks) {
+  for (int stage = 0; stage + 1 < plan_.schedule.stages(); ++stage) {
+    const int early = plan_.schedule.rank_of_stage[stage];
+    const int late = plan_.schedule.rank_of_stage[stage + 1];
+    if (early == late || (early != rank_ && late != rank_)) continue;
+    channels_[{early, late, false}] = world.group({ranks[early], ranks[late]}, "pp activations");
+    channels_[{late, early, true}] = world.group({ranks[late], ranks[early]}, "pp gradients");
+  }
+}
+
+void Pipeline::connect_tied_weights(const nn::Model& model, World& world,
+                                    const std::vector<int>& ranks) {
+  std::map<std::string, std::set<int>> holders;
+  for (int stage = 0; stage < plan_.schedule.stages(); ++stage) {
+    for (int unit = plan_.stages[stage].begin; unit < plan_.stages[stage].end; ++unit) {
+      for (const nn::Parameter* parameter : model.unit(unit).parameters()) {
+        holders[parameter->name()].insert(ranks[plan_.schedule.rank_of_stage[stage]]);
+      }
+    }
+  }
+  for (const auto& [name, sharing] : holders) {
+    if (sharing.size() == 1 || !sharing.contains(world.rank())) continue;
+    const ShardedParameter& own =
+        *std::ranges::find(sharded_->parameters(), name,
+                           [](const auto& sharded) { return sharded.parameter->name(); });
+    tied_gradients_.emplace_back(own.gradient.local(),
+                                 world.group({sharing.begin(), sharing.end()}, "pp tied weights"));
+    if (*sharing.begin() != world.rank()) mirrors_.insert(own.parameter);
+  }
+}
+
+at::Tensor Pipeline::train(const std::vector<nn::MicroBatch>& batches, bool last_pass_of_step) {
+  return run(plan_.schedule, batches, nn::Gradients::kOn,
+             last_pass_of_step ? Reduce::kShardsAndReplicas : Reduce::kShards);
+}
+
+at::Tensor Pipeline::evaluate(const std::vector<nn::MicroBatch>& batches) {
+  return run(evaluation_, batches, nn::Gradients::kOff, Reduce::kLater);
+}
+
+at::Tensor Pipeline::run(const Schedule& schedule, const std::vector<nn::MicroBatch>& batches,
+                         nn::Gradients gradients, Reduce final_reduce) {
+  TORCH_CHECK(std::ssize(batches) == schedule.micro_batches);
+  Pass pass{.batches = &batches,
+            .gradients = gradients,
+            .final_reduce = final_reduce,
+            .loss = at::zeros({}, sharded_->compute().dtype(at::kDouble))};
+  for (const Action& action : schedule.actions[rank_]) {
+    const auto span = trace_.span(Trace::Kind::kWork, "pipeline", action);
+    if (action.computes()) {
+      compute(action, pass);
+    } else {
+      transfer(action, pass);
+    }
+  }
+  for (const auto& [action, wait] : pass.sends) wait();
+  return pass.loss;
+}
+
+void Pipeline::compute(const Action& action, Pass& pass) {
+  const auto [kind, stage, batch] = action;
+  const UnitRange units = plan_.stages[stage];
+  nn::Tape& tape =
+      pass.tapes.try_emplace({stage, batch}, pass.batches->at(batch), pass.gradients).first->second;
+  if (kind == Kind::kForward) {
+    const at::Tensor input = pass.take({Kind::kReceiveActivation, stage, batch});
+    pass.leave({Kind::kReceiveActivation, stage + 1, batch}, sharded_->forward(units, tape, input));
+    if (tape.loss().defined()) pass.loss.add_(tape.loss());
+    return;
+  }
+  // Every schedule takes a stage's micro-batches in order.
+  const Reduce reduce = batch + 1 == std::ssize(*pass.batches) ? pass.final_reduce : Reduce::kLater;
+  if (kind == Kind::kBackwardWeights) {
+    sharded_->backward_weights(units, tape, reduce);
+    return;
+  }
+  const at::Tensor grad = pass.take({Kind::kReceiveGradient, stage, batch});
+  // The gradient has come back, so the activation has arrived and its memory can go.
+  if (const auto sent = pass.sends.extract({Kind::kSendActivation, stage, batch})) sent.mapped()();
+  pass.leave({Kind::kReceiveGradient, stage - 1, batch},
+             kind == Kind::kBackward ? sharded_->backward(units, tape, grad, reduce)
+                                     : sharded_->backward_inputs(units, tape, grad));
+}
+
+void Pipeline::transfer(const Action& action, Pass& pass) {
+  const int other = plan_.schedule.rank_of_stage[action.counterpart().stage];
+  if (action.sends()) {
+    const at::Tensor tensor = pass.take(action.counterpart()).contiguous();
+    pass.sends[action] = channels_.at({rank_, other, action.moves_gradient()})
+                             .exchange({{.tensor = tensor, .peer = 1}}, {});
+    return;
+  }
+  const at::Tensor tensor = at::empty(stream_shape_, sharded_->compute());
+  pass.parcels[action] = {.tensor = tensor,
+                          .arrival = channels_.at({other, rank_, action.moves_gradient()})
+                                         .exchange({}, {{.tensor = tensor, .peer = 0}})};
+}
+
+void Pipeline::finish_gradients() {
+  sharded_->finish_gradients();
+  for (const auto& [gradient, group] : tied_gradients_) group.all_reduce(gradient)();
+}
+
+}  // namespace meshtrain::parallel

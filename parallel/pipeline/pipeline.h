@@ -1,0 +1,63 @@
+#pragma once
+
+#include <map>
+#include <set>
+#include <vector>
+
+#include "parallel/fsdp/sharded_model.h"
+#include "parallel/pipeline/schedule.h"
+
+namespace meshtrain::parallel {
+
+/// A schedule, and the units of each of its stages.
+struct PipelinePlan {
+  [[nodiscard]] std::vector<UnitRange> stages_of(int pipeline_rank) const;
+
+  Schedule schedule;
+  std::vector<UnitRange> stages;
+};
+
+/// The interpreter of schedules. A run without a pipeline is its case of one stage.
+class Pipeline {
+ public:
+  /// `mesh` has one dimension. `stream_shape` is that of the tensor between two stages.
+  Pipeline(PipelinePlan plan, const nn::Model& model, ShardedModel& sharded, World& world,
+           const DeviceMesh& mesh, Shape stream_shape);
+
+  // These take one pass's micro-batches. They return the sum of their losses as a float64 scalar,
+  // which is zero on ranks without the last stage.
+
+  at::Tensor train(const std::vector<nn::MicroBatch>& batches, bool last_pass_of_step);
+  at::Tensor evaluate(const std::vector<nn::MicroBatch>& batches);
+
+  /// Completes the gradients, those of weights that are tied across ranks included.
+  void finish_gradients();
+  /// Whether an earlier rank of the pipeline holds this parameter too, and stands for both in the
+  /// gradient norm and in checkpoints.
+  [[nodiscard]] bool is_mirror(const nn::Parameter& parameter) const {
+    return mirrors_.contains(&parameter);
+  }
+
+ private:
+  struct Pass;
+
+  at::Tensor run(const Schedule& schedule, const std::vector<nn::MicroBatch>& batches,
+                 nn::Gradients gradients, Reduce final_reduce);
+  void compute(const Action& action, Pass& pass);
+  void transfer(const Action& action, Pass& pass);
+  void connect_channels(World& world, const std::vector<int>& ranks);
+  void connect_tied_weights(const nn::Model& model, World& world, const std::vector<int>& ranks);
+
+  PipelinePlan plan_;
+  Schedule evaluation_;
+  ShardedModel* sharded_;
+  Trace trace_;
+  int rank_;
+  Shape stream_shape_;
+  /// By sender, receiver, and whether it carries gradients. The sender is rank 0 of each.
+  std::map<std::tuple<int, int, bool>, Group> channels_;
+  std::vector<std::pair<at::Tensor, Group>> tied_gradients_;
+  std::set<const nn::Parameter*> mirrors_;
+};
+
+}  // namespace meshtrain::parallel

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <ostream>
+#include <vector>
+
+namespace meshtrain::parallel {
+
+enum class ScheduleKind : uint8_t { kGPipe, k1F1B, kInterleaved1F1B, kZeroBubbleV };
+
+struct Action {
+  enum class Kind : uint8_t {
+    kForward,
+    kBackward,  ///< the next two in one
+    kBackwardInputs,
+    kBackwardWeights,
+    // Transfers only start here. The action that needs one waits for it.
+    kSendActivation,
+    kReceiveActivation,
+    kSendGradient,
+    kReceiveGradient,
+  };
+
+  [[nodiscard]] bool computes() const { return kind <= Kind::kBackwardWeights; }
+  [[nodiscard]] bool sends() const {
+    return kind == Kind::kSendActivation || kind == Kind::kSendGradient;
+  }
+  [[nodiscard]] bool moves_gradient() const { return kind >= Kind::kSendGradient; }
+  /// Of a transfer: the receive for a send, and the send for a receive.
+  [[nodiscard]] Action counterpart() const;
+  auto operator<=>(const Action&) const = default;
+
+  Kind kind;
+  int stage;
+  int micro_batch;
+};
+
+/// As in "forward 3 of stage 1".
+std::ostream& operator<<(std::ostream& out, const Action& action);
+
+/// What each pipeline rank does, in order, for one pass over `micro_batches`.
+struct Schedule {
+  [[nodiscard]] int stages() const { return static_cast<int>(rank_of_stage.size()); }
+
+  int micro_batches;
+  std::vector<int> rank_of_stage;
+  std::vector<std::vector<Action>> actions;
+};
+
+/// GPipe and 1F1B take one stage per rank, the zero-bubble schedule two, the interleaved any
+/// number.
+Schedule make_schedule(ScheduleKind kind, int ranks, int stages_per_rank, int micro_batches);
+
+/// The same without backward.
+Schedule forward_only(Schedule schedule);
+
+}  // namespace meshtrain::parallel

@@ -1,0 +1,125 @@
+#include "parallel/pipeline/simulator.h"
+
+#include <algorithm>
+#include <map>
+
+#include "diagnostics/error.h"
+
+namespace meshtrain::parallel {
+namespace {
+
+using Kind = Action::Kind;
+
+void check_channels(const Schedule& schedule) {
+  // By sender, receiver and whether it carries gradients: each end's list, written as sends.
+  std::map<std::tuple<int, int, bool>, std::pair<std::vector<Action>, std::vector<Action>>>
+      channels;
+  for (const std::vector<Action>& actions : schedule.actions) {
+    for (const Action& action : actions) {
+      if (action.computes()) continue;
+      const Action send = action.sends() ? action : action.counterpart();
+      auto& [sent, expected] =
+          channels[{schedule.rank_of_stage.at(send.stage),
+                    schedule.rank_of_stage.at(send.counterpart().stage), send.moves_gradient()}];
+      (action.sends() ? sent : expected).push_back(send);
+    }
+  }
+  for (const auto& [channel, ends] : channels) {
+    if (ends.first != ends.second) {
+      throw Error("pipeline rank ", std::get<1>(channel),
+                  " does not receive in the order that rank ", std::get<0>(channel), " sends");
+    }
+  }
+}
+
+/// What must have happened before an action can.
+std::vector<Action> prerequisites(const Schedule& schedule, const Action& action) {
+  const auto [kind, stage, batch] = action;
+  std::vector<Action> needed;
+  const auto need_from = [&](int source, Kind producer, Kind transfer) {
+    if (source < 0 || source >= schedule.stages()) return;
+    if (schedule.rank_of_stage[source] == schedule.rank_of_stage[action.stage]) {
+      needed.push_back({producer, source, action.micro_batch});
+      return;
+    }
+    needed.push_back({transfer, action.stage, action.micro_batch});
+    needed.push_back(needed.back().counterpart());
+  };
+  if (kind == Kind::kForward) {
+    need_from(stage - 1, Kind::kForward, Kind::kReceiveActivation);
+  } else if (kind == Kind::kBackward || kind == Kind::kBackwardInputs) {
+    needed.push_back({Kind::kForward, stage, batch});
+    need_from(stage + 1, Kind::kBackwardInputs, Kind::kReceiveGradient);
+  } else if (kind == Kind::kBackwardWeights || kind == Kind::kSendGradient) {
+    needed.push_back({Kind::kBackwardInputs, stage, batch});
+  } else if (kind == Kind::kSendActivation) {
+    needed.push_back({Kind::kForward, stage, batch});
+  }
+  return needed;
+}
+
+struct RankClock {
+  size_t next = 0;
+  int time = 0;
+  int busy = 0;
+  int held = 0;
+  int most_held = 0;
+};
+
+/// False if the action has to wait.
+bool try_to_run(const Schedule& schedule, const Action& action, RankClock& clock,
+                std::map<Action, int>& end_times) {
+  int start = clock.time;
+  for (const Action& needed : prerequisites(schedule, action)) {
+    const auto done = end_times.find(needed);
+    if (done == end_times.end()) return false;
+    start = std::max(start, done->second);
+  }
+  std::vector<Kind> parts{action.kind};
+  if (action.kind == Kind::kBackward) parts = {Kind::kBackwardInputs, Kind::kBackwardWeights};
+  const int cost = action.computes() ? static_cast<int>(parts.size()) : 0;
+  clock.time = start + cost;
+  clock.busy += cost;
+  for (const Kind part : parts) {
+    end_times[{part, action.stage, action.micro_batch}] = clock.time;
+    clock.held += (part == Kind::kForward ? 1 : 0) - (part == Kind::kBackwardWeights ? 1 : 0);
+    clock.most_held = std::max(clock.most_held, clock.held);
+  }
+  return true;
+}
+
+}  // namespace
+
+Simulation simulate(const Schedule& schedule) {
+  check_channels(schedule);
+  std::vector<RankClock> clocks(schedule.actions.size());
+  std::map<Action, int> end_times;
+  for (bool moved = true; moved;) {
+    moved = false;
+    for (size_t rank = 0; rank < clocks.size(); ++rank) {
+      RankClock& clock = clocks[rank];
+      const std::vector<Action>& actions = schedule.actions[rank];
+      while (clock.next < actions.size() &&
+             try_to_run(schedule, actions[clock.next], clock, end_times)) {
+        ++clock.next;
+        moved = true;
+      }
+    }
+  }
+  int busy = 0;
+  for (size_t rank = 0; rank < clocks.size(); ++rank) {
+    if (clocks[rank].next < schedule.actions[rank].size()) {
+      throw Error("the pipeline deadlocks: rank ", rank, " waits for ever at ",
+                  schedule.actions[rank][clocks[rank].next]);
+    }
+    busy += clocks[rank].busy;
+  }
+  if (busy != 3 * schedule.stages() * schedule.micro_batches) {
+    throw Error("the pipeline schedule does not run each micro-batch once on each stage");
+  }
+  const double span = std::ranges::max(clocks, {}, &RankClock::time).time;
+  return {.bubble = 1 - (busy / (span * static_cast<double>(clocks.size()))),
+          .most_held = std::ranges::max(clocks, {}, &RankClock::most_held).most_held};
+}
+
+}  // namespace meshtrain::parallel

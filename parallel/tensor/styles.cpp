@@ -1,0 +1,123 @@
+#include "parallel/tensor/styles.h"
+
+#include <ATen/ops/stack.h>
+
+#include "diagnostics/error.h"
+#include "kernels/cross_entropy.h"
+#include "nn/embedding.h"
+#include "nn/linear.h"
+#include "nn/lm_head.h"
+
+namespace meshtrain::parallel {
+namespace {
+
+template <class Leaf>
+Style style_for(const char* kind, std::function<void(Leaf&, TensorParallel&)> apply) {
+  return [kind, apply = std::move(apply)](nn::Module& module, TensorParallel& parallel) {
+    auto* leaf = dynamic_cast<Leaf*>(&module);
+    if (leaf == nullptr) throw Error("the plan's style for ", module.name(), " needs ", kind);
+    apply(*leaf, parallel);
+  };
+}
+
+int64_t heads_per_rank(const nn::AttentionCore::Heads& heads, const Group& group) {
+  if (heads.query % group.size() != 0) {
+    throw Error(heads.query, " heads cannot be split over ", group.size(), " ranks");
+  }
+  return heads.query / group.size();
+}
+
+at::Tensor gather_columns(const Group& group, const at::Tensor& own, int64_t widest,
+                          int64_t total) {
+  const at::Tensor padded = own.new_zeros({own.size(0), widest});
+  padded.narrow(1, 0, own.size(1)).copy_(own);
+  return group.stack(padded).transpose(0, 1).contiguous().flatten(1).narrow(1, 0, total);
+}
+
+at::Tensor combine_statistics(const Group& group, const at::Tensor& own) {
+  const std::vector<at::Tensor> all = group.stack(own).unbind(2);
+  return at::stack({all[0].logsumexp(0), all[1].sum(0)}, 1);
+}
+
+}  // namespace
+
+Style colwise() {
+  return style_for<nn::Linear>("a Linear", [](nn::Linear& linear, TensorParallel& parallel) {
+    parallel.place(linear.weight(), Shard{0});
+    linear.set_strategy({.input = parallel.tokens});
+  });
+}
+
+Style rowwise() {
+  return style_for<nn::Linear>("a Linear", [](nn::Linear& linear, TensorParallel& parallel) {
+    parallel.place(linear.weight(), Shard{1});
+    linear.set_strategy({.output = parallel.tokens});
+  });
+}
+
+Style key_value_heads(nn::AttentionCore::Heads heads) {
+  return style_for<nn::Linear>("a Linear", [heads](nn::Linear& linear, TensorParallel& parallel) {
+    if (heads.key_value % parallel.group.size() == 0) {
+      colwise()(linear, parallel);
+      return;
+    }
+    const kernels::HeadGroups groups{.size = heads.query / heads.key_value};
+    const int64_t own = heads_per_rank(heads, parallel.group);
+    const int64_t first = groups.kv_head_of(own * parallel.group.rank());
+    const int64_t last = groups.kv_head_of((own * (parallel.group.rank() + 1)) - 1);
+    parallel.place(linear.weight(), Replicate{}, /*partial_gradient=*/true);
+    linear.set_strategy({.input = parallel.tokens,
+                         .rows = nn::Linear::Rows{.first = first * heads.dim,
+                                                  .count = (last - first + 1) * heads.dim}});
+  });
+}
+
+Style split_heads() {
+  return style_for<nn::AttentionCore>(
+      "an AttentionCore", [](nn::AttentionCore& core, TensorParallel& parallel) {
+        core.set_first_head(heads_per_rank(core.heads(), parallel.group) * parallel.group.rank());
+      });
+}
+
+Style sequence_parallel() {
+  return [](const nn::Module& module, TensorParallel& parallel) {
+    for (const nn::Parameter* parameter : module.parameters()) {
+      parallel.place(*parameter, Replicate{}, /*partial_gradient=*/true);
+    }
+  };
+}
+
+Style vocabulary_parallel_embedding() {
+  return style_for<nn::Embedding>(
+      "an Embedding", [](nn::Embedding& embedding, TensorParallel& parallel) {
+        const Box own = parallel.place(embedding.weight(), Shard{0});
+        embedding.set_strategy({.output = parallel.tokens, .first_id = own.offset[0]});
+      });
+}
+
+Style vocabulary_parallel_loss() {
+  return style_for<nn::LmHead>("an LmHead", [](nn::LmHead& head, TensorParallel& parallel) {
+    const int64_t first_id = parallel.place(head.weight(), Shard{0}).offset[0];
+    const Group group = parallel.group;
+    if (group.size() == 1) return;
+    const int64_t vocab_size = head.weight().shape()[0];
+    const int64_t widest = (vocab_size + group.size() - 1) / group.size();
+    const auto gather_logits = [=](const at::Tensor& logits) {
+      return gather_columns(group, logits, widest, vocab_size);
+    };
+    const auto statistics = [=, loss_parallel = parallel.loss_parallel](const at::Tensor& logits,
+                                                                        const at::Tensor& targets) {
+      if (!loss_parallel)
+        return kernels::cross_entropy_statistics(gather_logits(logits), targets, 0);
+      return combine_statistics(group,
+                                kernels::cross_entropy_statistics(logits, targets, first_id));
+    };
+    head.set_strategy({.input = parallel.tokens,
+                       .first_id = first_id,
+                       .statistics = statistics,
+                       .gather_logits = gather_logits,
+                       .widest_part = widest});
+  });
+}
+
+}  // namespace meshtrain::parallel
