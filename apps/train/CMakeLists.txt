@@ -1,0 +1,13 @@
+meshtrain_library(commands TORCH
+  SOURCES compare.cpp export.cpp generate.cpp inspect.cpp report.cpp train.cpp
+    compare/comparison.cpp compare/layout_runs.cpp compare/page.cpp compare/run_log.cpp
+    compare/tables.cpp
+  USES trainer
+  LINKS nlohmann_json::nlohmann_json)
+
+add_executable(meshtrain main.cpp)
+meshtrain_configure(meshtrain)
+target_link_libraries(meshtrain PRIVATE meshtrain_commands CLI11::CLI11)
+target_compile_definitions(meshtrain PRIVATE MESHTRAIN_VERSION="${PROJECT_VERSION}")
+set_target_properties(meshtrain PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+install(TARGETS meshtrain)

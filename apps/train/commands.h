@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "trainer/config/parse.h"
+
+// Each subcommand's options, and the function that runs it and returns the exit status.
+namespace meshtrain::app {
+
+constexpr int kFailed = 1;
+constexpr int kRefused = 2;
+
+struct TrainOptions {
+  std::string config;
+  std::optional<int> nproc;
+  std::vector<trainer::Override> overrides;
+  std::vector<std::string> command_line;  ///< for the ranks
+};
+int run_train(const TrainOptions& options);
+
+struct CompareOptions {
+  std::vector<std::string> runs;  ///< or one config, if there are layouts
+  std::vector<std::string> layouts;
+  std::vector<trainer::Override> overrides;
+  std::optional<double> tolerance;
+  std::string html;
+  bool json = false;
+};
+int run_compare(const CompareOptions& options);
+
+struct InspectOptions {
+  std::string checkpoint;
+  bool verify = false;
+};
+int run_inspect(const InspectOptions& options);
+
+struct ExportOptions {
+  std::string checkpoint;
+  std::string folder;
+  std::string dtype = "float32";
+  int64_t max_shard_size = 5'000'000'000;
+};
+int run_export(const ExportOptions& options);
+
+struct GenerateOptions {
+  std::string checkpoint;
+  std::string prompt;
+  std::vector<int> prompt_ids;
+  std::string tokenizer;
+  int max_new_tokens = 200;
+  double temperature = 0.8;
+  double top_p = 0.95;
+  uint64_t seed = 0;
+  bool json = false;
+  bool logits = false;
+};
+int run_generate(const GenerateOptions& options);
+
+/// Tells the user, through the launcher if there is ours, and returns the exit status.
+int report(const std::exception& error, const std::string& prefix = "");
+
+}  // namespace meshtrain::app

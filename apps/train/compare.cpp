@@ -1,0 +1,58 @@
+#include <iostream>
+
+#include "apps/train/commands.h"
+#include "apps/train/compare/layout_runs.h"
+#include "apps/train/compare/page.h"
+#include "apps/train/compare/tables.h"
+#include "diagnostics/error.h"
+
+namespace meshtrain::app {
+namespace {
+
+void check(const CompareOptions& options) {
+  const bool has_config = lowercase(options.runs.front()).ends_with(".toml");
+  if (options.layouts.empty() ? has_config || options.runs.size() < 2
+                              : options.runs.size() != 1 || options.layouts.size() < 2) {
+    throw InputError(
+        "compare takes two or more runs, or one config with two or more --layout options");
+  }
+  if (options.layouts.empty() && !options.overrides.empty()) {
+    throw InputError("--", options.overrides[0].key, " sets a config's key, so it needs --layout");
+  }
+  if (options.tolerance && !(*options.tolerance >= 0))
+    throw InputError("--tolerance must be at least 0");
+  if (std::filesystem::is_directory(options.html)) {
+    throw InputError("--html is ", options.html, ", a folder; it must name a file");
+  }
+}
+
+}  // namespace
+
+int run_compare(const CompareOptions& options) {
+  check(options);
+  const Log log = Log::console(true);
+  std::vector<std::string> paths =
+      options.layouts.empty() ? options.runs : std::vector<std::string>();
+  if (!options.layouts.empty()) {
+    const trainer::Config config = trainer::load_config(options.runs[0], options.overrides, log);
+    for (const trainer::Config& own : configs_for_layouts(config, options.layouts)) {
+      const parallel::Outcome outcome = run_layout(own);
+      if (!outcome.error.empty())
+        std::cerr << concat("error: ", own.job.dump_folder, ": ", outcome.error, "\n");
+      if (outcome.status != 0) return outcome.status;
+      paths.push_back(own.job.dump_folder);
+    }
+  }
+  std::vector<RunLog> logs;
+  logs.reserve(paths.size());
+  for (const std::string& path : paths) logs.push_back(read_run(path, log));
+  const Comparison comparison = compare_runs(std::move(logs), options.tolerance);
+  std::cout << (options.json ? as_json(comparison) : as_text(comparison));
+  if (!options.html.empty()) {
+    io::make_folder(std::filesystem::absolute(options.html).parent_path());
+    io::replace_file(options.html, as_page(comparison));
+  }
+  return comparison.passes() ? 0 : kFailed;
+}
+
+}  // namespace meshtrain::app

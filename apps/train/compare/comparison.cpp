@@ -1,0 +1,122 @@
+#include "apps/train/compare/comparison.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "trainer/config/format.h"
+
+namespace meshtrain::app {
+namespace {
+
+std::vector<double> values_of(const RunLog& log, Column column, size_t skipped) {
+  std::vector<double> values;
+  for (size_t i = skipped; i < log.steps.size(); ++i) {
+    const double value = (log.steps[i].*column).value_or(NAN);
+    if (std::isfinite(value)) values.push_back(value);
+  }
+  std::ranges::sort(values);
+  return values;
+}
+
+/// The first two steps generate code and touch new memory.
+std::optional<double> steady_median(const RunLog& log, Column column) {
+  const size_t skipped = std::min<size_t>(2, log.steps.size() / 2);
+  const std::vector<double> values = values_of(log, column, skipped);
+  if (values.empty()) return std::nullopt;
+  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
+}
+
+/// A NaN stays the worst.
+void keep_worst(std::optional<double>& worst, double difference) {
+  if (!worst || std::isnan(difference) || difference > *worst) worst = difference;
+}
+
+/// Returns whether the step is within the tolerance.
+bool compare_step(const LoggedStep& own, const LoggedStep& first, double tolerance,
+                  RunSummary& summary) {
+  const double loss = std::abs(own.loss.value_or(NAN) - first.loss.value_or(NAN));
+  summary.loss_differences.push_back({.step = own.step, .value = loss});
+  keep_worst(summary.worst_loss_difference, loss);
+  double norm = 0;
+  if (own.grad_norm && first.grad_norm) {
+    if (*own.grad_norm != *first.grad_norm)
+      norm = std::abs((*own.grad_norm / *first.grad_norm) - 1);
+    keep_worst(summary.worst_grad_norm_difference, norm);
+  }
+  return loss <= tolerance && norm <= tolerance;
+}
+
+RunSummary summarize(RunLog log, const std::vector<LoggedStep>& first, double tolerance) {
+  RunSummary summary{.wps = steady_median(log, &LoggedStep::wps),
+                     .mfu = steady_median(log, &LoggedStep::mfu)};
+  if (const auto memory = values_of(log, &LoggedStep::memory_gib, 0); !memory.empty()) {
+    summary.memory_gib = memory.back();
+  }
+  for (const LoggedStep& own : log.steps) {
+    bool within = std::isfinite(own.loss.value_or(0) + own.grad_norm.value_or(0));
+    const auto other = std::ranges::lower_bound(first, own.step, {}, &LoggedStep::step);
+    if (other != first.end() && other->step == own.step) {
+      within = compare_step(own, *other, tolerance, summary) && within;
+    }
+    if (!within && !summary.first_step_beyond) summary.first_step_beyond = own.step;
+  }
+  summary.log = std::move(log);
+  return summary;
+}
+
+std::vector<DifferingKey> differing_keys(const std::vector<RunLog>& logs) {
+  std::map<std::string, std::vector<std::string>> values;
+  const trainer::Config* base = nullptr;
+  for (size_t run = 0; run < logs.size(); ++run) {
+    const std::optional<trainer::Config>& config = logs[run].config;
+    if (!config) continue;
+    if (base == nullptr) base = &*config;
+    for (const auto& [key, first, own] : trainer::differences(*base, *config)) {
+      values.try_emplace(key, logs.size(), first).first->second[run] = own;
+    }
+  }
+  values.erase("job.dump_folder");
+  std::vector<DifferingKey> keys;
+  for (auto& [key, list] : values) {
+    for (size_t run = 0; run < logs.size(); ++run) {
+      if (!logs[run].config) list[run] = "-";
+    }
+    keys.push_back({.key = key, .values = list});
+  }
+  return keys;
+}
+
+bool used_bfloat16(const RunLog& log) {
+  return log.config && log.config->training.mixed_precision_param == "bfloat16" &&
+         log.config->debug.cpu_bfloat16 != "off";
+}
+
+}  // namespace
+
+bool Comparison::passes() const { return std::ranges::all_of(runs, &RunSummary::passes); }
+
+std::string Comparison::verdict() const {
+  const auto failing = std::ranges::find_if_not(runs, &RunSummary::passes);
+  if (failing == runs.end()) return concat("The runs agree within ", tolerance, ".");
+  if (const std::optional<int64_t> step = failing->first_step_beyond) {
+    return concat("The runs differ: ", failing->log.name, " is not within ", tolerance, " at step ",
+                  *step, ".");
+  }
+  return concat(
+      "The runs cannot be compared: ", failing->log.name,
+      failing->log.steps.empty() ? " logs no loss." : " has no step in common with the first.");
+}
+
+Comparison compare_runs(std::vector<RunLog> logs, std::optional<double> tolerance) {
+  const double usual =
+      std::ranges::any_of(logs, used_bfloat16) ? kBfloat16Tolerance : kFloat32Tolerance;
+  Comparison comparison{.tolerance = tolerance.value_or(usual),
+                        .differing_keys = differing_keys(logs)};
+  const std::vector<LoggedStep> first = logs.at(0).steps;
+  for (RunLog& log : logs)
+    comparison.runs.push_back(summarize(std::move(log), first, comparison.tolerance));
+  return comparison;
+}
+
+}  // namespace meshtrain::app

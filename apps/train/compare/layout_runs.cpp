@@ -1,0 +1,86 @@
+#include "apps/train/compare/layout_runs.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <map>
+#include <numeric>
+
+#include "trainer/config/format.h"
+#include "trainer/job.h"
+#include "trainer/layout.h"
+
+namespace meshtrain::app {
+namespace {
+
+using trainer::Config;
+using trainer::Layout;
+
+void fit_batch(Config& config, const Layout& layout) {
+  Config::Training& training = config.training;
+  if (training.global_batch_size % layout.data_parallel() != 0) {
+    throw InputError("training.global_batch_size is ", training.global_batch_size,
+                     "; it must be a multiple of the ", layout.data_parallel(),
+                     " data-parallel ranks");
+  }
+  const int64_t per_rank = training.global_batch_size / layout.data_parallel();
+  while (per_rank % training.local_batch_size != 0) --training.local_batch_size;
+  int64_t& micro_batch = config.parallelism.pipeline_parallel_microbatch_size;
+  micro_batch = std::gcd(micro_batch, training.local_batch_size);
+}
+
+class OutputToStandardError {
+ public:
+  OutputToStandardError() { ::dup2(STDERR_FILENO, STDOUT_FILENO); }
+  OutputToStandardError(const OutputToStandardError&) = delete;
+  OutputToStandardError& operator=(const OutputToStandardError&) = delete;
+  ~OutputToStandardError() { ::dup2(output_.get(), STDOUT_FILENO); }
+
+ private:
+  io::Descriptor output_{::fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0)};
+};
+
+}  // namespace
+
+std::vector<Config> configs_for_layouts(const Config& config,
+                                        const std::vector<std::string>& layouts) {
+  Config common = config;
+  // Each run starts afresh, and logs every step.
+  common.checkpoint.enable = false;
+  common.metrics.log_freq = 1;
+  int64_t data_ranks = 1;
+  for (const std::string& text : layouts)
+    data_ranks = std::lcm(data_ranks, Layout::parse(text).data_parallel());
+  if (common.training.global_batch_size == -1) {
+    common.training.global_batch_size = common.training.local_batch_size * data_ranks;
+  }
+  std::vector<Config> configs;
+  std::map<std::string, int> uses;
+  for (const std::string& text : layouts) {
+    const Layout layout = Layout::parse(text);
+    std::string name = layout.world_size() == 1 ? "one-rank" : layout.describe();
+    if (const int use = ++uses[name]; use > 1) name += concat("-", use);
+    Config& own = configs.emplace_back(common);
+    own.job.dump_folder = io::Path(config.job.dump_folder) / name;
+    layout.write_to(own);
+    try {
+      fit_batch(own, layout);
+      trainer::prepare_job(
+          own, {.total = layout.world_size(), .on_this_machine = layout.world_size()}, {});
+    } catch (const InputError& error) {
+      throw InputError("--layout ", text, ": ", error.what());
+    }
+  }
+  return configs;
+}
+
+parallel::Outcome run_layout(const Config& config) {
+  const io::Path file = io::Path(config.job.dump_folder) / "config.toml";
+  io::make_folder(config.job.dump_folder);
+  io::replace_file(file, trainer::to_toml(config));
+  const OutputToStandardError redirect;
+  return parallel::launch_ranks(Layout::of(config).world_size(),
+                                {"meshtrain", "train", std::filesystem::absolute(file)});
+}
+
+}  // namespace meshtrain::app

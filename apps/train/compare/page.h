@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+
+#include "apps/train/compare/comparison.h"
+
+namespace meshtrain::app {
+
+/// One HTML page with the tables and charts. It has no script, loads nothing, and does not grow
+/// with the number of steps.
+std::string as_page(const Comparison& comparison);
+
+}  // namespace meshtrain::app

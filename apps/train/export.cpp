@@ -1,0 +1,18 @@
+#include <iostream>
+
+#include "apps/train/commands.h"
+#include "checkpoint/folder.h"
+#include "trainer/hugging_face.h"
+
+namespace meshtrain::app {
+
+int run_export(const ExportOptions& options) {
+  const at::ScalarType dtype = checkpoint::parse_dtype(lowercase(options.dtype));
+  checkpoint::Reader reader(checkpoint::find_checkpoint(options.checkpoint));
+  trainer::export_checkpoint(reader, options.folder,
+                             {.dtype = dtype, .shard_bytes = options.max_shard_size});
+  std::cout << "exported " << reader.folder().string() << " to " << options.folder << "\n";
+  return 0;
+}
+
+}  // namespace meshtrain::app

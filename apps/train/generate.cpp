@@ -1,0 +1,96 @@
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "apps/train/commands.h"
+#include "data/text.h"
+#include "device/cpu.h"
+#include "device/threads.h"
+#include "trainer/generator.h"
+#include "trainer/starting_point.h"
+
+namespace meshtrain::app {
+namespace {
+
+using Json = nlohmann::json;
+
+std::vector<int> prompt_ids(const GenerateOptions& options, const data::Tokenizer* tokenizer,
+                            int64_t vocab_size) {
+  std::vector<int> ids = options.prompt_ids;
+  if (ids.empty()) {
+    if (tokenizer == nullptr) {
+      throw InputError(options.checkpoint,
+                       " has no byte or sentencepiece tokenizer to read a prompt "
+                       "with. Name one with --tokenizer, or give --prompt-ids");
+    }
+    ids = tokenizer->encode(options.prompt);
+    // As in training: a document follows its start token, or else the end of the one before.
+    const auto start =
+        tokenizer->bos_id() || !ids.empty() ? tokenizer->bos_id() : tokenizer->eos_id();
+    if (start) ids.insert(ids.begin(), static_cast<int>(*start));
+    if (ids.empty())
+      throw InputError("--prompt is empty, and the tokenizer has no token to start from");
+  }
+  for (const int id : ids) {
+    if (id < 0 || id >= vocab_size) {
+      throw InputError("the prompt has the id ", id, ", but the model's vocabulary has ",
+                       vocab_size);
+    }
+  }
+  return ids;
+}
+
+/// Bytes that form no character become U+FFFD.
+std::string as_utf8(std::string_view text) {
+  std::string result;
+  while (!text.empty()) {
+    const size_t valid = data::valid_utf8_length(text);
+    result += concat(text.substr(0, valid), valid < text.size() ? "\xEF\xBF\xBD" : "");
+    text.remove_prefix(std::min(text.size(), valid + 1));
+  }
+  return result;
+}
+
+void append_rows(Json& rows, const at::Tensor& logits) {
+  for (const at::Tensor& row : logits.unbind(0)) {
+    rows.push_back(std::vector<float>(row.data_ptr<float>(), row.data_ptr<float>() + row.numel()));
+  }
+}
+
+}  // namespace
+
+int run_generate(const GenerateOptions& options) {
+  checkpoint::Reader reader(checkpoint::find_checkpoint(options.checkpoint));
+  const trainer::Config config = trainer::saved_config(reader);
+  const auto tokenizer =
+      options.tokenizer.empty()
+          ? data::Tokenizer::load(reader.attachments(), reader.folder().string())
+          : data::Tokenizer::load(data::read_tokenizer_files(options.tokenizer), options.tokenizer);
+  const int64_t vocab_size = trainer::sizes_of(config.model).vocab_size;
+  std::vector<int> ids = prompt_ids(options, tokenizer.get(), vocab_size);
+  // A model's vocabulary may be padded with ids that stand for nothing.
+  const int64_t real_ids = tokenizer ? std::min(vocab_size, tokenizer->vocab_size()) : vocab_size;
+
+  device::set_thread_count(std::min(device::thread_count(), device::usable_cores()));
+  trainer::Generator generator(reader);
+  std::mt19937_64 random(options.seed);
+  Json all_logits = Json::array();
+  std::vector<int> fresh = ids;
+  for (int count = 0; count < options.max_new_tokens; ++count) {
+    const at::Tensor logits = generator.feed(fresh);
+    if (options.logits) append_rows(all_logits, logits);
+    const int next =
+        trainer::sample_token(logits[-1].narrow(0, 0, real_ids),
+                              {.temperature = options.temperature, .top_p = options.top_p}, random);
+    ids.push_back(next);
+    fresh = {next};
+    if (next == config.model.eos_id) break;
+  }
+
+  const std::string text = tokenizer ? as_utf8(tokenizer->decode(ids)) : join(ids, " ");
+  Json result{{"text", text}, {"ids", ids}};
+  if (options.logits) result["logits"] = std::move(all_logits);
+  std::cout << (options.json ? result.dump() : text) << "\n";
+  return 0;
+}
+
+}  // namespace meshtrain::app

@@ -1,0 +1,44 @@
+#include <iomanip>
+#include <iostream>
+
+#include "apps/train/commands.h"
+#include "checkpoint/folder.h"
+#include "checkpoint/reader.h"
+
+namespace meshtrain::app {
+namespace {
+
+void show(const checkpoint::Reader& reader) {
+  const checkpoint::Manifest& manifest = reader.manifest();
+  int64_t bytes = 0;
+  for (const auto& [name, file] : manifest.files) bytes += file.size;
+  std::cout << "checkpoint: " << reader.folder().string() << "\nstep: " << manifest.run.step
+            << "\ntokens seen: " << with_commas(manifest.run.tokens_seen)
+            << "\nmesh: " << manifest.run.layout << "\nfiles: " << manifest.files.size() << ", "
+            << byte_size(bytes) << "\n\nconfig:\n"
+            << manifest.run.config << "\ntensors:\n";
+  size_t widest = 0;
+  for (const auto& [name, tensor] : manifest.tensors) widest = std::max(widest, name.size());
+  for (const auto& [name, tensor] : manifest.tensors) {
+    std::cout << "  " << std::left << std::setw(static_cast<int>(widest)) << name << "  "
+              << checkpoint::dtype_name(tensor.dtype) << "  [" << join(tensor.shape) << "]\n";
+  }
+}
+
+}  // namespace
+
+int run_inspect(const InspectOptions& options) {
+  std::vector<std::string> damage;
+  try {
+    checkpoint::Reader reader(checkpoint::find_checkpoint(options.checkpoint));
+    show(reader);
+    if (options.verify) damage = reader.verify();
+  } catch (const checkpoint::Damaged& error) {
+    damage = {error.what()};
+  }
+  if (options.verify && damage.empty()) std::cout << "\nverified: every file matches its hashes\n";
+  for (const std::string& problem : damage) std::cerr << "error: " << problem << "\n";
+  return damage.empty() ? 0 : kFailed;
+}
+
+}  // namespace meshtrain::app

@@ -1,0 +1,176 @@
+#include <CLI/CLI.hpp>
+#include <functional>
+#include <iostream>
+
+#include "apps/train/commands.h"
+#include "diagnostics/error.h"
+#include "trainer/config/format.h"
+
+namespace meshtrain::app {
+namespace {
+
+constexpr const char* kCheckpointHelp = "A step-N folder, or a dump folder for its newest";
+
+/// The whole command line, and the options that its subcommands fill.
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.set_version_flag("--version", "meshtrain " MESHTRAIN_VERSION);
+    app_.require_subcommand(0, 1);
+    add_train();
+    add_compare();
+    add_inspect();
+    add_export();
+    add_generate();
+  }
+
+  int run(std::vector<std::string> arguments) {
+    train_.command_line = arguments;
+    arguments.erase(arguments.begin());
+    if (!arguments.empty() && (arguments[0] == "train" || arguments[0] == "compare")) {
+      train_.overrides = compare_.overrides = trainer::extract_overrides(arguments);
+    }
+    try {
+      app_.parse(std::vector<std::string>(arguments.rbegin(), arguments.rend()));
+    } catch (const CLI::ParseError& error) {
+      if (error.get_exit_code() == 0) return app_.exit(error);
+      const auto chosen = app_.get_subcommands();
+      throw InputError(error.what(), ". See `meshtrain ",
+                       chosen.empty() ? "" : chosen[0]->get_name() + " ", "--help`");
+    }
+    if (command_) return command_();
+    std::cerr << app_.help();
+    return kRefused;
+  }
+
+ private:
+  template <class Options>
+  CLI::App* add(const char* name, const char* summary, const std::string& footer,
+                int (*function)(const Options&), const Options& options) {
+    CLI::App* command = app_.add_subcommand(name, summary);
+    // Our own formatter, because the library's would wrap the footer's lines.
+    command->formatter_fn(
+        [footer](const CLI::App* app, const std::string& path, CLI::AppFormatMode mode) {
+          return CLI::Formatter().make_help(app, path, mode) +
+                 (mode == CLI::AppFormatMode::Sub ? "" : "\n" + footer);
+        });
+    command->callback([this, function, &options] {
+      command_ = [function, &options] { return function(options); };
+    });
+    return command;
+  }
+
+  void add_train() {
+    CLI::App* command = add("train", "Train a model, or resume its run",
+                            "Example:\n  meshtrain train configs/demo.toml --nproc 4 "
+                            "--parallelism.tensor_parallel_degree=2\n\n"
+                            "Each key of the config is also an option:\n" +
+                                trainer::key_help(),
+                            run_train, train_);
+    command->add_option("config", train_.config, "A TOML file")->required();
+    command->add_option("--nproc", train_.nproc, "Start this many ranks on this machine")
+        ->check(CLI::Range(1, 4096));
+    command
+        ->add_flag_callback(
+            "--help-markdown",
+            [] {
+              std::cout << trainer::key_reference();
+              throw CLI::Success();
+            },
+            "Print the config's keys as Markdown")
+        ->trigger_on_parse();
+  }
+
+  void add_compare() {
+    CLI::App* command =
+        add("compare", "Compare runs, or run a config on several layouts and compare those",
+            "Examples:\n  meshtrain compare outputs/a outputs/b --html compare.html\n"
+            "  meshtrain compare configs/compare.toml --layout fsdp=4 --layout fsdp=2,tp=2\n\n"
+            "It exits with 1 if a run differs from the first by more than the tolerance.\n",
+            run_compare, compare_);
+    command
+        ->add_option("runs", compare_.runs,
+                     "Dump folders or metrics files; with --layout, a config")
+        ->required();
+    command->add_option("--layout", compare_.layouts, "Degrees of pp, ddp, fsdp, cp and tp")
+        ->allow_extra_args(false);
+    command->add_option(
+        "--tolerance", compare_.tolerance,
+        "For the loss (absolute) and the gradient norm (relative) [1e-4; 0.05 in bfloat16]");
+    command->add_option("--html", compare_.html, "Also write a page with charts");
+    command->add_flag("--json", compare_.json, "Print the result as JSON");
+  }
+
+  void add_inspect() {
+    CLI::App* command =
+        add("inspect", "Show a checkpoint's step, mesh, config and tensors",
+            "Example:\n  meshtrain inspect outputs/demo --verify\n", run_inspect, inspect_);
+    command->add_option("checkpoint", inspect_.checkpoint, kCheckpointHelp)->required();
+    command->add_flag("--verify", inspect_.verify, "Check every hash, and exit 1 on damage");
+  }
+
+  void add_export() {
+    CLI::App* command = add("export", "Write a checkpoint as a Hugging Face model",
+                            "Example:\n  meshtrain export outputs/demo my-model --dtype bfloat16\n",
+                            run_export, export_);
+    command->add_option("checkpoint", export_.checkpoint, kCheckpointHelp)->required();
+    command->add_option("dir", export_.folder, "The folder to write")->required();
+    command->add_option("--dtype", export_.dtype, "float32, bfloat16 or float16")
+        ->capture_default_str();
+    command->add_option("--max-shard-size", export_.max_shard_size, "Of one safetensors file [5GB]")
+        ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true));
+  }
+
+  void add_generate() {
+    CLI::App* command = add("generate", "Sample text from a checkpoint",
+                            "Example:\n  meshtrain generate outputs/demo --prompt \"The \" "
+                            "--temperature 0.7 --seed 1\n",
+                            run_generate, generate_);
+    command->option_defaults()->always_capture_default();
+    command->add_option("checkpoint", generate_.checkpoint, kCheckpointHelp)->required();
+    CLI::Option* prompt = command->add_option("--prompt", generate_.prompt, "The text to continue");
+    command->add_option("--prompt-ids", generate_.prompt_ids, "The prompt as ids, with commas")
+        ->delimiter(',')
+        ->allow_extra_args(false)
+        ->excludes(prompt);
+    command->add_option("--tokenizer", generate_.tokenizer,
+                        "A sentencepiece model, if the checkpoint has none");
+    command
+        ->add_option("--max-new-tokens,--max_new_tokens", generate_.max_new_tokens,
+                     "It also stops at the end token")
+        ->check(CLI::Range(0, 1 << 24));
+    command
+        ->add_option("--temperature", generate_.temperature, "0 always takes the likeliest token")
+        ->check(CLI::Range(0.0, 1000.0));
+    command
+        ->add_option("--top-p,--top_p", generate_.top_p,
+                     "Draw from the likeliest tokens up to this sum")
+        ->check(CLI::Range(0.0, 1.0));
+    command->add_option("--seed", generate_.seed, "The same seed gives the same text");
+    CLI::Option* json =
+        command->add_flag("--json", generate_.json, "Print the text and the ids as JSON");
+    command
+        ->add_flag("--logits", generate_.logits, "Add the logits that follow each id but the last")
+        ->needs(json);
+  }
+
+  CLI::App app_{"meshtrain pretrains language models, with the same result on any mesh.",
+                "meshtrain"};
+  std::function<int()> command_;
+  TrainOptions train_;
+  CompareOptions compare_;
+  InspectOptions inspect_;
+  ExportOptions export_;
+  GenerateOptions generate_;
+};
+
+}  // namespace
+}  // namespace meshtrain::app
+
+int main(int argc, char** argv) {
+  try {
+    return meshtrain::app::CommandLine().run({argv, argv + argc});
+  } catch (const std::exception& error) {
+    return meshtrain::app::report(error);
+  }
+}

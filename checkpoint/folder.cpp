@@ -1,0 +1,102 @@
+#include "checkpoint/folder.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cstdio>
+#include <optional>
+
+#include "checkpoint/index.h"
+
+namespace meshtrain::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kPrefix = "step-";
+constexpr const char* kTrash = ".trash";
+
+std::optional<int64_t> step_in(const std::string& name) {
+  if (!name.starts_with(kPrefix)) return std::nullopt;
+  int64_t step = -1;
+  std::from_chars(name.data() + kPrefix.size(), name.data() + name.size(), step);
+  return step >= 0 && name == concat(kPrefix, step) ? std::optional(step) : std::nullopt;
+}
+
+}  // namespace
+
+io::Path CheckpointFolder::path_of(int64_t step) const { return path_ / concat(kPrefix, step); }
+
+std::vector<int64_t> CheckpointFolder::steps() const {
+  std::vector<int64_t> found;
+  // Any other failure to list the folder is thrown: it must not pass for having no checkpoints.
+  if (!fs::is_directory(path_)) return found;
+  for (const fs::directory_entry& entry : fs::directory_iterator(path_)) {
+    if (const auto step = step_in(entry.path().filename().string())) found.push_back(*step);
+  }
+  std::ranges::sort(found, std::greater());
+  return found;
+}
+
+void CheckpointFolder::start_draft() const {
+  fs::remove_all(path_ / kTrash);
+  fs::remove_all(draft());
+  io::make_folder(draft());
+}
+
+void CheckpointFolder::publish_draft(int64_t step) const {
+  io::sync_folder(draft());
+  const io::Path target = path_of(step);
+  if (::renameat2(AT_FDCWD, draft().c_str(), AT_FDCWD, target.c_str(), RENAME_EXCHANGE) != 0) {
+    // There is nothing to replace, or the file system cannot swap.
+    if (fs::exists(target)) fs::rename(target, path_ / kTrash);
+    fs::rename(draft(), target);
+  }
+  io::sync_folder(path_);
+  io::sync_folder(path_ / "..");
+  fs::remove_all(path_ / kTrash);
+  discard_draft();
+}
+
+void CheckpointFolder::discard_draft() const {
+  std::error_code left_for_next_time;
+  fs::remove_all(draft(), left_for_next_time);
+}
+
+void CheckpointFolder::remove(int64_t step) const {
+  fs::rename(path_of(step), path_ / kTrash);
+  fs::remove_all(path_ / kTrash);
+}
+
+void CheckpointFolder::prune(int64_t newest, int64_t keep_latest, int64_t keep_every) const {
+  if (keep_latest == 0) return;
+  int64_t seen = 0;
+  for (const int64_t step : steps()) {
+    if (step > newest || ++seen <= keep_latest) continue;
+    if (keep_every == 0 || step % keep_every != 0) remove(step);
+  }
+}
+
+io::Path find_checkpoint(const io::Path& path) {
+  if (!fs::exists(path)) throw InputError("there is no checkpoint at ", path.string());
+  if (path.filename() == kIndexName) return fs::absolute(path).parent_path();
+  if (fs::exists(path / kIndexName) || step_in(fs::canonical(path).filename().string()))
+    return path;
+  std::vector<io::Path> candidates{path, path / "checkpoint"};
+  // checkpoint.folder may have another name.
+  if (fs::is_directory(path)) {
+    for (const fs::directory_entry& entry : fs::directory_iterator(path)) {
+      if (fs::exists(path / "config.toml")) candidates.push_back(entry.path());
+    }
+  }
+  for (const io::Path& candidate : candidates) {
+    const CheckpointFolder folder(candidate);
+    if (const auto steps = folder.steps(); !steps.empty()) return folder.path_of(steps.front());
+  }
+  throw InputError(path.string(),
+                   " holds no checkpoint. Give a step-N folder, or the dump folder of a run with "
+                   "checkpoint.enable = true");
+}
+
+}  // namespace meshtrain::checkpoint

@@ -1,0 +1,75 @@
+#include "checkpoint/index.h"
+
+#include <charconv>
+
+#include "checkpoint/hdf5.h"
+#include "io/hash.h"
+
+namespace meshtrain::checkpoint {
+namespace {
+
+// HDF5 skips this much. It holds a line with the format version and the hash of the rest, which
+// HDF5 does not check for itself.
+constexpr int64_t kSealBytes = 512;
+constexpr std::string_view kSealStart = "meshtrain checkpoint format ";
+
+std::string seal_for(std::string_view file, int64_t version) {
+  const uint64_t hash = io::hash(file.substr(std::min<size_t>(kSealBytes, file.size())), version);
+  std::string seal = concat(kSealStart, version, " xxh3 ", io::to_hex(hash), "\n");
+  seal.resize(kSealBytes, '\0');
+  return seal;
+}
+
+void check_version(const io::Path& path, int64_t version) {
+  if (version > kFormatVersion) {
+    throw InputError(path.string(), " has checkpoint format version ", version,
+                     ", and this meshtrain reads up to version ", kFormatVersion,
+                     ". Use a newer meshtrain");
+  }
+}
+
+/// A tool that edits the file breaks the seal, and a later format might seal it otherwise.
+int64_t version_inside(const io::Path& path) {
+  try {
+    return Hdf5File::open(path).read_attribute("format_version");
+  } catch (const Error&) {
+    return 0;
+  }
+}
+
+}  // namespace
+
+void write_index(const io::Path& folder, const Manifest& manifest) {
+  const io::Path path = folder / kIndexName;
+  Hdf5File index = Hdf5File::create(path, kSealBytes);
+  index.write_attribute("format_version", kFormatVersion);
+  index.write_attribute("step", manifest.run.step);
+  index.write_attribute("tokens_seen", manifest.run.tokens_seen);
+  index.write_text("manifest", manifest.to_json());
+  for (const auto& [name, tensor] : manifest.tensors) index.add_virtual(name, tensor);
+  index.close();
+  const io::File file = io::File::update(path);
+  file.write(0, seal_for(io::read_file(path), kFormatVersion));
+  file.sync();
+}
+
+Manifest read_index(const io::Path& folder) {
+  const io::Path path = folder / kIndexName;
+  if (!std::filesystem::exists(path)) throw Damaged(path.string(), " is missing");
+  const std::string contents = io::read_file(path);
+  int64_t version = 0;
+  if (contents.starts_with(kSealStart)) {
+    std::from_chars(contents.data() + kSealStart.size(), contents.data() + contents.size(),
+                    version);
+  }
+  if (!contents.starts_with(seal_for(contents, version))) {
+    check_version(path, version_inside(path));
+    throw Damaged(path.string(), " is damaged: it does not match its hash");
+  }
+  check_version(path, version);
+  Manifest manifest = Manifest::from_json(Hdf5File::open(path).read_text("manifest"), path);
+  check_coverage(manifest, path);
+  return manifest;
+}
+
+}  // namespace meshtrain::checkpoint

@@ -1,0 +1,175 @@
+#include "checkpoint/manifest.h"
+
+#include <c10/util/safe_numerics.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "io/hash.h"
+
+namespace meshtrain::checkpoint {
+namespace {
+
+using Json = nlohmann::json;
+
+void require(bool holds, const std::string& subject) {
+  if (!holds) throw Error("its entry for ", subject, " is impossible");
+}
+
+int64_t byte_count(const parallel::Shape& shape, c10::ScalarType dtype, const std::string& name) {
+  uint64_t elements = 0;
+  require(!shape.empty() && std::ranges::min(shape) > 0 &&
+              !c10::safe_multiplies_u64(shape, &elements) && elements < (uint64_t{1} << 56),
+          name);
+  return static_cast<int64_t>(elements * c10::elementSize(dtype));
+}
+
+Piece parse_piece(const Json& json, const std::string& name, const StoredTensor& tensor,
+                  const Manifest& manifest) {
+  Piece piece{.file = json.at("file"),
+              .box = {.offset = json.at("offset"), .size = json.at("size")},
+              .byte_offset = json.at("byte_offset"),
+              .rows_per_block = json.at("rows_per_block"),
+              .first_hash = json.at("first_hash")};
+  const int64_t bytes = byte_count(piece.box.size, tensor.dtype, name);
+  const size_t dims = tensor.shape.size();
+  require(piece.box.size.size() == dims && piece.box.offset.size() == dims &&
+              manifest.files.contains(piece.file),
+          name);
+  for (size_t dim = 0; dim < dims; ++dim) {
+    const int64_t offset = piece.box.offset[dim];
+    require(offset >= 0 && offset <= tensor.shape[dim] - piece.box.size[dim], name);
+  }
+  const int64_t file_size = manifest.files.at(piece.file).size;
+  require(piece.byte_offset >= 0 && piece.byte_offset <= file_size - bytes &&
+              piece.rows_per_block > 0 && piece.rows_per_block <= piece.box.size[0] &&
+              piece.first_hash >= 0 && piece.first_hash <= file_size / 8,
+          name);
+  return piece;
+}
+
+Manifest parse(const Json& json) {
+  Manifest manifest{.run = {.step = json.at("step"),
+                            .tokens_seen = json.at("tokens_seen"),
+                            .layout = json.at("layout"),
+                            .config = json.at("config")}};
+  require(manifest.run.step >= 0 && manifest.run.tokens_seen >= 0, "the step");
+  for (const auto& [name, entry] : json.at("files").items()) {
+    const StoredFile file{
+        .size = entry.at("size"),
+        .frame_hash = std::stoull(entry.at("frame_hash").get<std::string>(), nullptr, 16),
+        .hashes_offset = entry.at("hashes_offset")};
+    require(!name.empty() && name[0] != '.' && name.find('/') == std::string::npos &&
+                file.hashes_offset >= 0 && file.hashes_offset <= file.size,
+            name);
+    manifest.files[name] = file;
+  }
+  for (const auto& [name, entry] : json.at("tensors").items()) {
+    StoredTensor tensor{.shape = entry.at("shape"), .dtype = parse_dtype(entry.at("dtype"))};
+    byte_count(tensor.shape, tensor.dtype, name);
+    for (const Json& piece : entry.at("pieces")) {
+      tensor.pieces.push_back(parse_piece(piece, name, tensor, manifest));
+    }
+    manifest.tensors[name] = std::move(tensor);
+  }
+  return manifest;
+}
+
+}  // namespace
+
+parallel::Box Piece::block(int64_t index) const {
+  parallel::Box rows = box;
+  rows.offset[0] += index * rows_per_block;
+  rows.size[0] = std::min(rows_per_block, box.size[0] - (index * rows_per_block));
+  return rows;
+}
+
+Manifest Manifest::from_json(const std::string& text, const io::Path& origin) {
+  try {
+    return parse(Json::parse(text));
+  } catch (const std::exception& error) {
+    throw Damaged(origin.string(), " has a malformed manifest: ", error.what());
+  }
+}
+
+std::string Manifest::to_json() const {
+  Json json{{"step", run.step},     {"tokens_seen", run.tokens_seen}, {"layout", run.layout},
+            {"config", run.config}, {"files", Json::object()},        {"tensors", Json::object()}};
+  for (const auto& [name, file] : files) {
+    json["files"][name] = {{"size", file.size},
+                           {"frame_hash", io::to_hex(file.frame_hash)},
+                           {"hashes_offset", file.hashes_offset}};
+  }
+  for (const auto& [name, tensor] : tensors) {
+    Json pieces = Json::array();
+    for (const Piece& piece : tensor.pieces) {
+      pieces.push_back({{"file", piece.file},
+                        {"offset", piece.box.offset},
+                        {"size", piece.box.size},
+                        {"byte_offset", piece.byte_offset},
+                        {"rows_per_block", piece.rows_per_block},
+                        {"first_hash", piece.first_hash}});
+    }
+    json["tensors"][name] = {
+        {"shape", tensor.shape}, {"dtype", dtype_name(tensor.dtype)}, {"pieces", pieces}};
+  }
+  // A path in the config need not be UTF-8, and that must not cost the checkpoint.
+  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+void Manifest::merge(const Manifest& other) {
+  files.insert(other.files.begin(), other.files.end());
+  for (const auto& [name, tensor] : other.tensors) {
+    const auto [own, added] = tensors.emplace(name, tensor);
+    if (!added) std::ranges::copy(tensor.pieces, std::back_inserter(own->second.pieces));
+  }
+}
+
+std::map<std::string, std::vector<ByteRange>> Manifest::piece_ranges() const {
+  std::map<std::string, std::vector<ByteRange>> ranges;
+  for (const auto& [name, file] : files) ranges[name] = {};
+  for (const auto& [name, tensor] : tensors) {
+    for (const Piece& piece : tensor.pieces) {
+      const int64_t bytes = byte_count(piece.box.size, tensor.dtype, name);
+      ranges[piece.file].push_back({.begin = piece.byte_offset, .end = piece.byte_offset + bytes});
+    }
+  }
+  for (auto& [name, list] : ranges) std::ranges::sort(list, {}, &ByteRange::begin);
+  return ranges;
+}
+
+void check_coverage(const Manifest& manifest, const io::Path& origin) {
+  for (const auto& [name, tensor] : manifest.tensors) {
+    int64_t missing = parallel::Box::whole(tensor.shape).numel();
+    for (const Piece& piece : tensor.pieces) missing -= missing < 0 ? 0 : piece.box.numel();
+    if (missing != 0)
+      throw Damaged(origin.string(), " does not hold each element of ", name, " once");
+  }
+}
+
+uint64_t hash_frame(const io::File& file, const std::vector<ByteRange>& pieces) {
+  std::string frame;
+  int64_t position = 0;
+  for (const ByteRange& piece : pieces) {
+    if (piece.begin > position) frame += file.read(position, piece.begin - position);
+    position = piece.end;
+  }
+  frame += file.read(position, std::max<int64_t>(0, file.size() - position));
+  return io::hash(frame);
+}
+
+std::string dtype_name(c10::ScalarType dtype) {
+  if (dtype == c10::kBFloat16) return "bfloat16";
+  if (dtype == c10::kHalf) return "float16";
+  if (dtype == c10::kFloat) return "float32";
+  throw Error("a checkpoint cannot hold tensors of ", dtype);
+}
+
+c10::ScalarType parse_dtype(const std::string& name) {
+  for (const c10::ScalarType dtype : {c10::kFloat, c10::kBFloat16, c10::kHalf}) {
+    if (dtype_name(dtype) == name) return dtype;
+  }
+  throw InputError("the dtype \"", name, "\" must be float32, bfloat16 or float16");
+}
+
+}  // namespace meshtrain::checkpoint

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "diagnostics/error.h"
+#include "io/file.h"
+#include "parallel/dtensor/spec.h"
+
+// What a checkpoint holds, and where. docs/checkpoints.md specifies the format.
+namespace meshtrain::checkpoint {
+
+constexpr int64_t kFormatVersion = 1;
+
+/// A checkpoint's file is missing, cut short or altered.
+class Damaged : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+struct RunState {
+  int64_t step = 0;
+  int64_t tokens_seen = 0;  ///< which is also the position in the data
+  std::string layout;
+  std::string config;  ///< as TOML
+};
+
+/// A box of a tensor, stored row by row in a shard file. Each block of rows has its own hash.
+struct Piece {
+  [[nodiscard]] int64_t block_count() const {
+    return (box.size[0] + rows_per_block - 1) / rows_per_block;
+  }
+  [[nodiscard]] parallel::Box block(int64_t index) const;
+
+  std::string file;
+  parallel::Box box;
+  int64_t byte_offset = 0;
+  int64_t rows_per_block = 1;
+  int64_t first_hash = 0;  ///< an index into the file's hashes
+};
+
+struct StoredTensor {
+  parallel::Shape shape;
+  c10::ScalarType dtype;
+  std::vector<Piece> pieces;
+};
+
+struct StoredFile {
+  int64_t size = 0;
+  /// Of all bytes outside the pieces. In a shard that covers the blocks' hashes too.
+  uint64_t frame_hash = 0;
+  int64_t hashes_offset = 0;
+};
+
+struct ByteRange {
+  int64_t begin;
+  int64_t end;
+};
+
+struct Manifest {
+  /// Refuses a manifest that does not describe whole tensors inside the folder's own files.
+  static Manifest from_json(const std::string& text, const io::Path& origin);
+  [[nodiscard]] std::string to_json() const;
+
+  /// Takes in another rank's tensors and files.
+  void merge(const Manifest& other);
+  /// For each file, where its pieces lie, in order.
+  [[nodiscard]] std::map<std::string, std::vector<ByteRange>> piece_ranges() const;
+
+  RunState run;
+  std::map<std::string, StoredTensor> tensors;
+  std::map<std::string, StoredFile> files;
+};
+
+/// Throws Damaged unless the pieces of each tensor cover it.
+void check_coverage(const Manifest& manifest, const io::Path& origin);
+uint64_t hash_frame(const io::File& file, const std::vector<ByteRange>& pieces);
+
+/// "float32", "bfloat16" or "float16".
+std::string dtype_name(c10::ScalarType dtype);
+c10::ScalarType parse_dtype(const std::string& name);
+
+}  // namespace meshtrain::checkpoint

@@ -1,0 +1,187 @@
+#include "checkpoint/safetensors.h"
+
+#include <ATen/ops/from_blob.h>
+
+#include <algorithm>
+#include <array>
+#include <iomanip>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "diagnostics/error.h"
+
+namespace meshtrain::checkpoint {
+namespace {
+
+namespace fs = std::filesystem;
+using Json = nlohmann::json;
+
+constexpr const char* kSingleFile = "model.safetensors";
+constexpr const char* kIndexFile = "model.safetensors.index.json";
+constexpr int64_t kLargestHeader = 100'000'000;  // as in the format's own reader
+
+struct Dtype {
+  std::string_view name;
+  c10::ScalarType type;
+};
+constexpr std::array<Dtype, 3> kDtypes{
+    {{"F32", c10::kFloat}, {"BF16", c10::kBFloat16}, {"F16", c10::kHalf}}};
+
+int64_t byte_count(const parallel::Shape& shape, c10::ScalarType dtype) {
+  return parallel::Box::whole(shape).numel() * static_cast<int64_t>(c10::elementSize(dtype));
+}
+
+std::set<io::Path> files_in_index(const io::Path& index) {
+  std::set<io::Path> files;
+  try {
+    const Json parsed = Json::parse(io::read_file(index));
+    for (const Json& entry : parsed.at("weight_map")) {
+      const std::string name = entry;
+      if (io::Path(name).filename() != name) {
+        throw InputError(index.string(), " names \"", name, "\", which is not a file beside it");
+      }
+      files.insert(index.parent_path() / name);
+    }
+  } catch (const Json::exception& error) {
+    throw InputError(index.string(), " is not a safetensors index: ", error.what());
+  }
+  return files;
+}
+
+std::set<io::Path> files_of(const io::Path& folder) {
+  if (fs::exists(folder / kSingleFile)) return {folder / kSingleFile};
+  if (fs::exists(folder / kIndexFile)) return files_in_index(folder / kIndexFile);
+  std::set<io::Path> files;
+  std::error_code not_a_folder;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, not_a_folder)) {
+    if (entry.path().extension() == ".safetensors") files.insert(entry.path());
+  }
+  if (files.empty()) throw InputError(folder.string(), " is not a folder with .safetensors files");
+  return files;
+}
+
+void write_file(const io::Path& path, std::span<const TensorToWrite> tensors,
+                c10::ScalarType dtype) {
+  Json header{{"__metadata__", {{"format", "pt"}}}};
+  int64_t offset = 0;
+  for (const TensorToWrite& tensor : tensors) {
+    const int64_t end = offset + byte_count(tensor.shape, dtype);
+    header[tensor.name] = {{"dtype", std::ranges::find(kDtypes, dtype, &Dtype::type)->name},
+                           {"shape", tensor.shape},
+                           {"data_offsets", {offset, end}}};
+    offset = end;
+  }
+  std::string text = header.dump();
+  text.resize((text.size() + 7) / 8 * 8, ' ');
+  const uint64_t length = text.size();
+  io::PendingFile file(path);
+  file.append({reinterpret_cast<const char*>(&length), sizeof(length)});
+  file.append(text);
+  for (const TensorToWrite& tensor : tensors) {
+    const at::Tensor values = tensor.values().to(dtype).contiguous();
+    TORCH_CHECK(values.sizes() == tensor.shape, tensor.name, " has the wrong shape");
+    file.append({static_cast<const char*>(values.data_ptr()), values.nbytes()});
+  }
+  file.commit();
+}
+
+}  // namespace
+
+SafetensorsReader::SafetensorsReader(io::Path folder) : folder_(std::move(folder)) {
+  for (const io::Path& file : files_of(folder_)) read_header(file);
+}
+
+void SafetensorsReader::read_header(const io::Path& path) {
+  const io::File file = io::File::open(path);
+  int64_t length = 0;
+  file.read(0, &length, sizeof(length));
+  if (length < 0 || length > std::min(kLargestHeader, file.size() - 8)) {
+    throw InputError(path.string(), " is not a safetensors file, or is cut short",
+                     file.size() < 1024 ? ". If it came from git, run `git lfs pull`" : "");
+  }
+  const int64_t data = 8 + length;
+  try {
+    const Json header = Json::parse(file.read(8, length));
+    for (const auto& [name, entry] : header.items()) {
+      if (name == "__metadata__") continue;
+      const std::array<int64_t, 2> range = entry.at("data_offsets");
+      if (range[0] < 0 || range[0] > range[1] || range[1] > file.size() - data) {
+        throw InputError(path.string(), " is cut short: ", name, " lies beyond its end");
+      }
+      entries_[name] = {.file = path,
+                        .dtype = entry.at("dtype"),
+                        .shape = entry.at("shape"),
+                        .begin = data + range[0],
+                        .end = data + range[1]};
+    }
+  } catch (const Json::exception& error) {
+    throw InputError(path.string(), " has a malformed header: ", error.what());
+  }
+}
+
+std::vector<std::string> SafetensorsReader::names() const {
+  std::vector<std::string> all;
+  all.reserve(entries_.size());
+  for (const auto& [name, entry] : entries_) all.push_back(name);
+  return all;
+}
+
+void SafetensorsReader::expect(const std::string& name, const parallel::Shape& shape) const {
+  if (!has(name)) throw InputError(folder_.string(), " has no tensor ", name);
+  const Entry& entry = entries_.at(name);
+  const std::string where = concat(name, " in ", entry.file.string());
+  if (entry.shape != shape) {
+    throw InputError(where, " is [", join(entry.shape), "], but the model needs [", join(shape),
+                     "]");
+  }
+  const auto* dtype = std::ranges::find(kDtypes, entry.dtype, &Dtype::name);
+  if (dtype == kDtypes.end()) {
+    throw InputError(where, " is ", entry.dtype, "; it must be F32, BF16 or F16");
+  }
+  if (entry.end - entry.begin != byte_count(shape, dtype->type)) {
+    throw InputError(where, " has ", entry.end - entry.begin,
+                     " bytes, which does not fit its shape");
+  }
+}
+
+at::Tensor SafetensorsReader::map(const std::string& name) const {
+  const Entry& entry = entries_.at(name);
+  expect(name, entry.shape);
+  const io::MappedFile file(entry.file);
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): tensors have no const, and none writes
+  void* data = const_cast<char*>(file.bytes().substr(entry.begin).data());
+  return at::from_blob(
+      data, entry.shape, [file](void*) {},
+      std::ranges::find(kDtypes, entry.dtype, &Dtype::name)->type);
+}
+
+void write_safetensors(const io::Path& folder, const std::vector<TensorToWrite>& tensors,
+                       c10::ScalarType dtype, int64_t shard_bytes) {
+  std::vector<std::vector<TensorToWrite>> shards;
+  int64_t total = 0;
+  int64_t room = 0;
+  for (const TensorToWrite& tensor : tensors) {
+    const int64_t bytes = byte_count(tensor.shape, dtype);
+    if (shards.empty() || bytes > room) {
+      shards.emplace_back();
+      room = shard_bytes;
+    }
+    shards.back().push_back(tensor);
+    room -= bytes;
+    total += bytes;
+  }
+  if (shards.size() == 1) {
+    write_file(folder / kSingleFile, tensors, dtype);
+    return;
+  }
+  Json index{{"metadata", {{"total_size", total}}}};
+  for (size_t i = 0; i < shards.size(); ++i) {
+    const std::string name = concat("model-", std::setfill('0'), std::setw(5), i + 1, "-of-",
+                                    std::setw(5), shards.size(), ".safetensors");
+    write_file(folder / name, shards[i], dtype);
+    for (const TensorToWrite& tensor : shards[i]) index["weight_map"][tensor.name] = name;
+  }
+  io::replace_file(folder / kIndexFile, index.dump(2) + "\n");
+}
+
+}  // namespace meshtrain::checkpoint

@@ -1,0 +1,11 @@
+meshtrain_library(config
+  SOURCES config/format.cpp config/ignored_keys.cpp config/keys.cpp config/parse.cpp
+  USES diagnostics io
+  LINKS tomlplusplus::tomlplusplus)
+
+meshtrain_library(trainer TORCH
+  SOURCES batches.cpp engine.cpp generator.cpp hardware.cpp hugging_face.cpp job.cpp layout.cpp
+    lr_schedule.cpp metrics.cpp model_sizes.cpp optimizer.cpp restore.cpp saver.cpp
+    starting_point.cpp tensorboard.cpp train.cpp
+  USES checkpoint config data models
+  LINKS nlohmann_json::nlohmann_json)

@@ -1,0 +1,155 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+// Each key is declared here, once, as KEY(type, name, default, rule, help). Parsing, overrides,
+// validation, --help and the resolved config.toml all follow from that. An empty string is unset.
+// clang-format off
+
+#define MESHTRAIN_KEYS_job(KEY) \
+  KEY(Text, dump_folder, "./outputs", nonempty(), "Where the run writes its config, metrics and checkpoints") \
+  KEY(Text, description, "default job", any(), "Shown when the run starts") \
+  KEY(bool, print_config, false, any(), "Print the resolved config when the run starts") \
+  KEY(Text, device, "auto", one_of({"auto", "cpu", "cuda"}), "This build trains on the CPU")
+
+#define MESHTRAIN_KEYS_model(KEY) \
+  KEY(Text, name, "llama3", nonempty(), "The family: llama3 or qwen3") \
+  KEY(Text, flavor, "", any(), "A named set of sizes, such as debugmodel or 8B. Sizes beside it override it") \
+  KEY(Text, hf_assets_path, "", any(), "A Hugging Face folder with the tokenizer's files") \
+  KEY(Text, tokenizer_path, "", any(), "A sentencepiece model. Text without one is read as bytes") \
+  KEY(MaybeInt, dim, {}, count(), "The width of the residual stream") \
+  KEY(MaybeInt, n_layers, {}, count(), "The number of blocks") \
+  KEY(MaybeInt, n_heads, {}, count(), "The number of query heads") \
+  KEY(MaybeInt, n_kv_heads, {}, count(), "The number of key-value heads; by default n_heads") \
+  KEY(MaybeInt, head_dim, {}, count(), "The width of a head; by default dim / n_heads") \
+  KEY(MaybeInt, ffn_hidden_dim, {}, count(), "The feed-forward width; by default 8/3 of dim, rounded up to a multiple of 256") \
+  KEY(MaybeInt, vocab_size, {}, count(), "By default the tokenizer's") \
+  KEY(MaybeReal, rope_theta, {}, positive(), "The base of RoPE; by default 10000") \
+  KEY(MaybeReal, rope_scaling, {}, at_least(0), "Llama 3.1's scaling factor; 0 or 1 is off, which is the default") \
+  KEY(MaybeReal, norm_eps, {}, positive(), "RMSNorm's epsilon; by default 1e-5") \
+  KEY(MaybeBool, tie_embeddings, {}, any(), "The head uses the embedding's weights; by default false") \
+  KEY(Text, attention_backend, "auto", one_of({"auto", "flash", "math"}), "flash is the fused kernel, which auto takes; math forms the whole score matrix") \
+  KEY(bool, document_mask, false, any(), "Keep attention inside each document") \
+  KEY(MaybeInt, eos_id, {}, at_least(0), "The token that ends a document; by default the tokenizer's")
+
+#define MESHTRAIN_KEYS_training(KEY) \
+  KEY(Text, dataset_path, "", any(), "A UTF-8 text file, or a .bin of raw token ids") \
+  KEY(int64_t, local_batch_size, 8, count(), "The samples that a data-parallel rank takes at a time") \
+  KEY(int64_t, global_batch_size, -1, count_or_auto(), "The samples of a step. -1 is local_batch_size times the data-parallel degree, or the value of the checkpoint that is resumed") \
+  KEY(int64_t, seq_len, 2048, between(1, 1 << 24), "The tokens of a sample") \
+  KEY(int64_t, steps, 10000, at_least(0), "The step to train up to") \
+  KEY(double, max_norm, 1.0, positive_or_infinite(), "The gradient norm to clip to; inf turns clipping off") \
+  KEY(Text, mixed_precision_param, "bfloat16", one_of({"bfloat16", "float32"}), "The dtype to compute in. Weights, gradients and moments are kept in float32") \
+  KEY(Text, mixed_precision_reduce, "float32", one_of({"float32"}), "The dtype that gradients are summed in") \
+  KEY(bool, shuffle, true, any(), "Take each epoch's samples in an order that depends on debug.seed") \
+  KEY(Text, token_dtype, "auto", one_of({"auto", "uint16", "uint32"}), "The width of the ids in a .bin")
+
+#define MESHTRAIN_KEYS_optimizer(KEY) \
+  KEY(Text, name, "AdamW", one_of({"AdamW"}), "The optimizer") \
+  KEY(double, lr, 8e-4, at_least(0), "The peak learning rate") \
+  KEY(double, beta1, 0.9, below_one(), "The decay of the gradient's mean") \
+  KEY(double, beta2, 0.95, below_one(), "The decay of the gradient's mean square") \
+  KEY(double, eps, 1e-8, positive(), "Added to the denominator") \
+  KEY(double, weight_decay, 0.1, at_least(0), "Applies to every parameter")
+
+#define MESHTRAIN_KEYS_lr_scheduler(KEY) \
+  KEY(int64_t, warmup_steps, 200, at_least(0), "The steps of linear warm-up") \
+  KEY(MaybeInt, total_steps, {}, at_least(1), "The length of the schedule; by default training.steps") \
+  KEY(MaybeReal, decay_ratio, {}, between(0, 1), "The share of the steps that decay; by default all after the warm-up") \
+  KEY(Text, decay_type, "linear", one_of({"linear", "sqrt", "cosine"}), "The shape of the decay") \
+  KEY(double, min_lr_factor, 0.0, between(0, 1), "Where the decay ends, as a share of lr")
+
+#define MESHTRAIN_KEYS_parallelism(KEY) \
+  KEY(int64_t, data_parallel_replicate_degree, 1, count(), "ddp: copies of the model") \
+  KEY(int64_t, data_parallel_shard_degree, -1, count_or_auto(), "fsdp: the ranks that a copy is sharded over. -1 takes the ranks that are left") \
+  KEY(Text, fsdp_reshard_after_forward, "default", one_of({"default", "always", "never"}), "When gathered weights are freed") \
+  KEY(bool, fsdp_prefetch, true, any(), "Gather the next unit's weights while this one runs") \
+  KEY(int64_t, tensor_parallel_degree, 1, count(), "tp: the ranks that split each matrix") \
+  KEY(bool, disable_loss_parallel, false, any(), "Gather the logits, instead of computing the loss on each rank's part of the vocabulary") \
+  KEY(int64_t, pipeline_parallel_degree, 1, count(), "pp: the ranks that split the layers") \
+  KEY(Text, pipeline_parallel_schedule, "1F1B", one_of({"GPipe", "1F1B", "Interleaved1F1B", "ZBVZeroBubble"}), "The order of a pipeline's work") \
+  KEY(int64_t, pipeline_parallel_microbatch_size, 1, count(), "The samples of a pipeline's micro-batch") \
+  KEY(MaybeInt, pipeline_parallel_layers_per_stage, {}, count(), "Sets the number of stages; the embedding and the head count as a layer each") \
+  KEY(int64_t, context_parallel_degree, 1, count(), "cp: the ranks that split each sample") \
+  KEY(Text, context_parallel_rotate_method, "allgather", one_of({"allgather", "alltoall"}), "Gather keys and values, or pass them round a ring")
+
+#define MESHTRAIN_KEYS_activation_checkpoint(KEY) \
+  KEY(Text, mode, "selective", one_of({"selective", "full", "none"}), "Which blocks are recomputed in backward") \
+  KEY(Text, selective_ac_option, "2", nonempty(), "N recomputes every Nth block; op recomputes all but the matrix products and attention of each")
+
+#define MESHTRAIN_KEYS_checkpoint(KEY) \
+  KEY(bool, enable, false, any(), "Save checkpoints, and resume from the newest") \
+  KEY(Text, folder, "checkpoint", nonempty(), "Inside job.dump_folder") \
+  KEY(int64_t, interval, 500, at_least(1), "The steps between checkpoints. The last step is saved too") \
+  KEY(int64_t, load_step, -1, at_least(-1), "The step to resume from; -1 is the newest sound one") \
+  KEY(int64_t, keep_latest_k, 10, at_least(0), "How many checkpoints to keep; 0 keeps all") \
+  KEY(int64_t, keep_every, 0, at_least(0), "Multiples of this step are never deleted; 0 is off") \
+  KEY(Text, async_mode, "disabled", one_of({"disabled", "async", "async_with_pinned_mem"}), "async writes from a copy in memory while training goes on") \
+  KEY(Text, initial_load_path, "", any(), "What to start from while the run has no checkpoint of its own") \
+  KEY(bool, initial_load_model_only, true, any(), "Take only the weights from initial_load_path, not its optimizer, step and data position") \
+  KEY(bool, initial_load_in_hf, false, any(), "initial_load_path, or else model.hf_assets_path, is a Hugging Face folder") \
+  KEY(bool, last_save_model_only, false, any(), "The last checkpoint holds only the weights, in export_dtype") \
+  KEY(bool, last_save_in_hf, false, any(), "Also export the last checkpoint, to hf-step-N beside it") \
+  KEY(Text, export_dtype, "float32", one_of({"float32", "bfloat16", "float16"}), "The dtype of last_save_model_only and last_save_in_hf")
+
+#define MESHTRAIN_KEYS_metrics(KEY) \
+  KEY(int64_t, log_freq, 10, at_least(1), "The steps between log lines. The first and last step are logged too") \
+  KEY(bool, enable_tensorboard, false, any(), "Also write the metrics as TensorBoard events") \
+  KEY(Text, save_tb_folder, "tb", nonempty(), "Inside job.dump_folder") \
+  KEY(bool, disable_color_printing, false, any(), "No colour, even on a terminal") \
+  KEY(MaybeReal, peak_flops, {}, positive(), "A rank's peak FLOP/s, for MFU; by default it is measured")
+
+#define MESHTRAIN_KEYS_profiling(KEY) \
+  KEY(bool, enable_profiling, false, any(), "Write traces that Perfetto opens") \
+  KEY(Text, save_traces_folder, "profile_traces", nonempty(), "Inside job.dump_folder") \
+  KEY(int64_t, profile_freq, 10, at_least(1), "The steps between traced steps")
+
+#define MESHTRAIN_KEYS_comm(KEY) \
+  KEY(int64_t, init_timeout_seconds, 300, count(), "How long ranks wait to meet") \
+  KEY(int64_t, train_timeout_seconds, 100, count(), "How long a rank waits for another in a step")
+
+#define MESHTRAIN_KEYS_debug(KEY) \
+  KEY(int64_t, seed, 0, at_least(0), "For initial values and the order of samples") \
+  KEY(bool, deterministic, false, any(), "Changes nothing: on the CPU a run always repeats bit for bit") \
+  KEY(Text, cpu_instructions, "auto", one_of({"auto", "avx512", "avx2", "portable"}), "The most that the fused kernels may use") \
+  KEY(Text, cpu_bfloat16, "auto", one_of({"auto", "on", "off"}), "Whether bfloat16 is computed in; auto does so if the CPU has the instructions")
+
+#define MESHTRAIN_SECTIONS(SECTION) \
+  SECTION(Job, job) \
+  SECTION(Model, model) \
+  SECTION(Training, training) \
+  SECTION(Optimizer, optimizer) \
+  SECTION(LrScheduler, lr_scheduler) \
+  SECTION(Parallelism, parallelism) \
+  SECTION(ActivationCheckpoint, activation_checkpoint) \
+  SECTION(Checkpoint, checkpoint) \
+  SECTION(Metrics, metrics) \
+  SECTION(Profiling, profiling) \
+  SECTION(Comm, comm) \
+  SECTION(Debug, debug)
+
+// clang-format on
+
+namespace meshtrain::trainer {
+
+struct Config {
+  using Text = std::string;
+  using MaybeInt = std::optional<int64_t>;
+  using MaybeReal = std::optional<double>;
+  using MaybeBool = std::optional<bool>;
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names and types
+#define MESHTRAIN_FIELD(Type, name, initial, rule, help) Type name = initial;
+#define MESHTRAIN_STRUCT(Type, name)       \
+  struct Type {                            \
+    MESHTRAIN_KEYS_##name(MESHTRAIN_FIELD) \
+  } name;
+  // NOLINTEND(bugprone-macro-parentheses)
+  MESHTRAIN_SECTIONS(MESHTRAIN_STRUCT)
+#undef MESHTRAIN_STRUCT
+#undef MESHTRAIN_FIELD
+};
+
+}  // namespace meshtrain::trainer

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "trainer/config/config.h"
+
+namespace meshtrain::trainer {
+
+/// Every key. Parsing it gives the same config.
+std::string to_toml(Config config);
+
+/// Each key with its default, its values and its help.
+std::string key_help();
+/// The same as the Markdown of docs/config-keys.md.
+std::string key_reference();
+
+struct KeyDifference {
+  std::string key;
+  std::string first;
+  std::string second;
+};
+
+std::vector<KeyDifference> differences(Config first, Config second);
+
+}  // namespace meshtrain::trainer

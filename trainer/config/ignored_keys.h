@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace meshtrain::trainer {
+
+/// A key of torchtitan's that does nothing here.
+struct IgnoredKey {
+  /// Whether setting it to `value`, as TOML without spaces, asks for something that we do not do.
+  [[nodiscard]] bool asks_for_something(const std::string& value) const {
+    return !neutral_value.empty() && value != neutral_value;
+  }
+
+  std::string name;
+  bool is_boolean;
+  /// Empty for a key that only tunes what another one turns on.
+  std::string neutral_value;
+};
+
+std::vector<IgnoredKey> ignored_keys();
+
+}  // namespace meshtrain::trainer

@@ -1,0 +1,156 @@
+#include "trainer/config/keys.h"
+
+#include <cmath>
+#include <iomanip>
+
+#include "diagnostics/text.h"
+
+namespace meshtrain::trainer {
+namespace {
+
+// Products of two counts, such as a matrix's size, then fit in 64 bits.
+constexpr int64_t kLargestCount = int64_t{1} << 30;
+
+Rule any() { return {}; }
+Rule nonempty() { return {.description = "not empty", .nonempty = true}; }
+Rule at_least(int lowest) { return {concat("at least ", lowest), static_cast<double>(lowest)}; }
+Rule between(int64_t lowest, int64_t highest) {
+  return {concat("from ", lowest, " to ", highest), static_cast<double>(lowest),
+          static_cast<double>(highest)};
+}
+Rule count() { return {"from 1 to 2^30", 1, kLargestCount}; }
+Rule count_or_auto() { return {"from 1 to 2^30, or -1", 1, kLargestCount, true}; }
+Rule positive() { return {"above 0", std::numeric_limits<double>::min()}; }
+Rule positive_or_infinite() { return {"above 0", positive().lowest, INFINITY}; }
+Rule below_one() { return {"at least 0 and below 1", 0, std::nextafter(1.0, 0.0)}; }
+Rule one_of(std::vector<std::string> choices) { return {.choices = std::move(choices)}; }
+
+std::optional<double> number_within(const Value& value, const Rule& rule) {
+  double number = NAN;
+  if (const auto* whole = std::get_if<int64_t>(&value)) number = static_cast<double>(*whole);
+  if (const auto* real = std::get_if<double>(&value)) number = *real;
+  const bool fits =
+      (number >= rule.lowest && number <= rule.highest) || (rule.or_minus_one && number == -1);
+  return fits ? std::optional(number) : std::nullopt;
+}
+
+bool assign(bool& field, const Value& value, const Rule& /*rule*/) {
+  if (const auto* flag = std::get_if<bool>(&value)) field = *flag;
+  return std::holds_alternative<bool>(value);
+}
+
+bool assign(double& field, const Value& value, const Rule& rule) {
+  const std::optional<double> number = number_within(value, rule);
+  field = number.value_or(field);
+  return number.has_value();
+}
+
+bool assign(int64_t& field, const Value& value, const Rule& rule) {
+  const std::optional<double> number = number_within(value, rule);
+  if (!number) return false;
+  if (const auto* whole = std::get_if<int64_t>(&value)) {
+    field = *whole;
+    return true;
+  }
+  if (*number != std::trunc(*number) || std::abs(*number) > 0x1p53) return false;
+  field = static_cast<int64_t>(*number);
+  return true;
+}
+
+bool assign(std::string& field, const Value& value, const Rule& rule) {
+  if (std::holds_alternative<bool>(value) || std::holds_alternative<double>(value)) return false;
+  const auto* given = std::get_if<std::string>(&value);
+  const std::string text = given != nullptr ? *given : format_value(value);
+  for (const std::string& choice : rule.choices) {
+    if (lowercase(choice) != lowercase(text)) continue;
+    field = choice;
+    return true;
+  }
+  if (!rule.choices.empty() || (rule.nonempty && text.empty())) return false;
+  field = text;
+  return true;
+}
+
+template <class T>
+bool assign(std::optional<T>& field, const Value& value, const Rule& rule) {
+  T parsed{};
+  const bool unset = std::holds_alternative<std::monostate>(value);
+  if (!unset && !assign(parsed, value, rule)) return false;
+  field = unset ? std::nullopt : std::optional(parsed);
+  return true;
+}
+
+template <class T>
+Value value_of(const T& field) {
+  return field;
+}
+
+template <class T>
+Value value_of(const std::optional<T>& field) {
+  return field ? Value(*field) : Value();
+}
+
+std::string quote(const std::string& text) {
+  std::string result = "\"";
+  for (const char letter : text) {
+    const auto code = static_cast<unsigned char>(letter);
+    if (code < 0x20 || code == 0x7F) {
+      result += concat("\\u", std::hex, std::setfill('0'), std::setw(4), int{code});
+    } else {
+      result += concat(letter == '"' || letter == '\\' ? "\\" : "", letter);
+    }
+  }
+  return result + "\"";
+}
+
+}  // namespace
+
+std::string format_value(const Value& value) {
+  if (const auto* flag = std::get_if<bool>(&value)) return *flag ? "true" : "false";
+  if (const auto* whole = std::get_if<int64_t>(&value)) return std::to_string(*whole);
+  if (const auto* real = std::get_if<double>(&value)) return exact(*real);
+  if (const auto* text = std::get_if<std::string>(&value)) return quote(*text);
+  return "";
+}
+
+bool Key::is_boolean() const {
+  return std::holds_alternative<bool*>(field) || std::holds_alternative<Config::MaybeBool*>(field);
+}
+
+std::string Key::expectation() const {
+  if (is_boolean()) return "true or false";
+  if (!rule.choices.empty())
+    return concat(rule.choices.size() > 1 ? "one of " : "", join(rule.choices));
+  const bool whole =
+      std::holds_alternative<int64_t*>(field) || std::holds_alternative<Config::MaybeInt*>(field);
+  const char* number = whole ? "a whole number" : "a number";
+  return concat(is_text() ? "a string" : number, rule.description.empty() ? "" : ", ",
+                rule.description);
+}
+
+Value Key::get() const {
+  return std::visit([](const auto* pointer) { return value_of(*pointer); }, field);
+}
+
+bool Key::set(const Value& value) const {
+  return std::visit([&](auto* pointer) { return assign(*pointer, value, rule); }, field);
+}
+
+std::vector<Key> keys_of(Config& config) {
+  std::vector<Key> keys;
+  const auto add = [&](const char* section, const char* name, const Rule& rule, const char* help,
+                       decltype(Key::field) field) {
+    keys.push_back({.section = section, .name = name, .rule = rule, .help = help, .field = field});
+  };
+#define MESHTRAIN_KEY(Type, name, initial, rule, help) add(title, #name, rule, help, &section.name);
+#define MESHTRAIN_SECTION(Type, name)    \
+  {                                      \
+    const char* title = #name;           \
+    auto& section = config.name;         \
+    MESHTRAIN_KEYS_##name(MESHTRAIN_KEY) \
+  }
+  MESHTRAIN_SECTIONS(MESHTRAIN_SECTION)
+  return keys;
+}
+
+}  // namespace meshtrain::trainer

@@ -1,0 +1,198 @@
+#include "trainer/config/parse.h"
+
+#include <toml++/toml.h>
+
+#include <algorithm>
+#include <charconv>
+#include <map>
+
+#include "diagnostics/error.h"
+#include "trainer/config/ignored_keys.h"
+#include "trainer/config/keys.h"
+
+namespace meshtrain::trainer {
+namespace {
+
+std::string last_part(const std::string& name) { return name.substr(name.rfind('.') + 1); }
+
+/// The keys that a user may name, bound to one Config.
+class KnownKeys {
+ public:
+  explicit KnownKeys(Config& config) : keys_(keys_of(config)), ignored_(ignored_keys()) {}
+
+  [[nodiscard]] const Key* find(const std::string& name) const {
+    const auto found = std::ranges::find(keys_, name, &Key::full_name);
+    return found == keys_.end() ? nullptr : &*found;
+  }
+
+  [[nodiscard]] const IgnoredKey* find_ignored(const std::string& name) const {
+    const auto found = std::ranges::find(ignored_, name, &IgnoredKey::name);
+    return found == ignored_.end() ? nullptr : &*found;
+  }
+
+  [[nodiscard]] bool is_boolean(const std::string& name) const {
+    if (const Key* key = find(name)) return key->is_boolean();
+    const IgnoredKey* ignored = find_ignored(name);
+    return ignored != nullptr && ignored->is_boolean;
+  }
+
+  [[noreturn]] void refuse_unknown(const std::string& name, const std::string& place) const {
+    std::vector<std::string> all;
+    std::vector<std::string> in_other_sections;
+    for (const Key& key : keys_) {
+      all.push_back(key.full_name());
+      if (key.name == last_part(name)) in_other_sections.push_back(key.full_name());
+    }
+    for (const IgnoredKey& key : ignored_) all.push_back(key.name);
+    auto guess = nearest(name, in_other_sections.empty() ? all : in_other_sections);
+    if (!guess && !in_other_sections.empty()) guess = in_other_sections.front();
+    throw InputError(
+        place, ": unknown key ", name, ". ",
+        guess ? concat("Did you mean ", *guess, "?") : "`meshtrain train --help` lists the keys");
+  }
+
+ private:
+  std::vector<Key> keys_;
+  std::vector<IgnoredKey> ignored_;
+};
+
+/// One assignment, from the file or the command line.
+struct Setting {
+  std::optional<Value> value;  ///< nothing for arrays and dates, which no key takes
+  std::string spelling;
+  std::string place;
+};
+using Settings = std::map<std::string, Setting>;
+
+std::optional<Value> value_of(const toml::node& node) {
+  if (const auto* flag = node.as_boolean()) return Value(flag->get());
+  if (const auto* whole = node.as_integer()) return Value(whole->get());
+  if (const auto* real = node.as_floating_point()) return Value(real->get());
+  if (const auto* text = node.as_string()) return Value(text->get());
+  return std::nullopt;
+}
+
+void collect(const toml::table& table, const std::string& prefix, const std::string& origin,
+             Settings& settings) {
+  for (const auto& [key, node] : table) {
+    std::string name = prefix + std::string(key.str());
+    std::ranges::replace(name, '-', '_');
+    if (const auto* inner = node.as_table()) {
+      collect(*inner, name + ".", origin, settings);
+      continue;
+    }
+    const std::optional<Value> value = value_of(node);
+    const bool empty_array = node.is_array() && node.as_array()->empty();
+    const std::string other = empty_array ? "[]" : concat("a TOML ", node.type());
+    settings[name] = {.value = value,
+                      .spelling = value ? format_value(*value) : other,
+                      .place = concat(origin, ":", node.source().begin.line)};
+  }
+}
+
+toml::table parse_toml(std::string_view text, const std::string& origin) {
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
+    throw InputError(origin, " is UTF-16 text. Save it as UTF-8");
+  }
+  try {
+    return toml::parse(io::without_byte_order_mark(text));
+  } catch (const toml::parse_error& error) {
+    throw InputError(origin, ":", error.source().begin.line, ":", error.source().begin.column,
+                     ": this is not valid TOML. ", error.description());
+  }
+}
+
+template <class Number>
+bool parse_fully(const std::string& text, Number& number) {
+  const char* end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data(), end, number);
+  return error == std::errc() && stop == end;
+}
+
+Value value_of_word(const std::string& word, bool wants_text) {
+  if (word == "None") return {};
+  if (wants_text) {
+    const bool quoted = word.size() > 1 && word.front() == '"' && word.back() == '"' &&
+                        std::ranges::count(word, '"') == 2;
+    return quoted ? word.substr(1, word.size() - 2) : word;
+  }
+  std::string plain = lowercase(word);
+  if (plain == "true" || plain == "false") return plain == "true";
+  std::erase(plain, '_');
+  if (int64_t whole = 0; parse_fully(plain, whole)) return whole;
+  if (double real = 0; parse_fully(plain, real)) return real;
+  return word;
+}
+
+}  // namespace
+
+std::vector<Override> extract_overrides(std::vector<std::string>& arguments) {
+  Config unused;
+  const KnownKeys known(unused);
+  std::vector<Override> overrides;
+  std::vector<std::string> rest;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const std::string& word = arguments[i];
+    const size_t equals = word.find('=');
+    if (!word.starts_with("--") || word.find('.') >= equals) {
+      rest.push_back(word);
+      continue;
+    }
+    std::string name = word.substr(0, equals).substr(2);
+    std::ranges::replace(name, '-', '_');
+    const std::string next = i + 1 < arguments.size() ? arguments[i + 1] : "--";
+    const size_t leaf = name.rfind('.') + 1;
+    const bool negated = name.substr(leaf).starts_with("no_");
+    const std::string plain = negated ? name.substr(0, leaf) + name.substr(leaf + 3) : name;
+    if (equals != std::string::npos) {
+      overrides.push_back({.key = name, .value = word.substr(equals + 1)});
+    } else if (known.is_boolean(plain) &&
+               (negated || !std::holds_alternative<bool>(value_of_word(next, false)))) {
+      overrides.push_back({.key = plain, .value = negated ? "false" : "true"});
+    } else if (known.find(name) == nullptr && known.find_ignored(name) == nullptr) {
+      known.refuse_unknown(name, "the command line");
+    } else if (next.starts_with("--")) {
+      throw InputError(word, " needs a value, as in ", word, "=VALUE");
+    } else {
+      overrides.push_back({.key = name, .value = arguments[++i]});
+    }
+  }
+  arguments = std::move(rest);
+  return overrides;
+}
+
+Config parse_config(std::string_view toml, const std::string& origin,
+                    const std::vector<Override>& overrides, const Log& log) {
+  Config config;
+  const KnownKeys known(config);
+  Settings settings;
+  collect(parse_toml(toml, origin), "", origin, settings);
+  for (const auto& [name, word] : overrides) {
+    const Key* key = known.find(name);
+    const Value value = value_of_word(word, key != nullptr && key->is_text());
+    const bool as_typed = word.starts_with('[') || std::holds_alternative<std::monostate>(value);
+    settings[name] = {.value = value,
+                      .spelling = as_typed ? word : format_value(value),
+                      .place = "the command line"};
+  }
+  for (const auto& [name, setting] : settings) {
+    if (const Key* key = known.find(name)) {
+      if (setting.value && key->set(*setting.value)) continue;
+      throw InputError(setting.place, ": ", name, " is ", setting.spelling, "; it must be ",
+                       key->expectation());
+    }
+    const IgnoredKey* ignored = known.find_ignored(name);
+    if (ignored == nullptr) known.refuse_unknown(name, setting.place);
+    if (ignored->asks_for_something(setting.spelling)) {
+      log.warn(setting.place, ": ", name, " is ", setting.spelling,
+               ", but meshtrain does not do that, and ignores it");
+    }
+  }
+  return config;
+}
+
+Config load_config(const io::Path& file, const std::vector<Override>& overrides, const Log& log) {
+  return parse_config(io::read_file(file), file.string(), overrides, log);
+}
+
+}  // namespace meshtrain::trainer

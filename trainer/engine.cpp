@@ -1,0 +1,141 @@
+#include "trainer/engine.h"
+
+#include <ATen/ops/from_blob.h>
+
+#include <array>
+
+#include "device/memory.h"
+#include "diagnostics/stopwatch.h"
+#include "parallel/context/context_parallel.h"
+#include "trainer/lr_schedule.h"
+#include "trainer/model_sizes.h"
+
+namespace meshtrain::trainer {
+namespace {
+
+/// Applies the three axes that split a stage: tensor, context, then data parallelism.
+parallel::ShardedModel shard(nn::Model& model, const Config& config, parallel::World& world,
+                             const parallel::PipelinePlan& plan, at::ScalarType compute_dtype) {
+  const parallel::DeviceMesh mesh = Layout::of(config).mesh();
+  const parallel::Layouts layouts = parallel::apply_plan(
+      models::find_family(config.model.name).plan(sizes_of(config.model)), model, world,
+      mesh.slice({"tp"}), !config.parallelism.disable_loss_parallel);
+  parallel::apply_context_parallel(model, parallel::group_of(world, mesh.slice({"cp"}), "cp"),
+                                   config.parallelism.context_parallel_rotate_method == "alltoall"
+                                       ? parallel::ContextMethod::kRing
+                                       : parallel::ContextMethod::kAllGather);
+  // Context-parallel ranks see different tokens, so for the weights they are data-parallel ranks.
+  const parallel::DeviceMesh data_mesh =
+      mesh.flatten({"dp_shard", "cp"}, "fsdp").slice({"dp_replicate", "fsdp"});
+  parallel::FsdpOptions options = fsdp_options(config);
+  options.compute = compute_dtype;
+  return {
+      model,  layouts, world, data_mesh, plan.stages_of(mesh.slice({"pp"}).index_of(world.rank())),
+      options};
+}
+
+/// [values, ranks]
+template <size_t kCount>
+at::Tensor from_every_rank(const parallel::Group& group, std::array<double, kCount> own) {
+  return group.stack(at::from_blob(own.data(), {kCount}, at::kDouble)).t();
+}
+
+}  // namespace
+
+Engine::Engine(const Config& config, parallel::World& world, at::ScalarType compute_dtype)
+    : config_(config),
+      world_(&world),
+      mesh_(Layout::of(config).mesh()),
+      model_(build_model(config.model)),
+      plan_(plan_pipeline(config, *model_)),
+      sharded_(shard(*model_, config, world, plan_, compute_dtype)),
+      batches_(config, world.rank()),
+      pipeline_(plan_, *model_, sharded_, world, mesh_.slice({"pp"}),
+                {batches_.micro_batch_tokens() / Layout::of(config).tp, model_->stream_width()}),
+      optimizer_(sharded_, config.optimizer),
+      everyone_(world.everyone("step totals")) {}
+
+parallel::StateDict Engine::state_dict(StateParts parts, StateUse use) const {
+  parallel::StateDict state;
+  for (size_t i = 0; i < sharded_.parameters().size(); ++i) {
+    const parallel::ShardedParameter& sharded = sharded_.parameters()[i];
+    if (use == StateUse::kSave && pipeline_.is_mirror(*sharded.parameter)) continue;
+    const std::string& name = sharded.parameter->name();
+    state.emplace(kModelPrefix + name, sharded.weight);
+    if (parts == StateParts::kModel) continue;
+    const Optimizer::Moments moments = optimizer_.moments(i);
+    state.emplace("optimizer/exp_avg/" + name, moments.exp_avg);
+    state.emplace("optimizer/exp_avg_sq/" + name, moments.exp_avg_sq);
+  }
+  return state;
+}
+
+int64_t Engine::tokens_per_step() const {
+  return config_.training.global_batch_size * config_.training.seq_len;
+}
+
+// Each element counts once, on the first of the ranks that hold it.
+double Engine::own_sum_of_squares() const {
+  std::vector<at::Tensor> counted;
+  for (const parallel::ShardedParameter& sharded : sharded_.parameters()) {
+    if (sharded.gradient.spec().replica_index(world_->rank()) == 0 &&
+        !pipeline_.is_mirror(*sharded.parameter)) {
+      counted.push_back(sharded.gradient.local());
+    }
+  }
+  return kernels::sum_of_squares(counted);
+}
+
+// All ranks of a tensor-parallel group compute the same loss.
+double Engine::own_share_of(const at::Tensor& loss) const {
+  return mesh_.slice({"tp"}).index_of(world_->rank()) == 0 ? loss.item<double>() : 0;
+}
+
+StepTotals Engine::compute_gradients(const ReadSample& read,
+                                     const std::function<int()>& stop_signal) {
+  const double waited_before = world_->traffic("").seconds_waited;
+  double data_seconds = 0;
+  at::Tensor loss;
+  sharded_.clear_gradients();
+  for (int64_t pass = 0; pass < batches_.passes(); ++pass) {
+    const Stopwatch reading;
+    const std::vector<nn::MicroBatch> batches = batches_.read_pass(pass, read);
+    data_seconds += reading.seconds();
+    const at::Tensor sum = pipeline_.train(batches, pass + 1 == batches_.passes());
+    loss = pass == 0 ? sum : loss.add_(sum);
+  }
+  pipeline_.finish_gradients();
+
+  const at::Tensor all = from_every_rank(
+      everyone_, std::array{own_share_of(loss), own_sum_of_squares(),
+                            static_cast<double>(device::peak_resident_bytes()), data_seconds,
+                            world_->traffic("").seconds_waited - waited_before,
+                            static_cast<double>(stop_signal ? stop_signal() : 0)});
+  const at::Tensor sums = all.sum(1);
+  const at::Tensor maxima = all.amax(1);
+  const auto tokens = static_cast<double>(tokens_per_step());
+  return {.loss = sums[0].item<double>() / tokens,
+          .grad_norm = std::sqrt(sums[1].item<double>()) / tokens,
+          .memory_bytes = maxima[2].item<double>(),
+          .data_seconds = maxima[3].item<double>(),
+          .communication_seconds = maxima[4].item<double>(),
+          .stop_signal = maxima[5].item<int>()};
+}
+
+void Engine::update(int64_t step, const StepTotals& totals) {
+  const auto span = world_->trace().span(Trace::Kind::kWork, "optimizer", "optimizer");
+  const double clip = std::min(1.0, config_.training.max_norm / (totals.grad_norm + 1e-6));
+  optimizer_.step(step, learning_rate(config_, step),
+                  clip / static_cast<double>(tokens_per_step()));
+}
+
+double Engine::evaluate(const ReadSample& read) {
+  double own = 0;
+  for (int64_t pass = 0; pass < batches_.passes(); ++pass) {
+    own += own_share_of(pipeline_.evaluate(batches_.read_pass(pass, read)));
+  }
+  return from_every_rank(everyone_, std::array{own}).sum().item<double>() /
+         static_cast<double>(tokens_per_step());
+}
+
+}  // namespace meshtrain::trainer

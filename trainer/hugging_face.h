@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+
+#include "checkpoint/reader.h"
+#include "diagnostics/log.h"
+#include "parallel/dtensor/state_dict.h"
+#include "trainer/config/config.h"
+
+// Weights to and from a folder that `transformers` loads.
+namespace meshtrain::trainer {
+
+/// Refuses a folder that does not hold this model. It reads only headers.
+void check_import(const io::Path& folder, const Config::Model& model, const Log& log);
+/// Each rank reads only its own part of each weight. `weights` go by the parameters' names.
+void import_weights(const io::Path& folder, const Config::Model& model,
+                    const parallel::StateDict& weights);
+
+struct ExportSettings {
+  at::ScalarType dtype = at::kFloat;
+  int64_t shard_bytes = 5'000'000'000;
+};
+
+/// Writes the weights, one at a time, with config.json and the tokenizer. The folder may hold an
+/// earlier export, which stays as it is unless the new one is whole.
+void export_checkpoint(checkpoint::Reader& reader, const io::Path& folder, ExportSettings settings);
+
+}  // namespace meshtrain::trainer

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "data/corpus.h"
+#include "trainer/starting_point.h"
+
+namespace meshtrain::trainer {
+
+/// A run that has passed every check that needs no ranks.
+struct Job {
+  Config config;  ///< resolved
+  StartingPoint start;
+  data::TokenizerFiles tokenizer;
+  data::Corpus corpus;
+};
+
+struct RankCount {
+  int total = 1;
+  int on_this_machine = 1;
+};
+
+/// The launcher calls this before it starts any rank, and each rank gets the same from it again.
+Job prepare_job(Config config, RankCount ranks, const Log& log);
+
+/// The run's position in the data, counted in samples. It is kept in tokens, so that it survives a
+/// change of `seq_len`.
+int64_t next_sample(const Config& config, int64_t tokens_seen);
+
+}  // namespace meshtrain::trainer

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "io/file.h"
+
+namespace meshtrain::trainer {
+
+/// An event file of scalars.
+class TensorBoardWriter {
+ public:
+  /// Tells TensorBoard to forget what earlier files say of `first_step` and later.
+  TensorBoardWriter(const io::Path& folder, int64_t first_step);
+
+  void write(int64_t step, const std::vector<std::pair<std::string, double>>& scalars);
+
+ private:
+  void write_event(int64_t step, const std::string& fields);
+
+  io::File file_;
+  int64_t size_ = 0;
+};
+
+uint32_t crc32c(std::string_view bytes);
+
+}  // namespace meshtrain::trainer

@@ -1,0 +1,158 @@
+#include "trainer/train.h"
+
+#include <cmath>
+
+#include "diagnostics/stopwatch.h"
+#include "trainer/config/format.h"
+#include "trainer/hardware.h"
+#include "trainer/metrics.h"
+#include "trainer/saver.h"
+
+namespace meshtrain::trainer {
+namespace {
+
+void describe(const Job& job, const Engine& engine, const Log& log) {
+  const Config& config = job.config;
+  const Config::Training& training = config.training;
+  if (config.job.print_config) log.info(to_toml(config));
+  log.info("job: ", config.job.description, ", writing to ", config.job.dump_folder);
+  log.info("model: ", config.model.name, config.model.flavor.empty() ? "" : " ",
+           config.model.flavor, ", ", with_commas(engine.model().parameter_count()), " parameters");
+  const double epochs = static_cast<double>(training.steps) *
+                        static_cast<double>(training.global_batch_size) /
+                        static_cast<double>(job.corpus.samples());
+  log.info("data: ", training.dataset_path, ", ", job.corpus.format(), ", ",
+           with_commas(job.corpus.tokens()), " tokens, ", fixed(epochs, 2), " epochs");
+  const Layout layout = Layout::of(config);
+  const int64_t passes =
+      training.global_batch_size / training.local_batch_size / layout.data_parallel();
+  log.info("layout: ", layout.describe(), "; ", training.global_batch_size, " samples of ",
+           training.seq_len, " tokens a step",
+           passes > 1 ? concat(", in ", passes, " passes") : "");
+}
+
+class Run {
+ public:
+  Run(const Job& job, parallel::World& world, int ranks_on_this_machine, const Log& log)
+      : job_(&job),
+        world_(&world),
+        log_(log),
+        everyone_(world.everyone(concat(parallel::kSlowGroup, " start and end"))),
+        hardware_(set_up_hardware(job.config, ranks_on_this_machine, everyone_, log)),
+        engine_(job.config, world, hardware_.compute_dtype),
+        saver_(job, engine_,
+               job.config.checkpoint.enable
+                   ? world.everyone(concat(parallel::kSlowGroup, " checkpoints"))
+                   : parallel::Group(),
+               log) {
+    describe(job, engine_, log);
+    progress_ = restore(job, engine_, everyone_, log);
+    if (job.start.kind == StartingPoint::Kind::kResume) saved_step_ = progress_.step;
+    if (world.rank() == 0) open_dump_folder();
+    everyone_.barrier();
+  }
+
+  int until_done_or_stopped(const std::function<int()>& stop_signal) {
+    const Config& config = job_->config;
+    if (progress_.step >= config.training.steps && progress_.step > 0) {
+      log_.info("nothing is left to train. Raise training.steps above ", progress_.step,
+                " to go on");
+    }
+    int signal = 0;
+    while (signal == 0 && progress_.step < config.training.steps) {
+      signal = step(stop_signal);
+      if (progress_.step % config.checkpoint.interval == 0) save();
+      saver_.poll();
+    }
+    save();
+    saver_.finish();
+    const bool done = progress_.step >= config.training.steps;
+    if (done && config.checkpoint.enable && config.checkpoint.last_save_in_hf) {
+      saver_.export_last(progress_.step);
+    }
+    if (!done) log_.info("stopped on request after step ", progress_.step);
+    everyone_.barrier();
+    return done ? 0 : signal;
+  }
+
+ private:
+  void open_dump_folder() {
+    const Config& config = job_->config;
+    Config as_run = config;
+    if (hardware_.compute_dtype == at::kFloat &&
+        config.training.mixed_precision_param != "float32") {
+      as_run.debug.cpu_bfloat16 = "off";
+    }
+    io::make_folder(config.job.dump_folder);
+    io::replace_file(io::Path(config.job.dump_folder) / "config.toml", to_toml(as_run));
+    const Metrics::Scale scale{
+        .flops_per_token = engine_.model().flops_per_token(config.training.seq_len),
+        .peak_flops = hardware_.peak_flops};
+    metrics_.emplace(config, scale, progress_.step, log_);
+  }
+
+  /// Returns the signal that any rank has had.
+  int step(const std::function<int()>& stop_signal) {
+    const Config::Profiling& profiling = job_->config.profiling;
+    const int64_t number = progress_.step + 1;
+    const bool traced = profiling.enable_profiling && number % profiling.profile_freq == 0;
+    if (traced) world_->trace().start();
+
+    const Stopwatch stopwatch;
+    const int64_t first = next_sample(job_->config, progress_.tokens_seen);
+    const StepTotals totals = engine_.compute_gradients(
+        [&](int64_t sample, std::span<int64_t> into) { job_->corpus.read(first + sample, into); },
+        stop_signal);
+    const bool finite = std::isfinite(totals.loss + totals.grad_norm);
+    if (finite) engine_.update(number, totals);
+    progress_ = {.step = number, .tokens_seen = progress_.tokens_seen + engine_.tokens_per_step()};
+    if (metrics_) metrics_->record(progress_, totals, stopwatch.seconds());
+
+    if (traced) write_trace();
+    if (!finite) {
+      saver_.finish();
+      everyone_.barrier();
+      throw Error("step ", number, " has a loss of ", totals.loss, " and a gradient norm of ",
+                  totals.grad_norm,
+                  ", so it was neither applied nor saved. Try a lower optimizer.lr");
+    }
+    return totals.stop_signal;
+  }
+
+  void write_trace() {
+    const std::vector<std::string> ranks = everyone_.share(world_->trace().finish(world_->rank()));
+    if (world_->rank() != 0) return;
+    const Config& config = job_->config;
+    const io::Path folder = io::Path(config.job.dump_folder) / config.profiling.save_traces_folder;
+    const io::Path file = folder / concat("step-", progress_.step, ".json");
+    io::make_folder(folder);
+    io::replace_file(file, trace_document(ranks));
+    log_.info("traced ", file.string());
+  }
+
+  void save() {
+    if (!job_->config.checkpoint.enable || saved_step_ == progress_.step) return;
+    saver_.save(progress_);
+    saved_step_ = progress_.step;
+  }
+
+  const Job* job_;
+  parallel::World* world_;
+  Log log_;
+  parallel::Group everyone_;
+  Hardware hardware_;
+  Engine engine_;
+  Saver saver_;
+  Progress progress_;
+  int64_t saved_step_ = -1;
+  std::optional<Metrics> metrics_;
+};
+
+}  // namespace
+
+int train(const Job& job, parallel::World& world, int ranks_on_this_machine,
+          const std::function<int()>& stop_signal, const Log& log) {
+  return Run(job, world, ranks_on_this_machine, log).until_done_or_stopped(stop_signal);
+}
+
+}  // namespace meshtrain::trainer
