@@ -1,0 +1,149 @@
+#!/usr/bin/env python3
+"""The benchmarks of docs/performance.md, as Markdown. Run them with nothing else running."""
+
+import argparse
+import json
+import os
+import re
+import resource
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import geometric_mean
+
+import numpy as np
+from harness import PROGRAM, SCRATCH, Run, best, execute, make_tokens, meshtrain, print_table, torchtitan
+
+
+def speed(dtype_flag: str, rounds: int) -> None:
+    """Beside torchtitan and the bare matrix product."""
+    dtype = dtype_flag.partition("=")[2]
+    bare = json.loads(execute([sys.executable, "bench/gemm_peak.py"]).splitlines()[-1])[dtype]
+    rows, ratios = [], []
+    for workload in ("debug", "small", "wide"):
+        ours: list[Run] = []
+        eager: list[Run] = []
+        compiled: list[Run] = []
+        for _ in range(rounds):
+            ours.append(meshtrain(workload, dtype_flag))
+            eager.append(torchtitan(workload, dtype_flag))
+            compiled.append(torchtitan(workload, f"{dtype_flag} --compile.enable=true"))
+        step = best(ours).fastest
+        ratios.append(step["wps"] / best(eager + compiled).fastest["wps"])
+        memory = max(run.memory_gib for run in ours)
+        peer_memory = min(run.memory_gib for run in eager + compiled)
+        speeds = [f"{best(runs).fastest['wps']:,.0f}" for runs in (ours, eager, compiled)]
+        share = step["tflops"] * 1e12 / bare
+        memories = [f"{memory:.2f} GiB", f"{memory / peer_memory:.2f}"]
+        rows.append([f"`{workload}`", *speeds, f"{ratios[-1]:.2f}", f"{share:.0%}", *memories])
+    heading = ["Workload", "Tokens/s", "torchtitan, eager", "torchtitan, compiled", "Over its best"]
+    print_table([*heading, "Of the bare product", "Peak memory", "Over its lowest"], rows)
+    print(f"Geometric mean: {geometric_mean(ratios):.2f}. The bare product: {bare / 1e9:.0f} GFLOP/s.\n")
+
+
+def layouts(dtype_flag: str, rounds: int) -> None:
+    """Two ranks over one, on the same cores."""
+    eight = "--training.global_batch_size=8 --training.local_batch_size=8"
+    cases = {
+        "`fsdp=2`": ("", "--training.local_batch_size=2"),
+        "`tp=2`": ("", "--parallelism.tensor_parallel_degree=2"),
+        "`pp=2`, 8 micro-batches of one": (eight, "--parallelism.pipeline_parallel_degree=2"),
+    }
+    rows = []
+    for name, (batch, split) in cases.items():
+        flags = f"{dtype_flag} {batch}"
+        pairs = [(meshtrain("small", flags), meshtrain("small", f"{flags} --nproc 2 {split}")) for _ in range(rounds)]
+        one, two = (best(list(runs)).fastest_seconds for runs in zip(*pairs, strict=True))
+        rows.append([name, f"{one / two:.2f}"])
+    print_table(["`small` on", "Throughput over one rank's"], rows)
+
+
+def usage_of(*arguments: str) -> resource.struct_rusage:
+    with subprocess.Popen([PROGRAM, *arguments], cwd=PROGRAM.parents[2], stdout=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status != 0:
+        sys.exit(f"meshtrain {' '.join(arguments)} failed")
+    return usage
+
+
+def memory(dtype_flag: str, _rounds: int) -> None:
+    """What sharding saves, and whether a steady step touches new pages."""
+    empty = usage_of("--version").ru_maxrss / 2**20
+    flags = f"{dtype_flag} --model.n_layers=32 --model.vocab_size=2048 --training.seq_len=128 --training.steps=3"
+    flags += " --training.global_batch_size=8 --training.local_batch_size=1"
+    above = {ranks: meshtrain("small", f"{flags} --nproc {ranks}").memory_gib - empty for ranks in (1, 2, 4, 8)}
+    rows = [[f"`fsdp={ranks}`", f"{gib:.2f} GiB", f"{gib / above[1]:.0%}"] for ranks, gib in above.items()]
+    print_table(["Layout", f"A rank, above an empty process ({empty:.2f} GiB)", "Of one rank's"], rows)
+    command = ("train", "bench/workloads/small.toml", f"--job.dump_folder={SCRATCH}", dtype_flag)
+    short, long = (usage_of(*command, f"--training.steps={steps}").ru_minflt for steps in (4, 14))
+    print(f"Page faults of `small`: {short:,} in a run of 4 steps, {long:,} in one of 14.\n")
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def plain_transfers(size: int) -> tuple[float, float, float]:
+    """The seconds of a synced write, a read from the page cache and a copy, all of touched memory."""
+    source = np.frombuffer(np.random.default_rng(0).bytes(size), dtype=np.uint8)
+    target = source.copy()
+    path = SCRATCH / "plain"
+
+    def write() -> None:
+        with path.open("wb") as file:
+            file.write(source.data)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def read() -> None:
+        with path.open("rb") as file:
+            file.readinto(target.data)
+
+    return seconds_of(write), seconds_of(read), seconds_of(lambda: np.copyto(target, source))
+
+
+def logged_seconds(run: Run, pattern: str) -> float:
+    return min(float(seconds) for seconds in re.findall(pattern + r" ([\d.]+) s$", run.output, re.MULTILINE))
+
+
+def checkpoints(dtype_flag: str, rounds: int) -> None:
+    """Saving and loading `wide`, beside moving as many bytes plainly."""
+    flags = f"{dtype_flag} --checkpoint.enable --checkpoint.interval=1 --checkpoint.keep_latest_k=1"
+    ours, plain = [], []
+    for _ in range(rounds):
+        saving = meshtrain("wide", f"{flags} --training.steps=1")
+        size = sum(path.stat().st_size for path in (SCRATCH / "checkpoint/step-1").iterdir())
+        resumed = meshtrain("wide", f"{flags} --training.steps=3 --checkpoint.async_mode=async", fresh=False)
+        loading, pause = logged_seconds(resumed, "^resumed .* in"), logged_seconds(resumed, "paused for")
+        ours.append((logged_seconds(saving, "^saved .* in"), loading, pause))
+        plain.append(plain_transfers(size))
+    names = ("Save, beside a synced write", "Load, beside a read", "An async save's pause, beside a `memcpy`")
+    fastest = zip(names, np.min(ours, axis=0), np.min(plain, axis=0), strict=True)
+    rows = [[name, f"{own:.2f} s", f"{other:.2f} s", f"{own / other:.2f}"] for name, own, other in fastest]
+    print_table([f"`wide`, {size / 2**30:.2f} GiB", "meshtrain", "Plain", "Ratio"], rows)
+
+
+def main() -> None:
+    sections = {section.__name__: section for section in (speed, layouts, memory, checkpoints)}
+    cpu = Path("/proc/cpuinfo").read_text()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=sections, default=list(sections))
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="bfloat16" if "_bf16" in cpu else "float32")
+    parser.add_argument("--rounds", type=int, default=2, help="how often the runs alternate")
+    options = parser.parse_args()
+    make_tokens()
+    name = re.findall(r"model name\s*: (.*)", cpu)[0]
+    print(f"{name}, {len(os.sched_getaffinity(0))} cores, {options.dtype}\n")
+    for section in options.only:
+        print(f"{sections[section].__doc__}\n", flush=True)
+        sections[section](f"--training.mixed_precision_param={options.dtype}", options.rounds)
+    shutil.rmtree(SCRATCH, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+add_executable(meshtrain_tests
+  support/checks.cpp support/parity.cpp support/plain_model.cpp support/program.cpp
+  support/ranks.cpp
+  device/arena_test.cpp
+  kernels/attention_test.cpp kernels/kernels_test.cpp
+  nn/tape_test.cpp
+  parallel/dtensor_test.cpp parallel/fsdp_test.cpp parallel/parity_test.cpp
+  parallel/schedule_test.cpp
+  models/models_test.cpp
+  data/data_test.cpp
+  checkpoint/checkpoint_test.cpp
+  trainer/config_test.cpp trainer/generator_test.cpp
+  apps/compare_test.cpp apps/reference_test.cpp apps/resume_test.cpp apps/train_test.cpp)
+meshtrain_configure(meshtrain_tests)
+target_precompile_headers(meshtrain_tests REUSE_FROM meshtrain_precompiled)
+set_source_files_properties(support/program.cpp PROPERTIES COMPILE_DEFINITIONS
+  "MESHTRAIN_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\";MESHTRAIN_PROGRAM=\"$<TARGET_FILE:meshtrain>\"")
+find_library(SENTENCEPIECE_TRAIN_LIBRARY sentencepiece_train REQUIRED)
+target_link_libraries(meshtrain_tests PRIVATE meshtrain_trainer GTest::gtest_main
+  nlohmann_json::nlohmann_json "${SENTENCEPIECE_TRAIN_LIBRARY}" "${SENTENCEPIECE_LIBRARY}")
+add_dependencies(meshtrain_tests meshtrain)
+gtest_discover_tests(meshtrain_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+
+add_test(NAME Layering COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}"
+  -P "${CMAKE_CURRENT_SOURCE_DIR}/layering.cmake")

@@ -1,0 +1,97 @@
+#include <nlohmann/json.hpp>
+
+#include "diagnostics/text.h"
+#include "tests/support/program.h"
+
+namespace meshtrain::test {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr const char* kFirst = R"({"step": 1, "loss": 5, "grad_norm": 2, "wps": 1}
+{"step": 2, "loss": 4, "grad_norm": 2, "wps": 2}
+{"step": 3, "loss": 3, "grad_norm": 2, "wps": 100}
+{"step": 4, "loss": 2, "grad_norm": 2, "wps": 110}
+)";
+
+class Compare : public SmallRun {
+ protected:
+  Result against_first(const std::string& second, const std::string& flags = "") {
+    return run(
+        Arguments{"compare", folder.write("a.jsonl", kFirst), folder.write("b.jsonl", second)} +
+        words(flags));
+  }
+};
+
+TEST_F(Compare, ALogOfStepsAndLossesIsEnough) {
+  const Result result = against_first(
+      "\xEF\xBB\xBF{\"step\": 4.0, \"loss\": 2.00005}\r\n\r\n{\"step\": 2, \"loss\": 9}\r\n"
+      R"({"loss": 4, "step": 2, "more": {"loss": 7}, "note": "x"})"
+      "\n"
+      R"({"step": 3, "val_loss": 8})"
+      "\n"
+      R"({"step": 5, "lo)",
+      "--json");
+  EXPECT_EQ(result.status, 0) << result.err;
+  const Json runs = Json::parse(result.out).at("runs");
+  EXPECT_EQ(runs[0].at("wps"), 105);
+  EXPECT_EQ(runs[1].at("common_steps"), 2);
+  EXPECT_NEAR(runs[1].at("worst_loss_difference"), 5e-5, 1e-9);
+  EXPECT_TRUE(contains(result.err, {"b.jsonl:6", "cut short"}));
+}
+
+TEST_F(Compare, ExitsOneBeyondTheTolerance) {
+  const std::string off_in_loss =
+      "{\"step\": 2, \"loss\": 4}\n{\"step\": 3, \"loss\": 3.001}\n{\"step\": 4, \"loss\": 2.002}";
+  EXPECT_EQ(against_first(off_in_loss).status, 1);
+  EXPECT_TRUE(contains(against_first(off_in_loss).out, {"at step 3", "2.0e-03"}));
+  EXPECT_EQ(against_first(off_in_loss, "--tolerance 0.01").status, 0);
+  EXPECT_EQ(against_first(R"({"step": 1, "loss": 5, "grad_norm": 2.001})").status, 1);
+}
+
+TEST_F(Compare, NoCommonStepOrANanNeverPasses) {
+  for (const char* second : {"", R"({"step": 9, "loss": 1})", R"({"step": 1, "loss": NaN})",
+                             R"({"step": 1, "loss": 5, "grad_norm": null})",
+                             "{\"step\": 1, \"loss\": 5}\n{\"step\": 9, \"loss\": -Infinity}"}) {
+    EXPECT_EQ(against_first(second, "--tolerance 1e9").status, 1) << second;
+  }
+}
+
+TEST_F(Compare, RefusesWhatIsNotALog) {
+  EXPECT_TRUE(ends_with_error(against_first("step,loss\n1,5\n"), 2, {"b.jsonl:1"}));
+  EXPECT_TRUE(
+      ends_with_error(against_first(R"({"step": 1, "loss": "5"})"), 2, {"b.jsonl:1", "loss"}));
+  EXPECT_TRUE(ends_with_error(against_first(R"({"loss": 5})"), 2, {"b.jsonl:1", "step"}));
+  EXPECT_TRUE(ends_with_error(run({"compare", folder / "a.jsonl"}), 2, {"two or more"}));
+}
+
+TEST_F(Compare, RunsLayoutsAtOneGlobalBatch) {
+  Arguments command = train("layouts",
+                            "--training.local_batch_size=12 --layout fsdp=1 --layout fsdp=4 "
+                            "--layout pp=2,fsdp=2,tp=2 --json");
+  command[0] = "compare";
+  EXPECT_TRUE(ends_with_error(run(command + words("--layout fsdp=5")), 2,
+                              {"--layout fsdp=5", "global_batch_size"}));
+  const Json result = Json::parse(succeed(command).out);
+  EXPECT_EQ(result.at("tolerance"), 1e-4);
+  EXPECT_EQ(result.at("runs").at(2).at("layout"), "pp=2,fsdp=2,tp=2");
+  EXPECT_EQ(result.at("runs").at(2).at("common_steps"), 12);
+  EXPECT_EQ(result.at("differing_keys").at("training.local_batch_size"), Json({"12", "3", "6"}));
+}
+
+TEST_F(Compare, ThePageKeepsTextAsTextAndStaysSmall) {
+  std::string lines;
+  for (int step = 1; step <= 100000; ++step)
+    lines += concat(R"({"step":)", step, R"(,"loss":)", step % 97, "}\n");
+  const io::Path run = folder.write("<b>&/metrics.jsonl", lines).parent_path();
+  io::replace_file(run / "config.toml", "job.description = '<script>alert(1)</script>'");
+  succeed({"compare", run, run, "--html", folder / "page.html"});
+  const std::string page = io::read_file(folder / "page.html");
+  EXPECT_TRUE(contains(page, {"<svg", "&#60;script&#62;alert(1)", "&#60;b&#62;&#38;"}));
+  EXPECT_EQ(page.find("<script"), std::string::npos);
+  EXPECT_EQ(page.find("<b>"), std::string::npos);
+  EXPECT_LT(page.size(), 100000);
+}
+
+}  // namespace
+}  // namespace meshtrain::test

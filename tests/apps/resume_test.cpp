@@ -1,0 +1,224 @@
+#include <csignal>
+#include <thread>
+
+#include "checkpoint/folder.h"
+#include "checkpoint/reader.h"
+#include "tests/support/program.h"
+
+namespace meshtrain::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+class Resume : public SmallRun {
+ protected:
+  [[nodiscard]] std::vector<int64_t> saved_steps(const std::string& name) const {
+    return checkpoint::CheckpointFolder(folder / name / "checkpoint").steps();
+  }
+};
+
+void expect_same_tensors(const io::Path& first, const io::Path& second) {
+  checkpoint::Reader ours(first);
+  checkpoint::Reader theirs(second);
+  EXPECT_EQ(ours.manifest().run.tokens_seen, theirs.manifest().run.tokens_seen);
+  ASSERT_EQ(ours.manifest().tensors.size(), theirs.manifest().tensors.size());
+  for (const auto& [name, tensor] : ours.manifest().tensors) {
+    EXPECT_TRUE(identical(ours.read_whole(name), theirs.read_whole(name))) << name;
+  }
+}
+
+TEST_F(Resume, TwiceAndAfterAnEpochsEndEqualsNoStop) {
+  succeed(train("whole") + on_layout("fsdp=2,tp=2"));
+  for (const int steps : {3, 7, 12})
+    succeed(train("parts", concat("--training.steps=", steps)) + on_layout("fsdp=2,tp=2"));
+  expect_same_run(metrics("parts"), metrics("whole"), 0);
+  expect_same_tensors(step("parts", 12), step("whole", 12));
+  EXPECT_TRUE(contains(succeed(train("parts")).out, {"nothing is left to train"}));
+  EXPECT_EQ(metrics("parts").size(), 12);
+}
+
+TEST_F(Resume, PrimeSizesMoveBetweenMeshes) {
+  const Arguments layouts{"fsdp=1", "fsdp=3", "tp=3"};
+  for (const std::string& from : layouts) {
+    succeed(train(from) + on_layout(from));
+    for (const std::string& to : layouts) {
+      const std::string name = concat(from, "-to-", to);
+      SCOPED_TRACE(name);
+      copy_step(from, 4, name);
+      succeed(train(name) + on_layout(to));
+      expect_same_run(metrics(name), metrics("fsdp=1"), 1e-4, 5);
+    }
+  }
+}
+
+TEST_F(Resume, WorksWithEachAttentionBackEndOnShardedHeads) {
+  succeed(train("one"));
+  for (const std::string backend : {"flash", "math"}) {
+    for (const int steps : {5, 12}) {
+      succeed(train(backend,
+                    concat("--model.attention_backend=", backend, " --training.steps=", steps)) +
+              on_layout("fsdp=2,tp=3"));
+    }
+    expect_same_run(metrics(backend), metrics("one"), 1e-4);
+  }
+}
+
+TEST_F(Resume, KeepsTheSavedGlobalBatchAndListsChangedKeys) {
+  succeed(train("run", "--training.global_batch_size=-1 --training.steps=2 --nproc 2"));
+  const Result result = succeed(
+      train("run", "--training.global_batch_size=-1 --optimizer.lr=0.5 --training.steps=3"));
+  EXPECT_TRUE(contains(result.out, {"optimizer.lr was 0.003, is 0.5", "2 samples"}));
+  EXPECT_TRUE(ends_with_error(run(train("run", "--model.dim=38")), 2,
+                              {"model.dim is 38 here and 37 there"}));
+  EXPECT_TRUE(ends_with_error(run(train("run", "--model.n_heads=2 --model.head_dim=30")), 2,
+                              {"n_heads is 2 here and 6"}));
+}
+
+TEST_F(Resume, ABackgroundSaveEqualsTheForegroundOne) {
+  const std::string flags =
+      "--checkpoint.interval=1 --checkpoint.keep_latest_k=0 --nproc 2 --checkpoint.async_mode=";
+  succeed(train("foreground", flags + "disabled"));
+  EXPECT_TRUE(contains(succeed(train("background", flags + "async")).out, {"in the background"}));
+  for (int number = 1; number <= 12; ++number)
+    expect_same_tensors(step("background", number), step("foreground", number));
+}
+
+TEST_F(Resume, KeepsTheLatestAndEveryNthAndCanGoBack) {
+  const std::string flags =
+      "--checkpoint.interval=1 --checkpoint.keep_latest_k=2 --checkpoint.keep_every=5";
+  succeed(train("run", flags));
+  EXPECT_EQ(saved_steps("run"), (std::vector<int64_t>{12, 11, 10, 5}));
+  const Metrics before = metrics("run");
+  EXPECT_TRUE(ends_with_error(run(train("run", "--checkpoint.load_step=6")), 2,
+                              {"load_step is 6", "12, 11, 10, 5"}));
+  EXPECT_TRUE(contains(succeed(train("run", flags + " --checkpoint.load_step=5")).out,
+                       {"step-5", "step: 6"}));
+  expect_same_run(metrics("run"), before, 0);
+}
+
+TEST_F(Resume, FallsBackPastDamageAndNeverStartsOver) {
+  succeed(train("run", "--nproc 2"));
+  const Metrics before = metrics("run");
+  const auto flip_a_weight = [&](int number) {
+    const checkpoint::Piece piece = checkpoint::Reader(step("run", number))
+                                        .manifest()
+                                        .tensors.at("model/norm.weight")
+                                        .pieces.back();
+    flip_byte(step("run", number) / piece.file, piece.byte_offset);
+  };
+  fs::remove(step("run", 12) / "index.h5");
+  flip_a_weight(8);
+  EXPECT_TRUE(ends_with_error(run({"inspect", step("run", 8), "--verify"}), 1,
+                              {"shard-00001.h5", "norm.weight"}));
+  const Result fallen_back = succeed(train("run", "--nproc 2"));
+  EXPECT_TRUE(contains(fallen_back.err,
+                       {"step-12/index.h5 is missing", "step-8/shard-00001.h5 is damaged"}));
+  EXPECT_TRUE(contains(fallen_back.out, {"step-4"}));
+  expect_same_run(metrics("run"), before, 0);
+  EXPECT_TRUE(contains(succeed({"inspect", folder / "run", "--verify"}).out,
+                       {"step: 12", "fsdp=2", "model/norm.weight", "verified"}));
+
+  copy_step("run", 4, "source");
+  for (const int number : {4, 8, 12}) flip_a_weight(number);
+  EXPECT_TRUE(ends_with_error(run(train("run", "--nproc 2") +
+                                  Arguments{"--checkpoint.initial_load_path", step("source", 4)}),
+                              2, {"step-4/shard-00001.h5", "no other checkpoint"}));
+  expect_same_run(metrics("run"), before, 0);
+}
+
+TEST_F(Resume, AFailedWriteIsAClearErrorAndHarmsNothing) {
+  succeed(train("run", "--training.steps=4 --checkpoint.keep_latest_k=1"));
+  for (const char* mode : {"disabled", "async"}) {
+    Program limited(
+        train("run",
+              concat("--nproc 2 --checkpoint.keep_latest_k=1 --checkpoint.async_mode=", mode)),
+        100'000);
+    EXPECT_TRUE(ends_with_error(limited.finish(), 1,
+                                {"step 8 was not saved", "shard-0000", "File too large"}));
+    EXPECT_EQ(std::distance(fs::directory_iterator(folder / "run/checkpoint"), {}), 1);
+    succeed({"inspect", step("run", 4), "--verify"});
+  }
+}
+
+// MESHTRAIN_TEST_KILLS sets the number of kills.
+TEST_F(Resume, KillsAtRandomMomentsLoseNoCompleteCheckpoint) {
+  const std::string flags = "--nproc 2 --checkpoint.keep_latest_k=1 --training.steps=";
+  Random random(5);
+  int64_t newest = 0;
+  for (int kill = 0; kill < repetitions("MESHTRAIN_TEST_KILLS", 6); ++kill) {
+    Program program(
+        train("killed", concat(flags, "100000 --checkpoint.interval=1 --checkpoint.async_mode=",
+                               kill % 2 == 0 ? "disabled" : "async")));
+    program.wait_for_output("saved ");
+    std::this_thread::sleep_for(std::chrono::microseconds(random.between(0, 60000)));
+    if (random.coin()) {
+      program.signal(SIGKILL);
+    } else {
+      ::kill(random.pick(program.ranks()), SIGKILL);
+    }
+    const std::string out = program.finish().out;
+    EXPECT_TRUE(
+        kill == 0 ||
+        contains(out, {"resumed from " + step("killed", static_cast<int>(newest)).string() + " "}));
+    const int64_t announced = std::stoll(out.substr(out.find("step-", out.rfind("saved ")) + 5));
+    newest = saved_steps("killed").at(0);
+    ASSERT_GE(newest, announced);
+    for (const int64_t number : saved_steps("killed")) {
+      ASSERT_EQ(join(checkpoint::Reader(step("killed", static_cast<int>(number))).verify()), "");
+    }
+  }
+  succeed(train("killed", concat(flags, newest + 2)));
+  succeed(train("calm", concat(flags, newest + 2, " --checkpoint.no_enable")));
+  expect_same_run(metrics("killed"), metrics("calm"), 0);
+}
+
+TEST_F(Resume, ASignalSavesAndExits) {
+  const std::string flags = "--nproc 2 --checkpoint.interval=1000000 --training.steps=";
+  Program program(train("run", flags + "1000000"));
+  program.wait_for_output("step: 2");
+  program.signal(SIGTERM);
+  EXPECT_EQ(program.finish().status, 128 + SIGTERM);
+  EXPECT_EQ(saved_steps("run"), std::vector{std::ssize(metrics("run"))});
+}
+
+TEST_F(Resume, StartsFromAnotherRunsWeightsOrItsWholeState) {
+  succeed(train("source"));
+  const Arguments from_source{"--checkpoint.no_enable", "--checkpoint.initial_load_path",
+                              step("source", 8)};
+  succeed(train("whole", "--checkpoint.no_initial_load_model_only") + from_source);
+  expect_same_run(metrics("whole"), metrics("source"), 0, 9);
+  succeed(train("weights", "--training.steps=1") + from_source);
+  EXPECT_EQ(metrics("weights").at(0).at("step"), 1);
+  EXPECT_LT(metrics("weights").at(0).at("loss"), metrics("source").at(0).at("loss") - 0.5);
+}
+
+TEST_F(Resume, TheLastSaveCanBeWeightsAloneAndAnExport) {
+  succeed(train("run",
+                "--nproc 2 --checkpoint.last_save_model_only --checkpoint.last_save_in_hf "
+                "--checkpoint.export_dtype=bfloat16"));
+  const checkpoint::Reader last(step("run", 12));
+  EXPECT_EQ(3 * last.manifest().tensors.size(),
+            checkpoint::Reader(step("run", 8)).manifest().tensors.size());
+  EXPECT_EQ(last.manifest().tensors.at("model/norm.weight").dtype, at::kBFloat16);
+  EXPECT_TRUE(
+      ends_with_error(run(train("run", "--training.steps=13")), 2, {"only weights", "load_step"}));
+
+  const std::string once = "--training.steps=1 --checkpoint.initial_load_path";
+  succeed(train("ours", once) + Arguments{step("run", 12)});
+  succeed(train("theirs", "--checkpoint.initial_load_in_hf " + once) +
+          Arguments{folder / "run/checkpoint/hf-step-12"} + on_layout("fsdp=2,tp=3"));
+  expect_same_run(metrics("theirs"), metrics("ours"), 1e-5);
+}
+
+// The folder was written by the first release of the format, and never changes.
+TEST_F(Resume, ACheckpointOfFormatOneStillOpens) {
+  const io::Path stored = project_root() / "tests/checkpoint/format-1";
+  succeed({"inspect", stored / "step-2", "--verify"});
+  succeed({"train", stored / "config.toml", "--job.dump_folder", folder / "run",
+           "--checkpoint.no_initial_load_model_only", "--checkpoint.initial_load_path",
+           stored / "step-2"});
+  expect_same_run(metrics("run"), read_metrics(stored / "losses.jsonl"), 1e-5, 3);
+}
+
+}  // namespace
+}  // namespace meshtrain::test

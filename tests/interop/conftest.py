@@ -1,0 +1,49 @@
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+PROGRAM = Path(__file__).resolve().parents[2] / "build/bin/meshtrain"
+CONFIG = """
+training = {seq_len = 24, local_batch_size = 2, global_batch_size = 4, steps = 3, shuffle = false, \
+mixed_precision_param = "float32"}
+optimizer = {lr = 0.03}
+lr_scheduler = {warmup_steps = 0}
+checkpoint = {enable = true}
+metrics = {log_freq = 1}
+"""
+
+
+class Workspace:
+    """Runs meshtrain in a folder that has a config without model sizes, and some tokens."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.tokens = np.random.default_rng(0).integers(1, 101, 20_001)
+        self.tokens.astype("<u2").tofile(folder / "tokens.bin")
+        (folder / "config.toml").write_text(CONFIG)
+
+    def run(self, *arguments):
+        command = [PROGRAM, *map(str, arguments)]
+        result = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, timeout=600)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    def train(self, flags, *more, name="run"):
+        fixed = ["--training.dataset_path=tokens.bin", f"--job.dump_folder={name}"]
+        self.run("train", "config.toml", *fixed, *flags.split(), *more)
+        return [json.loads(line) for line in (self.folder / name / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    return Workspace(tmp_path)
+
+
+@pytest.fixture
+def sizes():
+    """Little divides these."""
+    values = dict(dim=42, n_layers=2, n_heads=6, n_kv_heads=2, head_dim=16, ffn_hidden_dim=53, vocab_size=101)
+    return " ".join(f"--model.{key}={value}" for key, value in values.items())

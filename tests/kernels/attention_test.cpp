@@ -1,0 +1,91 @@
+#include "kernels/attention.h"
+
+#include <ATen/ops/arange.h>
+
+#include "device/threads.h"
+#include "diagnostics/text.h"
+#include "tests/kernels/kernel_test.h"
+
+namespace meshtrain::test {
+namespace {
+
+using kernels::Qkv;
+
+class Attention : public KernelTest {
+ protected:
+  Qkv random_qkv(int64_t batch, int64_t queries, int64_t keys, int64_t heads, int64_t kv_heads,
+                 int64_t dim) {
+    return {.q = strided({batch, queries, heads, dim}),
+            .k = strided({batch, keys, kv_heads, dim}),
+            .v = strided({batch, keys, kv_heads, dim})};
+  }
+
+  void expect_like_reference(const Qkv& inputs, const kernels::AttentionMask& mask,
+                             kernels::HeadGroups groups) {
+    const auto ours = kernels::cpu::attention_forward(inputs, mask, groups);
+    const auto plain = kernels::reference::attention_forward(inputs, mask, groups);
+    EXPECT_TRUE(close(ours.out, plain.out, tolerance()));
+    EXPECT_TRUE(close(ours.log_sum_exp, plain.log_sum_exp, dtype() == at::kFloat ? 5e-6 : 2e-4));
+
+    const at::Tensor grad = strided(inputs.q.sizes().vec());
+    const auto blank = [&] {
+      return Qkv{.q = strided(inputs.q.sizes().vec()).fill_(NAN),
+                 .k = strided(inputs.k.sizes().vec()).fill_(NAN),
+                 .v = strided(inputs.v.sizes().vec()).fill_(NAN)};
+    };
+    const Qkv actual = blank();
+    const Qkv expected = blank();
+    kernels::cpu::attention_backward(actual, grad, inputs, plain, mask, groups);
+    kernels::reference::attention_backward(expected, grad, inputs, plain, mask, groups);
+    EXPECT_TRUE(close(actual.q, expected.q, 2 * tolerance()));
+    EXPECT_TRUE(close(actual.k, expected.k, 2 * tolerance()));
+    EXPECT_TRUE(close(actual.v, expected.v, 2 * tolerance()));
+  }
+
+  static at::Tensor range(int64_t begin, int64_t end, int64_t step = 1) {
+    return at::arange(begin, end, step, at::kLong);
+  }
+};
+
+TEST_P(Attention, CausalOnAwkwardShapes) {
+  const int threads_before = device::thread_count();
+  for (const int64_t dim : {2, 16, 22, 48, 96, 128}) {
+    for (const int64_t length : {3, 64, 65, 201}) {
+      const kernels::HeadGroups groups{.size = random.between(1, 3), .first = 0};
+      const int64_t kv_heads = random.between(1, 4);
+      device::set_thread_count(random.between(1, 3));
+      SCOPED_TRACE(concat("head of ", dim, ", sequence of ", length));
+      expect_like_reference(
+          random_qkv(random.between(1, 2), length, length, kv_heads * groups.size, kv_heads, dim),
+          {.query_positions = range(0, length), .key_positions = range(0, length)}, groups);
+    }
+  }
+  device::set_thread_count(threads_before);
+}
+
+TEST_P(Attention, AGroupOfHeadsThatIsCutInTwo) {
+  expect_like_reference(random_qkv(2, 70, 70, 4, 2, 8),
+                        {.query_positions = range(0, 70), .key_positions = range(0, 70)},
+                        {.size = 3, .first = 2});
+}
+
+TEST_P(Attention, OtherKeysThanQueriesOfWhichSomeSeeNone) {
+  expect_like_reference(random_qkv(2, 150, 90, 2, 1, 16),
+                        {.query_positions = range(0, 300, 2), .key_positions = range(140, 230)},
+                        {.size = 2});
+}
+
+TEST_P(Attention, Documents) {
+  const at::Tensor documents = random.normal({3, 333}).gt(2.2).cumsum(1);
+  expect_like_reference(random_qkv(3, 333, 333, 2, 2, 16),
+                        {.query_positions = range(0, 333),
+                         .key_positions = range(0, 333),
+                         .query_documents = documents,
+                         .key_documents = documents},
+                        {});
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Attention, KernelTest::cases(), KernelTest::name);
+
+}  // namespace
+}  // namespace meshtrain::test

@@ -1,0 +1,179 @@
+#include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
+
+#include "kernels/adamw.h"
+#include "kernels/cross_entropy.h"
+#include "kernels/matmul.h"
+#include "kernels/random.h"
+#include "kernels/random_math.h"
+#include "kernels/rms_norm.h"
+#include "kernels/rope.h"
+#include "kernels/swiglu.h"
+#include "tests/kernels/kernel_test.h"
+
+namespace meshtrain::test {
+namespace {
+
+namespace cpu = kernels::cpu;
+namespace reference = kernels::reference;
+using kernels::Write;
+
+class Kernels : public KernelTest {};
+
+constexpr std::array<std::pair<int64_t, int64_t>, 6> kShapes{
+    {{1, 2}, {3, 7}, {5, 16}, {67, 33}, {700, 97}, {2, 5003}}};
+
+TEST_P(Kernels, RmsNorm) {
+  for (const auto& [rows, width] : kShapes) {
+    for (const bool fused : {false, true}) {
+      const auto maybe = [&] { return fused ? strided({rows, width}) : at::Tensor(); };
+      const at::Tensor x = strided({rows, width});
+      const at::Tensor branch = maybe();
+      const at::Tensor weight = random.normal({width}, dtype());
+      const auto ours = cpu::rms_norm_forward(x, branch, weight, 1e-2);
+      const auto plain = reference::rms_norm_forward(x, branch, weight, 1e-2);
+      EXPECT_TRUE(identical(ours.sum, plain.sum));
+      EXPECT_TRUE(close(ours.normed, plain.normed, tolerance()));
+      EXPECT_TRUE(close(ours.inverse_rms, plain.inverse_rms, 5e-6));
+      const at::Tensor grad = strided({rows, width});
+      const at::Tensor other = maybe();
+      const auto back = cpu::rms_norm_backward(grad, other, ours.sum, ours.inverse_rms, weight);
+      const auto plain_back =
+          reference::rms_norm_backward(grad, other, ours.sum, ours.inverse_rms, weight);
+      EXPECT_TRUE(close(back.sum, plain_back.sum, tolerance()));
+      EXPECT_TRUE(close(back.weight, plain_back.weight, 5e-6));
+    }
+  }
+}
+
+TEST_P(Kernels, Rope) {
+  for (const int64_t head_dim : {2, 6, 16, 34, 128}) {
+    const at::Tensor x = strided({2, 131, 3, head_dim});
+    const at::Tensor angles = random.normal({131, head_dim});
+    for (const auto rotation : {kernels::Rotation::kForward, kernels::Rotation::kBack}) {
+      const at::Tensor plain = x.new_empty(x.sizes());
+      reference::rope(plain, x, angles, rotation);
+      cpu::rope(x, x, angles, rotation);
+      EXPECT_TRUE(close(x, plain, tolerance()));
+    }
+  }
+}
+
+TEST_P(Kernels, SwiGlu) {
+  for (const auto& [rows, width] : kShapes) {
+    for (const double scale : {1, 100}) {
+      const at::Tensor gate = strided({rows, width}).mul_(scale);
+      gate[0][0].fill_(1);
+      const at::Tensor up = strided({rows, width});
+      const at::Tensor grad = strided({rows, width});
+      EXPECT_TRUE(
+          close(cpu::swiglu_forward(gate, up), reference::swiglu_forward(gate, up), tolerance()));
+      EXPECT_TRUE(close(cpu::swiglu_backward(grad, gate, up),
+                        reference::swiglu_backward(grad, gate, up), tolerance()));
+    }
+  }
+}
+
+TEST_P(Kernels, CrossEntropy) {
+  for (const auto& [rows, width] : kShapes) {
+    const at::Tensor logits = strided({rows, width}).mul_(3).sub_(5);
+    // Some targets lie before this part of the vocabulary, and some after.
+    const at::Tensor targets = at::arange(rows, at::kLong).mul(5).remainder(width + 4).add(9);
+    const at::Tensor plain = reference::cross_entropy_statistics(logits, targets, 11);
+    EXPECT_TRUE(close(cpu::cross_entropy_statistics(logits, targets, 11), plain, 2e-6));
+    const at::Tensor expected = logits.clone();
+    reference::cross_entropy_gradient(expected, targets, 11, plain.select(1, 0));
+    cpu::cross_entropy_gradient(logits, targets, 11, plain.select(1, 0));
+    EXPECT_TRUE(close(logits, expected, tolerance()));
+  }
+}
+
+TEST_P(Kernels, ANanIsNeverLost) {
+  const at::Tensor x = strided({1, 40});
+  x[0][20].fill_(NAN);
+  EXPECT_TRUE(cpu::swiglu_forward(x, x.nan_to_num())[0][20].isnan().item<bool>());
+  EXPECT_TRUE(
+      cpu::cross_entropy_statistics(x, at::arange(1, at::kLong), 0)[0][0].isnan().item<bool>());
+}
+
+TEST_P(Kernels, AdamW) {
+  std::vector<kernels::AdamWTensors> ours;
+  std::vector<kernels::AdamWTensors> plain;
+  std::vector<at::Tensor> gradients;
+  for (const int64_t size : {0, 1, 37, 140001}) {
+    const at::Tensor copy = dtype() == at::kFloat ? at::Tensor() : at::empty({size}, dtype());
+    const kernels::AdamWTensors& own = ours.emplace_back(
+        kernels::AdamWTensors{random.normal({size}), random.normal({size}), random.normal({size}),
+                              random.normal({size}).abs(), copy});
+    plain.push_back(
+        {own.weight.clone(), own.gradient, own.exp_avg.clone(), own.exp_avg_sq.clone()});
+    gradients.push_back(own.gradient);
+  }
+  const kernels::AdamWStep step{.number = 3,
+                                .lr = 0.1,
+                                .beta1 = 0.8,
+                                .beta2 = 0.9,
+                                .eps = 0.01,
+                                .weight_decay = 0.2,
+                                .gradient_scale = 0.3};
+  cpu::adamw(ours, step);
+  reference::adamw(plain, step);
+  for (size_t i = 0; i < ours.size(); ++i) {
+    EXPECT_TRUE(close(ours[i].weight, plain[i].weight, 1e-6));
+    EXPECT_TRUE(close(ours[i].exp_avg, plain[i].exp_avg, 1e-6));
+    EXPECT_TRUE(close(ours[i].exp_avg_sq, plain[i].exp_avg_sq, 1e-6));
+    EXPECT_TRUE(dtype() == at::kFloat ||
+                identical(ours[i].compute_copy, ours[i].weight.to(dtype())));
+  }
+  EXPECT_NEAR(cpu::sum_of_squares(gradients) / reference::sum_of_squares(gradients), 1, 1e-6);
+}
+
+TEST_P(Kernels, Matmul) {
+  for (int i = 0; i < 60; ++i) {
+    const auto size = [&] { return random.pick<int64_t>({0, 1, 2, 17, 64, 131}); };
+    const auto matrix = [&](int64_t rows, int64_t columns) {
+      const at::Tensor values =
+          random.coin() ? strided({rows, columns}) : strided({columns, rows}).t();
+      return random.coin() ? values : values.clone();
+    };
+    const int64_t depth = size();
+    const at::Tensor a = matrix(size(), depth);
+    const at::Tensor b = matrix(depth, size());
+    const bool accumulate = random.coin();
+    const at::Tensor out = strided({a.size(0), b.size(1)}).to(random.coin() ? at::kFloat : dtype());
+    const at::Tensor expected =
+        a.to(at::kDouble).mm(b.to(at::kDouble)).add(out, accumulate ? 1 : 0);
+    if (!accumulate) out.fill_(NAN);
+    cpu::matmul(out, a, b, accumulate ? Write::kAccumulate : Write::kOverwrite);
+    EXPECT_TRUE(close(out, expected, out.scalar_type() == at::kFloat ? 5e-6 : tolerance())) << i;
+  }
+}
+
+TEST_P(Kernels, NormalValuesHaveTheSameBitsOnEveryInstructionSet) {
+  for (const double cutoff : {3.0, double{INFINITY}}) {
+    const kernels::NormalWindow window{.key = 5,
+                                       .first_index = int64_t{1} << 33,
+                                       .row_stride = 1000,
+                                       .std = 0.5,
+                                       .cutoff = cutoff};
+    const at::Tensor ours = at::empty({300, 333});
+    const at::Tensor other = at::empty({300, 333});
+    cpu::fill_normal(ours, window);
+    reference::fill_normal(other, window);
+    EXPECT_TRUE(close(ours, other, 2e-5));
+    device::limit_instruction_set(device::InstructionSet::kPortable);
+    cpu::fill_normal(other, window);
+    device::limit_instruction_set(std::get<0>(GetParam()));
+    EXPECT_TRUE(identical(ours, other));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Kernels, KernelTest::cases(), KernelTest::name);
+
+TEST(Threefry, GivesThePublishedAnswers) {
+  EXPECT_EQ(kernels::threefry(0, 0), 0x6b200159U);
+  EXPECT_EQ(kernels::threefry(~uint64_t{0}, ~uint64_t{0}), 0x1cb996fcU);
+}
+
+}  // namespace
+}  // namespace meshtrain::test

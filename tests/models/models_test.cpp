@@ -1,0 +1,127 @@
+#include <ATen/ops/empty.h>
+
+#include "diagnostics/text.h"
+#include "models/hf_config.h"
+#include "tests/support/checks.h"
+#include "trainer/model_sizes.h"
+
+namespace meshtrain::test {
+namespace {
+
+trainer::Config::Model resolved(trainer::Config::Model model) {
+  trainer::resolve_sizes(model, std::nullopt, std::nullopt);
+  return model;
+}
+
+TEST(Flavors, HaveThePublishedParameterCounts) {
+  const auto count = [](const char* name, const char* flavor) {
+    return trainer::build_model(resolved({.name = name, .flavor = flavor}))->parameter_count();
+  };
+  EXPECT_EQ(count("llama3", "debugmodel"), 6'163'712);
+  EXPECT_EQ(count("llama3", "1B"), 1'235'814'400);
+  EXPECT_EQ(count("llama3", "8b"), 8'030'261'248);
+  EXPECT_EQ(count("llama3", "70B"), 70'553'706'496);
+  EXPECT_EQ(count("llama3", "405B"), 405'853'388'800);
+  EXPECT_EQ(count("qwen3", "0.6B"), 596'049'920);
+}
+
+TEST(Flavors, FlopsLeaveOutTheEmbeddingAndCountATiedHeadOnce) {
+  EXPECT_EQ(trainer::build_model(resolved({.flavor = "8B"}))->flops_per_token(8192),
+            (6 * (8'030'261'248 - (int64_t{128256} * 4096))) + (int64_t{12} * 32 * 4096 * 8192));
+  EXPECT_EQ(trainer::build_model(resolved({.flavor = "1B"}))->flops_per_token(10),
+            (int64_t{6} * 1'235'814'400) + (int64_t{12} * 16 * 2048 * 10));
+}
+
+TEST(Sizes, BesideAFlavorOverrideItAndAloneHaveNoRopeScaling) {
+  const auto narrow = resolved({.flavor = "debugmodel", .n_heads = 4});
+  EXPECT_EQ(narrow.head_dim, 64);
+  EXPECT_EQ(narrow.n_kv_heads, 4);
+  EXPECT_EQ(narrow.rope_scaling, 8);
+  const auto bare = resolved({.dim = 256, .n_layers = 1, .n_heads = 8, .vocab_size = 10});
+  EXPECT_EQ(bare.rope_scaling, 1);
+  EXPECT_EQ(bare.norm_eps, 1e-5);
+  EXPECT_EQ(bare.ffn_hidden_dim, 768);
+  EXPECT_TRUE(refuses([] { resolved({.flavor = "9B"}); }, {"model.flavor", "9B", "8B"}));
+  EXPECT_TRUE(refuses([] { resolved({.dim = 8}); }, {"model.flavor", "model.n_layers"}));
+  EXPECT_TRUE(
+      refuses([] { resolved({.flavor = "8B", .n_kv_heads = 5}); }, {"n_kv_heads is 5", "32"}));
+  EXPECT_TRUE(refuses([] { resolved({.flavor = "8B", .head_dim = 5}); }, {"head_dim", "even"}));
+}
+
+std::map<std::string, at::Tensor> initial_values(bool tied, int64_t seed) {
+  const auto model =
+      trainer::build_model(resolved({.flavor = "debugmodel", .tie_embeddings = tied}));
+  std::map<std::string, at::Tensor> values;
+  for (const nn::Parameter* parameter : model->parameters()) {
+    values[parameter->name()] = at::empty(parameter->shape());
+    parameter->fill_initial(values[parameter->name()], {0, 0}, seed);
+  }
+  return values;
+}
+
+TEST(InitialValues, FollowTheirDistributions) {
+  const auto values = initial_values(false, 0);
+  const double cut_at_three = 0.98658;  // of the standard deviation
+  const std::map<std::string, double> deviations{{"tok_embeddings", 1},
+                                                 {"layers.3.attention.wq", 0.02},
+                                                 {"layers.3.attention.wv", 0.02},
+                                                 {"layers.1.attention.wo", 0.01},
+                                                 {"layers.1.feed_forward.w1", 0.02},
+                                                 {"layers.1.feed_forward.w2", 0.01},
+                                                 {"layers.1.feed_forward.w3", 0.01},
+                                                 {"output", cut_at_three / 16}};
+  for (const auto& [name, deviation] : deviations) {
+    const at::Tensor unit = values.at(name + ".weight").div(deviation);
+    EXPECT_NEAR(unit.std().item<double>(), 1, 0.01) << name;
+    EXPECT_NEAR(unit.mean().item<double>(), 0, 0.015) << name;
+  }
+  EXPECT_LE(values.at("output.weight").abs().max().item<double>(), 3.0001 / 16);
+  EXPECT_GT(values.at("tok_embeddings.weight").abs().max().item<double>(), 4);
+  EXPECT_TRUE(values.at("layers.0.ffn_norm.weight").eq(1).all().item<bool>());
+  EXPECT_NEAR(initial_values(true, 0).at("tok_embeddings.weight").std().item<double>(),
+              cut_at_three / 16, 1e-3);
+
+  const auto correlation = [&](const at::Tensor& other) {
+    return other.mul(values.at("layers.0.attention.wq.weight")).mean().item<double>() / 4e-4;
+  };
+  EXPECT_NEAR(correlation(values.at("layers.0.attention.wk.weight")), 0, 0.02);
+  EXPECT_NEAR(correlation(initial_values(false, 1).at("layers.0.attention.wq.weight")), 0, 0.02);
+}
+
+models::HfModel read_with(const std::string& extra) {
+  const TempFolder folder;
+  return models::read_hf_config(folder.write(
+      "config.json",
+      concat(
+          R"({"model_type": "llama", "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4,
+          "intermediate_size": 96, "vocab_size": 100, )",
+          extra, "}")));
+}
+
+TEST(HfConfig, ReadsBothSpellingsOfRope) {
+  const models::ModelSizes older =
+      read_with(
+          R"("rope_theta": 5e5, "rope_scaling": {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0})")
+          .sizes;
+  EXPECT_EQ(older.rope_theta, 5e5);
+  EXPECT_EQ(older.rope_scaling, 32);
+  EXPECT_EQ(older.n_kv_heads, 4);
+  EXPECT_EQ(older.head_dim, 16);
+  EXPECT_EQ(
+      read_with(R"("rope_parameters": {"rope_theta": 500000, "rope_type": "llama3", "factor": 32})")
+          .sizes,
+      older);
+  EXPECT_EQ(read_with(R"("rope_scaling": null)").sizes.rope_scaling, 1);
+}
+
+TEST(HfConfig, RefusesWhatWouldChangeTheModelByName) {
+  EXPECT_TRUE(refuses([] { read_with(R"("rope_scaling": {"type": "yarn", "factor": 4})"); },
+                      {"config.json", "yarn"}));
+  EXPECT_TRUE(refuses([] { read_with(R"("attention_bias": true)"); }, {"attention_bias"}));
+  EXPECT_TRUE(refuses([] { read_with(R"("hidden_act": "gelu")"); }, {"gelu", "silu"}));
+  EXPECT_TRUE(refuses([] { read_with(R"("head_dim": "16")"); }, {"head_dim", "number"}));
+  EXPECT_TRUE(refuses([] { read_with("cut"); }, {"config.json", "JSON"}));
+}
+
+}  // namespace
+}  // namespace meshtrain::test

@@ -1,0 +1,142 @@
+#include "tests/support/parity.h"
+
+#include "tests/support/ranks.h"
+
+namespace meshtrain::test {
+namespace {
+
+using trainer::Layout;
+
+void expect_parity_on(const std::string& layout, const std::vector<std::string>& variants = {""}) {
+  on_ranks(Layout::parse(layout).world_size(), [&](parallel::World& world) {
+    for (const std::string& flags : variants) {
+      SCOPED_TRACE(flags);
+      expect_parity(small_config(layout, flags), world);
+    }
+  });
+}
+
+constexpr const char* kTied = "--model.tie_embeddings";
+
+TEST(Parity, OneRank) {
+  expect_parity_on("fsdp=1", {"", kTied, "--model.name=qwen3 --model.head_dim=10",
+                              "--model.rope_scaling=8 --model.head_dim=32 --training.seq_len=150"});
+}
+
+TEST(Parity, GradientsAreNotScaledByPassesOrRanks) {
+  expect_parity_on("ddp=2,fsdp=2", {"--training.global_batch_size=24"});
+}
+
+TEST(Parity, ReplicatedWeightsCountOnceInTheNorm) {
+  expect_parity_on("ddp=2,fsdp=2,tp=2", {"", kTied});
+}
+
+TEST(Parity, KeyValueHeadsSharedByThreeRanks) {
+  expect_parity_on("tp=3", {"--model.n_heads=6 --training.seq_len=18",
+                            "--model.n_heads=6 --training.seq_len=18 --model.name=qwen3"});
+}
+
+TEST(Parity, MoreRanksThanKeyValueHeadsOrRows) {
+  expect_parity_on(
+      "tp=6",
+      {"--model.n_heads=6 --training.seq_len=18",
+       "--model.n_heads=6 --training.seq_len=18 --model.vocab_size=5 --model.ffn_hidden_dim=3"});
+}
+
+TEST(Parity, ALossOfSeveralChunksOnAnUnevenVocabulary) {
+  const std::string large = "--model.vocab_size=16411 --training.seq_len=260 --model.n_layers=1";
+  expect_parity_on("tp=2", {large, large + " --parallelism.disable_loss_parallel"});
+}
+
+TEST(Parity, EachPipelineScheduleWithTiedEmbeddings) {
+  std::vector<std::string> variants;
+  for (const char* schedule : {"GPipe", "1F1B", "Interleaved1F1B", "ZBVZeroBubble"}) {
+    variants.push_back(concat(kTied,
+                              " --training.local_batch_size=3 --training.global_batch_size=12",
+                              " --parallelism.pipeline_parallel_schedule=", schedule));
+  }
+  expect_parity_on("pp=2,fsdp=2", variants);
+}
+
+TEST(Parity, FewerMicroBatchesThanStages) {
+  expect_parity_on("pp=4", {"--training.local_batch_size=1"});
+}
+
+Layout draw_layout(Random& random, int ranks) {
+  Layout layout;
+  for (int factor = 2; ranks > 1;) {
+    if (ranks % factor != 0) {
+      ++factor;
+      continue;
+    }
+    *random.pick<int*>({&layout.pp, &layout.ddp, &layout.fsdp, &layout.fsdp, &layout.cp, &layout.tp,
+                        &layout.tp}) *= factor;
+    ranks /= factor;
+  }
+  return layout;
+}
+
+std::string draw_flags(Random& random, const Layout& layout) {
+  std::ostringstream flags;
+  const auto draw = [&](const char* key, const std::vector<std::string>& choices) {
+    std::string choice = random.pick(choices);
+    flags << " --" << key << "=" << choice;
+    return choice;
+  };
+  const int heads = layout.tp * random.between(1, layout.tp > 4 ? 2 : 4);
+  int kv_heads = random.between(1, heads);
+  while (heads % kv_heads != 0) --kv_heads;
+  const std::string schedule = draw("parallelism.pipeline_parallel_schedule",
+                                    {"GPipe", "1F1B", "Interleaved1F1B", "ZBVZeroBubble"});
+  const int stages = layout.pp * (schedule == "GPipe" || schedule == "1F1B" ? 1 : 2);
+  const int micro_batch = random.between(1, 2);
+  const int local_batch = micro_batch * random.between(1, 3);
+  const int multiple = layout.tp * (layout.cp > 1 ? 2 * layout.cp : 1);
+  flags << " --model.n_heads=" << heads << " --model.n_kv_heads=" << kv_heads
+        << " --model.n_layers=" << std::max(1, stages - 2) + random.between(0, 2)
+        << " --training.seq_len=" << multiple * (1 + (random.pick<int>({7, 13, 71}) / multiple))
+        << " --training.local_batch_size=" << local_batch
+        << " --parallelism.pipeline_parallel_microbatch_size=" << micro_batch
+        << " --training.global_batch_size="
+        << local_batch * layout.data_parallel() * random.between(1, 2)
+        << " --debug.seed=" << random.between(0, 1000)
+        << " --model.eos_id=1 --training.max_norm=0.01";
+  draw("model.name", {"llama3", "llama3", "qwen3"});
+  draw("model.dim", {"7", "13", "16", "31"});
+  draw("model.head_dim", {"4", "6", "16", "22"});
+  draw("model.ffn_hidden_dim", {"2", "5", "17", "32"});
+  draw("model.vocab_size", {"3", "7", "31", "64", "101"});
+  draw("model.rope_scaling", {"1", "8"});
+  draw("model.attention_backend", {"flash", "flash", "math"});
+  draw("parallelism.fsdp_reshard_after_forward", {"default", "always", "never"});
+  draw("parallelism.context_parallel_rotate_method", {"allgather", "alltoall"});
+  draw("activation_checkpoint.mode", {"none", "full", "selective", "selective"});
+  draw("activation_checkpoint.selective_ac_option", {"op", "2"});
+  for (const char* key : {"model.tie_embeddings", "model.document_mask",
+                          "parallelism.fsdp_prefetch", "parallelism.disable_loss_parallel"}) {
+    draw(key, {"true", "false"});
+  }
+  return flags.str();
+}
+
+class DrawnMeshes : public testing::TestWithParam<int> {};
+
+// MESHTRAIN_TEST_CASES sets the number of cases for each count of ranks.
+TEST_P(DrawnMeshes, MatchThePlainModel) {
+  on_ranks(GetParam(), [](parallel::World& world) {
+    Random random(world.size());
+    for (int i = 0; i < repetitions("MESHTRAIN_TEST_CASES", 6) && !HasFailure(); ++i) {
+      const Layout layout = draw_layout(random, world.size());
+      const std::string degrees = world.size() == 1 ? "fsdp=1" : layout.describe();
+      const std::string flags = draw_flags(random, layout);
+      SCOPED_TRACE(degrees + flags);
+      expect_parity(small_config(degrees, flags), world);
+    }
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Ranks, DrawnMeshes, testing::Range(1, 9),
+                         testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace meshtrain::test

@@ -1,0 +1,90 @@
+#include "tests/support/checks.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/randn.h>
+
+#include <cstdlib>
+
+#include "diagnostics/error.h"
+
+namespace meshtrain::test {
+
+testing::AssertionResult close(const at::Tensor& actual, const at::Tensor& expected,
+                               double tolerance) {
+  if (actual.sizes() != expected.sizes()) {
+    return testing::AssertionFailure() << concat(actual.sizes(), " is not ", expected.sizes());
+  }
+  if (actual.numel() == 0) return testing::AssertionSuccess();
+  const at::Tensor got = actual.detach().to(at::kDouble);
+  const at::Tensor wanted = expected.detach().to(at::kDouble);
+  const auto error = got.sub(wanted).abs().masked_fill(got.eq(wanted), 0).max().item<double>();
+  const auto scale = wanted.nan_to_num(0, 0, 0).abs().max().item<double>();
+  if (error <= tolerance * scale) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "off by " << error << " among values up to " << scale;
+}
+
+testing::AssertionResult identical(const at::Tensor& actual, const at::Tensor& expected) {
+  return close(actual, expected, 0);
+}
+
+testing::AssertionResult contains(const std::string& text, const std::vector<std::string>& parts) {
+  for (const std::string& part : parts) {
+    if (text.find(part) == std::string::npos) {
+      return testing::AssertionFailure() << "'" << part << "' is not in: " << text;
+    }
+  }
+  return testing::AssertionSuccess();
+}
+
+testing::AssertionResult refuses(const std::function<void()>& call,
+                                 const std::vector<std::string>& parts) {
+  try {
+    call();
+  } catch (const InputError& error) {
+    return contains(error.what(), parts);
+  }
+  return testing::AssertionFailure() << "it was accepted";
+}
+
+testing::AssertionResult fails(const std::function<void()>& call,
+                               const std::vector<std::string>& parts) {
+  try {
+    call();
+  } catch (const std::exception& error) {
+    return contains(error.what(), parts);
+  }
+  return testing::AssertionFailure() << "nothing was thrown";
+}
+
+at::Tensor Random::normal(at::IntArrayRef shape, at::ScalarType dtype) {
+  return at::randn(shape, at::detail::createCPUGenerator(engine_() >> 1)).to(dtype);
+}
+
+TempFolder::TempFolder() {
+  std::string pattern = std::filesystem::temp_directory_path() / "meshtrain-test-XXXXXX";
+  if (::mkdtemp(pattern.data()) == nullptr) throw Error("cannot create ", pattern);
+  path_ = pattern;
+}
+
+TempFolder::~TempFolder() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
+}
+
+io::Path TempFolder::write(const std::string& name, std::string_view contents) const {
+  io::make_folder((path_ / name).parent_path());
+  io::File::create(path_ / name).write(0, contents);
+  return path_ / name;
+}
+
+void flip_byte(const io::Path& file, int64_t offset) {
+  const io::File open = io::File::update(file);
+  open.write(offset, std::string(1, static_cast<char>(open.read(offset, 1)[0] ^ 0x10)));
+}
+
+int repetitions(const char* variable, int usual) {
+  const char* value = std::getenv(variable);
+  return value == nullptr ? usual : std::stoi(value);
+}
+
+}  // namespace meshtrain::test

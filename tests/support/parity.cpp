@@ -1,0 +1,153 @@
+#include "tests/support/parity.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+
+#include <iterator>
+
+#include "tests/support/plain_model.h"
+#include "trainer/config/parse.h"
+#include "trainer/model_sizes.h"
+
+namespace meshtrain::test {
+namespace {
+
+using parallel::FullStateDict;
+using trainer::Config;
+using trainer::Engine;
+
+// With an epsilon of 1 the update follows the gradient's scale, which Adam otherwise hides.
+constexpr const char* kSmallConfig = R"(
+model = {dim = 24, n_layers = 3, n_heads = 4, n_kv_heads = 2, ffn_hidden_dim = 40, vocab_size = 53}
+training = {seq_len = 16, local_batch_size = 2, max_norm = 0.1, steps = 100}
+optimizer = {lr = 0.5, eps = 1, weight_decay = 0.01}
+lr_scheduler = {warmup_steps = 0, decay_ratio = 0}
+activation_checkpoint = {mode = "none"})";
+
+at::Tensor own_part(const at::Tensor& whole, const parallel::DTensor& like) {
+  return parallel::view_of(whole, parallel::Box::whole(like.spec().shape()), like.box());
+}
+
+void expect_own_parts(Engine& engine, const FullStateDict& whole) {
+  for (const auto& [name, weight] : engine.sharded().state_dict()) {
+    EXPECT_TRUE(identical(weight.local(), own_part(whole.at(name), weight))) << name;
+  }
+}
+
+FullStateDict initial_weights_of_one_rank(Config config) {
+  trainer::Layout().write_to(config);
+  parallel::World alone;
+  Engine engine(config, alone, at::kFloat);
+  engine.sharded().initialize(config.debug.seed);
+  return parallel::full_state_dict(alone, engine.sharded().state_dict());
+}
+
+void expect_first_update(const Config& config, const FullStateDict& before,
+                         const FullStateDict& after, const PlainResult& plain) {
+  ASSERT_GT(plain.grad_norm, config.training.max_norm) << "clipping must be active";
+  const auto& adam = config.optimizer;
+  for (const auto& [name, weight] : before) {
+    const at::Tensor clipped =
+        plain.gradients.at(name).mul(config.training.max_norm / plain.grad_norm);
+    const at::Tensor decayed = weight.to(at::kDouble).mul(1 - (adam.lr * adam.weight_decay));
+    const at::Tensor expected = decayed.sub(clipped.div(clipped.abs().add(adam.eps)), adam.lr);
+    EXPECT_TRUE(close(after.at(name), expected, 2e-6)) << name;
+  }
+}
+
+}  // namespace
+
+Config small_config(const std::string& layout, const std::string& flags) {
+  std::istringstream words(flags);
+  std::vector<std::string> arguments(std::istream_iterator<std::string>{words}, {});
+  Config config = trainer::parse_config(kSmallConfig, "the small config",
+                                        trainer::extract_overrides(arguments));
+  const trainer::Layout degrees = trainer::Layout::parse(layout);
+  degrees.write_to(config);
+  trainer::resolve_sizes(config.model, std::nullopt, std::nullopt);
+  trainer::resolve_layout(config, degrees.world_size());
+  return config;
+}
+
+at::Tensor random_samples(const Config& config, uint64_t seed) {
+  Random random(seed);
+  at::Tensor samples =
+      at::empty({config.training.global_batch_size, config.training.seq_len + 1}, at::kLong);
+  const auto highest = static_cast<int>(trainer::sizes_of(config.model).vocab_size) - 1;
+  std::generate_n(samples.data_ptr<int64_t>(), samples.numel(),
+                  [&] { return random.between(0, highest); });
+  return samples;
+}
+
+trainer::ReadSample reader_of(const at::Tensor& samples) {
+  return [samples](int64_t index, std::span<int64_t> into) {
+    std::copy_n(samples[index].data_ptr<int64_t>(), into.size(), into.begin());
+  };
+}
+
+FullStateDict random_weights(const nn::Model& model, uint64_t seed) {
+  Random random(seed);
+  FullStateDict weights;
+  for (const nn::Parameter* parameter : model.parameters()) {
+    const at::Tensor values = random.normal(parameter->shape());
+    weights[parameter->name()] =
+        values.dim() == 1 ? values.mul(0.3).add(1) : values.div(std::sqrt(values.size(1)));
+  }
+  return weights;
+}
+
+FullStateDict whole_weights(const Engine& engine, parallel::World& world) {
+  const auto state = engine.state_dict(trainer::StateParts::kModel, trainer::StateUse::kSave);
+  const std::vector<nn::Parameter*> parameters = engine.model().parameters();
+  const at::Tensor flat = at::zeros({engine.model().parameter_count()});
+  FullStateDict whole;
+  int64_t offset = 0;
+  for (const nn::Parameter* parameter : parameters) {
+    const at::Tensor values = flat.narrow(0, offset, parameter->numel()).view(parameter->shape());
+    offset += parameter->numel();
+    whole[parameter->name()] = values;
+    const auto own = state.find(trainer::kModelPrefix + parameter->name());
+    if (own != state.end() && own->second.spec().replica_index(world.rank()) == 0) {
+      own_part(values, own->second).copy_(own->second.local());
+    }
+  }
+  world.everyone("test").all_reduce(flat)();
+  return whole;
+}
+
+void expect_gradients(const parallel::ShardedModel& sharded, const FullStateDict& expected,
+                      int64_t tokens, double tolerance) {
+  for (const parallel::ShardedParameter& parameter : sharded.parameters()) {
+    const at::Tensor& whole = expected.at(parameter.parameter->name());
+    ASSERT_GT(whole.abs().max().item<double>(), 0) << parameter.parameter->name();
+    // Put into the whole, so that the tolerance goes by the whole gradient's scale.
+    const at::Tensor actual = whole.clone();
+    own_part(actual, parameter.gradient).copy_(parameter.gradient.local().div(tokens));
+    EXPECT_TRUE(close(actual, whole, tolerance)) << parameter.parameter->name();
+  }
+}
+
+void expect_parity(const Config& config, parallel::World& world) {
+  Engine engine(config, world, at::kFloat);
+  engine.sharded().initialize(config.debug.seed);
+  expect_own_parts(engine, initial_weights_of_one_rank(config));
+
+  FullStateDict weights = random_weights(engine.model(), config.debug.seed);
+  parallel::load_full_state_dict(engine.sharded().state_dict(), weights);
+  engine.sharded().weights_loaded();
+  for (int64_t step = 1; step <= 2; ++step) {
+    const at::Tensor samples = random_samples(config, config.debug.seed + step);
+    const PlainResult plain = plain_step(config.model, weights, samples);
+    const trainer::StepTotals totals = engine.compute_gradients(reader_of(samples));
+    EXPECT_NEAR(totals.loss, plain.loss, 1e-5);
+    EXPECT_NEAR(totals.grad_norm / plain.grad_norm, 1, 1e-5);
+    expect_gradients(engine.sharded(), plain.gradients, engine.tokens_per_step());
+    engine.update(step, totals);
+    const FullStateDict updated = whole_weights(engine, world);
+    if (step == 1) expect_first_update(config, weights, updated, plain);
+    expect_own_parts(engine, updated);
+    weights = updated;
+  }
+}
+
+}  // namespace meshtrain::test

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+
+#include "parallel/dtensor/state_dict.h"
+#include "tests/support/checks.h"
+#include "trainer/engine.h"
+
+namespace meshtrain::test {
+
+/// A small resolved config on `layout`. `flags` are overrides, separated by spaces.
+trainer::Config small_config(const std::string& layout, const std::string& flags = "");
+
+/// A step's random samples, as [batch, seq + 1].
+at::Tensor random_samples(const trainer::Config& config, uint64_t seed);
+trainer::ReadSample reader_of(const at::Tensor& samples);
+
+/// Weights that are far from the initial ones, where norms of one and tiny projections hide faults.
+parallel::FullStateDict random_weights(const nn::Model& model, uint64_t seed);
+/// The whole model on every rank, across pipeline stages too.
+parallel::FullStateDict whole_weights(const trainer::Engine& engine, parallel::World& world);
+
+/// Each gradient, divided by the step's tokens, is this rank's part of the expected one.
+void expect_gradients(const parallel::ShardedModel& sharded,
+                      const parallel::FullStateDict& expected, int64_t tokens,
+                      double tolerance = 2e-5);
+
+/// The initial weights are one rank's, bit for bit. Over two clipped steps, the loss, the norm,
+/// each gradient and the first update are the plain model's, and replicas stay identical.
+void expect_parity(const trainer::Config& config, parallel::World& world);
+
+}  // namespace meshtrain::test

@@ -1,0 +1,225 @@
+#include "tests/support/program.h"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <fstream>
+#include <iterator>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+#include "diagnostics/error.h"
+#include "diagnostics/stopwatch.h"
+#include "trainer/layout.h"
+
+namespace meshtrain::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+void wait_until(const std::string& what, const std::function<bool()>& happened) {
+  constexpr double kTimeoutSeconds = 120;
+  for (const Stopwatch stopwatch; !happened();) {
+    if (stopwatch.seconds() > kTimeoutSeconds) throw Error("timed out waiting for ", what);
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
+}
+
+constexpr const char* kSmallRun = R"(
+[model]
+dim = 37
+n_layers = 2
+n_heads = 6
+n_kv_heads = 2
+head_dim = 10
+ffn_hidden_dim = 53
+vocab_size = 263
+[training]
+seq_len = 24
+local_batch_size = 1
+global_batch_size = 12
+steps = 12
+mixed_precision_param = "float32"
+[optimizer]
+lr = 3e-3
+[lr_scheduler]
+warmup_steps = 2
+total_steps = 12
+[checkpoint]
+enable = true
+interval = 4
+[metrics]
+log_freq = 1
+)";
+
+}  // namespace
+
+io::Path project_root() { return MESHTRAIN_SOURCE_DIR; }
+
+Arguments operator+(Arguments first, const Arguments& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+Arguments words(const std::string& text) {
+  std::istringstream stream(text);
+  return {std::istream_iterator<std::string>{stream}, {}};
+}
+
+Arguments on_layout(const std::string& layout) {
+  const trainer::Layout degrees = trainer::Layout::parse(layout);
+  return words(concat("--nproc ", degrees.world_size(), " --parallelism.pipeline_parallel_degree=",
+                      degrees.pp, " --parallelism.data_parallel_replicate_degree=", degrees.ddp,
+                      " --parallelism.context_parallel_degree=", degrees.cp,
+                      " --parallelism.tensor_parallel_degree=", degrees.tp));
+}
+
+Program::Program(Arguments arguments, int64_t file_size_limit) {
+  arguments.insert(arguments.begin(), MESHTRAIN_PROGRAM);
+  std::vector<char*> argv(arguments.size() + 1, nullptr);
+  std::ranges::transform(arguments, argv.begin(), [](std::string& word) { return word.data(); });
+  const io::Descriptor out(::creat((folder_ / "out").c_str(), 0600));
+  const io::Descriptor err(::creat((folder_ / "err").c_str(), 0600));
+  ::prctl(PR_SET_CHILD_SUBREAPER, 1);  // ranks that lose their launcher come to us
+  pid_ = ::fork();
+  if (pid_ < 0) throw Error("cannot start a process");
+  if (pid_ > 0) return;
+  const rlimit limit{.rlim_cur = static_cast<rlim_t>(file_size_limit), .rlim_max = RLIM_INFINITY};
+  if (file_size_limit > 0) ::setrlimit(RLIMIT_FSIZE, &limit);
+  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  ::setpgid(0, 0);
+  ::dup2(out.get(), STDOUT_FILENO);
+  ::dup2(err.get(), STDERR_FILENO);
+  if (::chdir(MESHTRAIN_SOURCE_DIR) == 0) ::execv(argv[0], argv.data());
+  ::_exit(127);
+}
+
+Program::~Program() {
+  signal(SIGKILL);
+  while (pid_ > 0 && ::waitpid(-pid_, nullptr, 0) > 0) {
+  }
+}
+
+void Program::wait_for_output(const std::string& text) const {
+  wait_until(text, [&] { return io::read_file(folder_ / "out").find(text) != std::string::npos; });
+}
+
+std::vector<pid_t> Program::ranks() const {
+  std::vector<pid_t> children;
+  for (const fs::directory_entry& entry : fs::directory_iterator("/proc")) {
+    std::ifstream stat(entry.path() / "stat");
+    pid_t pid = 0;
+    pid_t parent = 0;
+    std::string skipped;
+    if (stat >> pid >> skipped >> skipped >> parent && parent == pid_) children.push_back(pid);
+  }
+  std::ranges::sort(children);
+  return children;
+}
+
+void Program::signal(int number) const {
+  if (pid_ > 0) ::kill(pid_, number);
+}
+
+Result Program::finish() {
+  int status = 0;
+  wait_until("meshtrain to end", [&] { return ::waitpid(pid_, &status, WNOHANG) == pid_; });
+  const pid_t group = std::exchange(pid_, 0);
+  wait_until("the ranks to end", [&] { return ::waitpid(-group, nullptr, WNOHANG) < 0; });
+  return {.status = WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status),
+          .out = io::read_file(folder_ / "out"),
+          .err = io::read_file(folder_ / "err")};
+}
+
+Result run(const Arguments& arguments) { return Program(arguments).finish(); }
+
+Result succeed(const Arguments& arguments) {
+  Result result = run(arguments);
+  if (result.status != 0)
+    throw Error(join(arguments, " "), " gave ", result.status, ": ", result.err);
+  return result;
+}
+
+testing::AssertionResult ends_with_error(const Result& result, int status, const Arguments& parts) {
+  const size_t first = result.err.find("error: ");
+  if (result.status != status || first == std::string::npos ||
+      result.err.find('\n', first) + 1 != result.err.size()) {
+    return testing::AssertionFailure() << "it exited with " << result.status << ": " << result.err;
+  }
+  return contains(result.err, parts);
+}
+
+Metrics read_metrics(const io::Path& path) {
+  std::istringstream lines(io::read_file(fs::is_directory(path) ? path / "metrics.jsonl" : path));
+  Metrics rows;
+  for (std::string line; std::getline(lines, line);) {
+    const auto object = nlohmann::json::parse(line);
+    MetricsRow& row = rows.emplace_back();
+    for (const auto& [key, value] : object.items())
+      row[key] = value.is_null() ? NAN : value.get<double>();
+  }
+  return rows;
+}
+
+void expect_same_run(const Metrics& actual, const Metrics& expected, double tolerance,
+                     int first_step) {
+  ASSERT_EQ(actual.size() + first_step - 1, expected.size());
+  for (size_t i = 0; i < actual.size(); ++i) {
+    const MetricsRow& wanted = expected[i + first_step - 1];
+    SCOPED_TRACE(concat("step ", wanted.at("step")));
+    EXPECT_EQ(actual[i].at("step"), wanted.at("step"));
+    EXPECT_DOUBLE_EQ(actual[i].at("lr"), wanted.at("lr"));
+    EXPECT_NEAR(actual[i].at("loss"), wanted.at("loss"), tolerance);
+    EXPECT_NEAR(actual[i].at("grad_norm") / wanted.at("grad_norm"), 1, tolerance);
+  }
+}
+
+SmallRun::SmallRun() {
+  // 71 samples, so that the run crosses the ends of two epochs.
+  std::string text;
+  for (int i = 0; text.size() < 1705; ++i) text += concat(i, " squared is ", i * i, ". ");
+  text.resize(1705);
+  io::replace_file(folder / "text.txt", text);
+  io::replace_file(folder / "config.toml", kSmallRun);
+}
+
+Arguments SmallRun::train(const std::string& name, const std::string& flags) const {
+  return Arguments{"train",
+                   folder / "config.toml",
+                   "--training.dataset_path",
+                   folder / "text.txt",
+                   "--job.dump_folder",
+                   folder / name} +
+         words(flags);
+}
+
+io::Path SmallRun::step(const std::string& name, int number) const {
+  return folder / name / "checkpoint" / concat("step-", number);
+}
+
+void SmallRun::copy_step(const std::string& from, int number, const std::string& to) const {
+  io::make_folder(step(to, number));
+  fs::copy(step(from, number), step(to, number));
+}
+
+void ReferenceRun::SetUp() {
+  if (fs::exists(project_root() / "../shared/reference/tiny")) return;
+  ASSERT_EQ(std::getenv("CI"), nullptr) << "CI must have ../shared";
+  GTEST_SKIP() << "this test needs the reference run in ../shared";
+}
+
+Arguments ReferenceRun::reference(const std::string& name, const std::string& flags) const {
+  return Arguments{"train", "../shared/reference/tiny/config.toml", "--job.dump_folder",
+                   folder / name} +
+         words(flags);
+}
+
+Metrics ReferenceRun::published() {
+  return read_metrics(project_root() / "../shared/reference/tiny/losses.jsonl");
+}
+
+}  // namespace meshtrain::test

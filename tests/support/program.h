@@ -1,0 +1,88 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "tests/support/checks.h"
+
+// Runs the meshtrain binary as a user does, from the project's root.
+namespace meshtrain::test {
+
+using Arguments = std::vector<std::string>;
+
+Arguments operator+(Arguments first, const Arguments& second);
+/// Splits at spaces.
+Arguments words(const std::string& text);
+/// `--nproc` and the degrees of a layout such as "fsdp=2,tp=2".
+Arguments on_layout(const std::string& layout);
+
+struct Result {
+  int status;
+  std::string out;
+  std::string err;
+};
+
+/// It is killed if it outlives this, or a timeout.
+class Program {
+ public:
+  explicit Program(Arguments arguments, int64_t file_size_limit = 0);
+  Program(const Program&) = delete;
+  Program& operator=(const Program&) = delete;
+  ~Program();
+
+  void wait_for_output(const std::string& text) const;
+  /// The process ids of its ranks, in order.
+  [[nodiscard]] std::vector<pid_t> ranks() const;
+  void signal(int number) const;
+  /// Also waits for the ranks to be gone.
+  Result finish();
+
+ private:
+  TempFolder folder_;
+  pid_t pid_;
+};
+
+Result run(const Arguments& arguments);
+/// Fails the test unless it exits with 0.
+Result succeed(const Arguments& arguments);
+/// It exits with `status`, and prints one error, which has all of `parts`.
+testing::AssertionResult ends_with_error(const Result& result, int status, const Arguments& parts);
+
+using MetricsRow = std::map<std::string, double>;
+using Metrics = std::vector<MetricsRow>;
+/// From a dump folder or a file.
+Metrics read_metrics(const io::Path& path);
+/// From `first_step` on: the same steps, learning rates, losses (absolute) and norms (relative).
+void expect_same_run(const Metrics& actual, const Metrics& expected, double tolerance,
+                     int first_step = 1);
+
+/// A small model, with sizes that little divides, and some text, in a folder of their own.
+class SmallRun : public testing::Test {
+ protected:
+  SmallRun();
+  /// `meshtrain train` into the dump folder `name`.
+  [[nodiscard]] Arguments train(const std::string& name, const std::string& flags = "") const;
+  [[nodiscard]] Metrics metrics(const std::string& name) const {
+    return read_metrics(folder / name);
+  }
+  [[nodiscard]] io::Path step(const std::string& name, int number) const;
+  /// Puts a copy of one checkpoint into a new dump folder.
+  void copy_step(const std::string& from, int number, const std::string& to) const;
+
+  TempFolder folder;
+};
+
+/// The same with the reference run, which is kept beside the checkout.
+class ReferenceRun : public SmallRun {
+ protected:
+  void SetUp() override;
+  [[nodiscard]] Arguments reference(const std::string& name, const std::string& flags = "") const;
+  static Metrics published();
+};
+
+io::Path project_root();
+
+}  // namespace meshtrain::test

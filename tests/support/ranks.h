@@ -1,0 +1,24 @@
+#pragma once
+
+#include <functional>
+
+#include "parallel/comm/world.h"
+
+namespace meshtrain::test {
+
+using WrapTransport = std::function<std::unique_ptr<parallel::Transport>(
+    std::unique_ptr<parallel::Transport>, const std::string& group)>;
+
+/// Makes a World whose transports go through a wrapper. All ranks call it together.
+using MakeWorld = std::function<parallel::World(const WrapTransport&)>;
+
+/// Runs the current test again in `count` real processes, where this call runs `body`. A failed
+/// expectation on any of them fails the test. A test may call it once.
+void on_ranks(int count, const std::function<void(parallel::World&)>& body);
+void on_ranks_with_worlds(int count, const std::function<void(const MakeWorld&)>& body);
+
+/// Operations end late, at seeded random times, and their outputs hold NaN until they are waited
+/// for. It throws if an input was changed meanwhile.
+WrapTransport late_and_poisoned(uint64_t seed);
+
+}  // namespace meshtrain::test

@@ -1,0 +1,146 @@
+#include "tests/support/parity.h"
+#include "tests/support/program.h"
+#include "trainer/config/format.h"
+#include "trainer/config/parse.h"
+#include "trainer/lr_schedule.h"
+#include "trainer/model_sizes.h"
+
+namespace meshtrain::test {
+namespace {
+
+using trainer::Config;
+
+Config parse(const std::string& toml, const std::string& flags = "") {
+  Arguments arguments = words(flags);
+  return trainer::parse_config(toml, "my.toml", trainer::extract_overrides(arguments));
+}
+
+TEST(Config, ReadsFilesAsPeopleSaveThem) {
+  const Config config = parse(
+      "\xEF\xBB\xBF[training]\r\nsteps = 1e4\r\nmixed_precision_param = 'Float32'\r\n"
+      "[optimizer]\r\nlr = 1\r\n[activation_checkpoint]\r\nselective_ac_option = 3");
+  EXPECT_EQ(config.training.steps, 10000);
+  EXPECT_EQ(config.training.mixed_precision_param, "float32");
+  EXPECT_EQ(config.optimizer.lr, 1);
+  EXPECT_EQ(config.activation_checkpoint.selective_ac_option, "3");
+}
+
+TEST(Config, TakesEachSpellingOfAnOverride) {
+  Arguments arguments = words(
+      "a.toml --training.seq-len 1_024 --nproc 2 --checkpoint.enable b --training.no-shuffle "
+      "--job.description=1.5=x --job.print_config False --training.global_batch_size -1 "
+      "--lr-scheduler.decay_ratio=None --compile.no_enable --html=a.b");
+  const auto overrides = trainer::extract_overrides(arguments);
+  EXPECT_EQ(arguments, words("a.toml --nproc 2 b --html=a.b"));
+  const Config config = trainer::parse_config(
+      "job.print_config = true\nlr_scheduler.decay_ratio = 0.5", "", overrides);
+  EXPECT_EQ(config.training.seq_len, 1024);
+  EXPECT_TRUE(config.checkpoint.enable);
+  EXPECT_FALSE(config.training.shuffle);
+  EXPECT_FALSE(config.job.print_config);
+  EXPECT_EQ(config.job.description, "1.5=x");
+  EXPECT_FALSE(config.lr_scheduler.decay_ratio);
+}
+
+TEST(Config, ErrorsNameThePlaceTheValueAndWhatIsRight) {
+  EXPECT_TRUE(refuses([] { parse("\n[training]\nsetps = 1"); },
+                      {"my.toml:3", "training.setps", "training.steps?"}));
+  EXPECT_TRUE(refuses([] { parse("[training]\nlr = 1"); }, {"optimizer.lr?"}));
+  EXPECT_TRUE(refuses([] { parse("", "--optimiser.lr 1"); }, {"command line", "optimizer.lr?"}));
+  EXPECT_TRUE(refuses([] { parse("", "--training.steps"); }, {"needs a value"}));
+  EXPECT_TRUE(
+      refuses([] { parse("training.steps = 1.5"); }, {"training.steps is 1.5", "whole number"}));
+  EXPECT_TRUE(refuses([] { parse("training.steps = [1]"); }, {"array", "whole number"}));
+  EXPECT_TRUE(refuses([] { parse("optimizer.lr = nan"); }, {"optimizer.lr is nan"}));
+  EXPECT_TRUE(refuses([] { parse("", "--optimizer.beta2=1"); }, {"beta2 is 1", "below 1"}));
+  EXPECT_TRUE(
+      refuses([] { parse("lr_scheduler.decay_type = 'exp'"); }, {"exp", "linear, sqrt, cosine"}));
+  EXPECT_TRUE(refuses([] { parse("[job\n"); }, {"my.toml:1", "TOML"}));
+}
+
+TEST(Config, TheResolvedFileReadsBackTheSame) {
+  Config config = small_config("pp=2,tp=2");
+  config.job.description = "a \"b\" \\ \n\t\x01 \xC3\xA9 # [x]";
+  config.optimizer.lr = 0.1 + 0.2;
+  config.training.max_norm = INFINITY;
+  EXPECT_TRUE(trainer::differences(config, parse(trainer::to_toml(config))).empty());
+  EXPECT_FALSE(trainer::differences(config, Config()).empty());
+}
+
+TEST(Config, TheReferencePageIsCurrent) {
+  EXPECT_EQ(io::read_file(project_root() / "docs/config-keys.md"), trainer::key_reference())
+      << "run: meshtrain train --help-markdown > docs/config-keys.md";
+}
+
+void expect_to_resolve(const io::Path& folder) {
+  int files = 0;
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    SCOPED_TRACE(entry.path());
+    Config config = trainer::load_config(entry.path());
+    trainer::resolve_sizes(config.model, std::nullopt, 257);
+    trainer::Layout layout = trainer::Layout::of(config);
+    layout.fsdp = std::abs(layout.fsdp);
+    EXPECT_NO_THROW(trainer::resolve_layout(config, layout.world_size()));
+    ++files;
+  }
+  EXPECT_GE(files, 3);
+}
+
+TEST(Config, TheShippedConfigsResolve) {
+  expect_to_resolve(project_root() / "configs");
+  expect_to_resolve(project_root() / "bench/workloads");
+}
+
+TEST_F(ReferenceRun, TorchtitansConfigsLoad) {
+  expect_to_resolve(project_root() / "../shared/peer/configs");
+}
+
+TEST(Layout, WhatCannotBeSplitIsRefusedWithTheRemedy) {
+  EXPECT_TRUE(refuses([] { small_config("tp=4", "--model.n_heads=6 --training.seq_len=18"); },
+                      {"tensor_parallel_degree is 4", "would work: 1, 2, 3, 6"}));
+  EXPECT_TRUE(refuses([] { small_config("tp=4", "--training.seq_len=18"); },
+                      {"seq_len = 18", "would work: 1, 2"}));
+  EXPECT_TRUE(refuses([] { small_config("cp=3"); }, {"seq_len is 16", "multiple of 6"}));
+  EXPECT_TRUE(refuses([] { small_config("fsdp=2", "--training.global_batch_size=6"); },
+                      {"is 6", "multiple of 4"}));
+  EXPECT_TRUE(refuses([] { small_config("pp=6"); }, {"6 stages", "at most 5"}));
+  EXPECT_TRUE(
+      refuses([] { small_config("pp=2", "--parallelism.pipeline_parallel_microbatch_size=3"); },
+              {"must divide"}));
+  EXPECT_TRUE(
+      refuses([] { small_config("pp=2", "--parallelism.pipeline_parallel_layers_per_stage=1"); },
+              {"5 stages", "needs 2"}));
+  EXPECT_TRUE(refuses(
+      [] {
+        small_config(
+            "tp=1",
+            "--activation_checkpoint.mode=selective --activation_checkpoint.selective_ac_option=x");
+      },
+      {"selective_ac_option"}));
+  for (const char* text : {"", "tp", "tp=0", "ep=2", "tp=2,tp=2", "tp=2x"}) {
+    EXPECT_TRUE(refuses([&] { trainer::Layout::parse(text); }, {"as in fsdp=2,tp=2"})) << text;
+  }
+}
+
+void expect_factors(const std::string& schedule, const std::vector<double>& factors) {
+  const Config config = parse("optimizer.lr = 2\ntraining.steps = 5\n[lr_scheduler]\n" + schedule);
+  for (int step = 1; step <= std::ssize(factors); ++step) {
+    EXPECT_NEAR(trainer::learning_rate(config, step), 2 * factors[step - 1], 1e-12)
+        << schedule << ", step " << step;
+  }
+}
+
+TEST(LearningRate, FollowsItsFormula) {
+  expect_factors("warmup_steps = 1", {1, 1, 0.75, 0.5, 0.25});
+  expect_factors("warmup_steps = 10", {0.2, 0.4, 0.6, 0.8, 1});
+  expect_factors("warmup_steps = 0\ndecay_ratio = 0", {1, 1, 1, 1, 1});
+  expect_factors("warmup_steps = 0\ndecay_ratio = 0.5", {1, 1, 1, 1, 0.5});  // 2.5 rounds to 2
+  expect_factors("warmup_steps = 2\ndecay_ratio = 1\ndecay_type = 'cosine'",
+                 {0.5, 1, 1, 0.75, 0.25});
+  expect_factors("warmup_steps = 1\ndecay_type = 'sqrt'\nmin_lr_factor = 0.5", {1, 1, 0.75});
+  expect_factors("warmup_steps = 0\ntotal_steps = 2\nmin_lr_factor = 0.1",
+                 {1, 0.55, 0.1, 0.1, 0.1});
+}
+
+}  // namespace
+}  // namespace meshtrain::test
