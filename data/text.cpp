@@ -39,12 +39,18 @@ std::string_view first_piece(std::string_view text) {
 }
 
 [[noreturn]] void refuse_encoding(const io::Path& path, std::string_view file, size_t offset) {
-  if (file.starts_with("\xFF\xFE") || file.starts_with("\xFE\xFF")) {
-    throw InputError(path.string(), " is UTF-16 text. Save it as UTF-8");
-  }
   throw InputError(path.string(), " is not UTF-8 at byte ", offset, " (line ",
                    1 + std::ranges::count(file.substr(0, offset), '\n'),
                    "). Save text as UTF-8; a file of token ids needs the ending .bin");
+}
+
+/// Small ids, and UTF-16 without a mark, are valid UTF-8 in which every other byte is zero.
+void refuse_binary(const io::Path& path, std::string_view file) {
+  const std::string_view start = file.substr(0, 4096);
+  if (std::ranges::count(start, '\0') <= std::ssize(start) / 4) return;
+  throw InputError(path.string(),
+                   " is full of zero bytes, so it is not UTF-8 text. Save text as "
+                   "UTF-8; a file of token ids needs the ending .bin");
 }
 
 template <class Id>
@@ -71,6 +77,8 @@ TokenWidth width_for(const Tokenizer& tokenizer) {
 
 void tokenize_text_file(const io::Path& input, const Tokenizer& tokenizer, const io::Path& output) {
   const io::MappedFile file(input);
+  io::refuse_utf16(file.bytes(), input.string());
+  refuse_binary(input, file.bytes());
   io::PendingFile tokens(output);
   const auto append =
       width_for(tokenizer) == TokenWidth::kUint16 ? append_as<uint16_t> : append_as<uint32_t>;

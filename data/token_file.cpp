@@ -67,23 +67,30 @@ TokenWidth TokenFile::detect_width() const {
   constexpr int64_t kRuns = 32;
   constexpr int64_t kRunLength = 1024;
   const int64_t count = std::ssize(bytes) / 4;
-  int64_t sampled = 0;
-  int64_t misfits = 0;
+  int64_t fits = 0;
+  std::vector<int64_t> misfits;
   for (int64_t run = 0; run < kRuns; ++run) {
     const int64_t begin = count * run / kRuns;
     for (int64_t i = begin; i < std::min(count * (run + 1) / kRuns, begin + kRunLength); ++i) {
-      ++sampled;
-      misfits += id_at<uint32_t>(bytes, i) >= vocab_size_ ? 1 : 0;
+      const int64_t id = id_at<uint32_t>(bytes, i);
+      if (id >= vocab_size_) misfits.push_back(i);
+      if (id < vocab_size_ && id != 0) ++fits;  // zeros look the same at both widths
     }
   }
-  // Pairs of uint16 ids hardly ever fit. If most do fit, these are uint32 ids with some bad ones,
-  // and reading them as uint16 would put a zero after each token with no error.
-  if (misfits > 0 && misfits < sampled / 2) {
-    throw InputError(path_.string(), " looks like uint32 ids, but ", misfits, " of ", sampled,
-                     " that were sampled do not fit model.vocab_size = ", vocab_size_,
-                     ". Raise that, or set training.token_dtype");
+  if (misfits.empty()) return TokenWidth::kUint32;
+  // Pairs of uint16 ids hardly ever fit. If many do, these are uint32 ids with some bad ones, and
+  // reading them as uint16 would put a zero after each token with no error.
+  if (4 * fits > std::ssize(misfits)) {
+    refuse_id(id_at<uint32_t>(bytes, misfits[0]), misfits[0], TokenWidth::kUint32);
   }
-  return misfits == 0 ? TokenWidth::kUint32 : TokenWidth::kUint16;
+  return TokenWidth::kUint16;
+}
+
+void TokenFile::refuse_id(int64_t id, int64_t index, TokenWidth width) const {
+  const auto bytes = static_cast<int64_t>(width);
+  throw InputError(path_.string(), " holds the id ", id, " at token offset ", index, " (byte ",
+                   index * bytes, ", read as uint", 8 * bytes, "), but model.vocab_size is ",
+                   vocab_size_, ". Raise that, or set training.token_dtype");
 }
 
 void TokenFile::read(int64_t first, std::span<int64_t> into) const {
@@ -95,12 +102,7 @@ void TokenFile::read(int64_t first, std::span<int64_t> into) const {
   for (int64_t& id : into) {
     id = width_ == TokenWidth::kUint16 ? id_at<uint16_t>(file_.bytes(), index)
                                        : id_at<uint32_t>(file_.bytes(), index);
-    if (id >= vocab_size_) {
-      throw InputError(path_.string(), " holds the id ", id, " at token offset ", index, " (byte ",
-                       index * bytes_per_id(), ", read as uint", 8 * bytes_per_id(),
-                       "), but model.vocab_size is ", vocab_size_,
-                       ". Raise that, or check training.token_dtype");
-    }
+    if (id >= vocab_size_) refuse_id(id, index, width_);
     ++index;
   }
 }

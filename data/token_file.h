@@ -24,6 +24,7 @@ class TokenFile {
  private:
   [[nodiscard]] int64_t bytes_per_id() const { return static_cast<int64_t>(width_); }
   [[nodiscard]] TokenWidth detect_width() const;
+  [[noreturn]] void refuse_id(int64_t id, int64_t index, TokenWidth width) const;
 
   io::Path path_;
   io::MappedFile file_;

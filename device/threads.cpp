@@ -9,6 +9,9 @@
 #include <xmmintrin.h>
 #endif
 
+// Only in LLVM's and Intel's OpenMP.
+extern "C" [[gnu::weak]] void kmp_set_blocktime(int milliseconds);
+
 namespace meshtrain::device {
 namespace {
 
@@ -31,7 +34,12 @@ struct FlushDenormals {};
 
 }  // namespace
 
-void set_thread_count(int threads) { at::set_num_threads(threads); }
+void set_thread_count(int threads) {
+  at::set_num_threads(threads);
+  // By default a waiting thread spins for 200 ms, on a core that another process may need.
+  if (kmp_set_blocktime != nullptr) kmp_set_blocktime(1);
+}
+
 int thread_count() { return at::get_num_threads(); }
 int thread_index() { return at::get_thread_num(); }
 

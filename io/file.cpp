@@ -151,4 +151,10 @@ std::string_view without_byte_order_mark(std::string_view text) {
   return text.starts_with(kMark) ? text.substr(kMark.size()) : text;
 }
 
+void refuse_utf16(std::string_view text, const std::string& origin) {
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
+    throw InputError(origin, " is UTF-16 text. Save it as UTF-8");
+  }
+}
+
 }  // namespace meshtrain::io

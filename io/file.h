@@ -98,5 +98,7 @@ void make_folder(const Path& path);
 /// Makes the creation and renaming of the folder's entries durable.
 void sync_folder(const Path& path);
 std::string_view without_byte_order_mark(std::string_view text);
+/// An InputError that names `origin`, if the text starts with UTF-16's mark.
+void refuse_utf16(std::string_view text, const std::string& origin);
 
 }  // namespace meshtrain::io

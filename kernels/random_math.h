@@ -3,6 +3,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <numbers>
 
 // Free of branches, so that loops over them vectorise, and of library functions, so that every
 // processor gives the same bits.
@@ -43,7 +44,7 @@ namespace meshtrain::kernels {
   const float z = (1 - mantissa) / (1 + mantissa);
   const float z2 = z * z;
   const float series = 2 + (z2 * (2.0F / 3 + (z2 * (2.0F / 5 + (z2 * (2.0F / 7))))));
-  return (z * series) - (static_cast<float>(exponent) * 0.69314718F);
+  return (z * series) - (static_cast<float>(exponent) * std::numbers::ln2_v<float>);
 }
 
 /// sqrt(2) erfinv(x) within 1e-5 of its value, for the values of `symmetric_uniform`.

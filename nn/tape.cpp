@@ -75,7 +75,8 @@ Tensors Tape::costly(c10::function_ref<Tensors()> compute) {
   if (phase_ == Phase::kRecomputation) {
     Tensors kept = std::move(run.costly.at(0).tensors);
     run.costly.pop_front();
-    return kept.empty() ? compute() : kept;
+    if (kept.empty()) kept = compute();
+    return kept;
   }
   // Until the unit returns, the latest result may turn out to be its output.
   if (run.keep == Keep::kInput && !run.costly.empty()) run.costly.back().tensors.clear();

@@ -27,7 +27,8 @@ ChosenTokenizer choose_tokenizer(const Config& config, const StartingPoint& star
         concat(by_file ? "model.tokenizer_path" : "model.hf_assets_path", " = \"", path, "\"");
     if (fs::exists(path)) {
       data::TokenizerFiles files = data::read_tokenizer_files(path);
-      if (!files.empty() || start.tokenizer.empty()) return {.files = files, .origin = origin};
+      if (!files.empty() || start.tokenizer.empty())
+        return {.files = std::move(files), .origin = origin};
     } else if (start.tokenizer.empty() && (needed || by_file)) {
       throw InputError(origin, " does not exist");
     } else {

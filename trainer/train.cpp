@@ -83,8 +83,7 @@ class Run {
         config.training.mixed_precision_param != "float32") {
       as_run.debug.cpu_bfloat16 = "off";
     }
-    io::make_folder(config.job.dump_folder);
-    io::replace_file(io::Path(config.job.dump_folder) / "config.toml", to_toml(as_run));
+    write_resolved_config(as_run, log_);
     const Metrics::Scale scale{
         .flops_per_token = engine_.model().flops_per_token(config.training.seq_len),
         .peak_flops = hardware_.peak_flops};

@@ -46,6 +46,13 @@ TEST_F(Train, TheResolvedConfigRepeatsTheRunAndAnotherSeedDoesNot) {
   EXPECT_NE(metrics("third").at(0).at("loss"), metrics("first").at(0).at("loss"));
 }
 
+TEST_F(Train, AConfigInTheDumpFolderIsNotLost) {
+  const std::string written = io::read_file(folder / "config.toml");
+  EXPECT_TRUE(contains(succeed(train(".", "--training.steps=1")).err, {"config.original.toml"}));
+  EXPECT_EQ(succeed(train(".", "--training.steps=2")).err, "");
+  EXPECT_EQ(io::read_file(folder / "config.original.toml"), written);
+}
+
 TEST_F(Train, RefusesBadInputOnceBeforeAnyRankStarts) {
   const auto refused = [&](const std::string& flags, const Arguments& parts) {
     const Result result = run(train("run", "--nproc 3 " + flags));

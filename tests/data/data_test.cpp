@@ -43,7 +43,8 @@ TEST(SampleOrder, EachEpochHoldsEachSampleOnceInAnOrderOfItsOwn) {
 // A checkpoint holds only a position, so the order is a part of its format.
 TEST(SampleOrder, NeverChanges) {
   const data::SampleOrder order(1000, 7);
-  EXPECT_EQ((Ids{order.sample_at(0), order.sample_at(1), order.sample_at(2500)}), (Ids{560, 817, 639}));
+  EXPECT_EQ((Ids{order.sample_at(0), order.sample_at(1), order.sample_at(2500)}),
+            (Ids{560, 817, 639}));
 }
 
 TEST(Corpus, UnshuffledSamplesOverlapByOneAndWrapAround) {
@@ -69,6 +70,8 @@ TEST(TokenFile, TakesItsWidthFromItsContentsOrItsDescription) {
   EXPECT_EQ(TokenFile(narrow, TokenWidth::kAuto, 128256).width(), TokenWidth::kUint16);
   EXPECT_EQ(TokenFile(small, TokenWidth::kAuto, 1000).width(), TokenWidth::kUint32);
   EXPECT_EQ(TokenFile(small, TokenWidth::kUint16, 1000).size(), 8);
+  const io::Path padded = folder.write("padded.bin", bytes_of<uint16_t>({5, 9, 0, 0, 0, 0, 0, 0}));
+  EXPECT_EQ(TokenFile(padded, TokenWidth::kAuto, 1000).width(), TokenWidth::kUint16);
   io::replace_file(folder / "small.bin.json", R"({"dtype": "uint16"})");
   EXPECT_EQ(TokenFile(small, TokenWidth::kAuto, 1000).width(), TokenWidth::kUint16);
 }
@@ -84,7 +87,7 @@ TEST(TokenFile, RefusesWhatItWouldMisread) {
   EXPECT_TRUE(
       refuses(reading(bytes_of<uint16_t>({1, 2, 1000, 3})), {"t.bin", "id 1000", "offset 2"}));
   EXPECT_TRUE(refuses(reading(bytes_of<uint32_t>({1, 2, 3, 4, 5, 1001})),
-                      {"t.bin", "uint32", "vocab_size"}));
+                      {"t.bin", "uint32", "id 1001", "offset 5"}));
   EXPECT_TRUE(refuses(reading("odd"), {"t.bin", "cut short"}));
   EXPECT_TRUE(refuses(reading("\x93NUMPY.."), {"t.bin", "NumPy"}));
 }
@@ -130,6 +133,7 @@ TEST(Text, ThatCannotBeUsedIsRefusedAndLeavesNoTokens) {
                         {"text.txt", "byte 4", "line 2"}));
   }
   EXPECT_TRUE(refuses([&] { text_corpus(folder, "\xFF\xFEhi", 1); }, {"UTF-16"}));
+  EXPECT_TRUE(refuses([&] { text_corpus(folder, bytes_of<uint16_t>({7, 8, 9}), 1); }, {".bin"}));
   EXPECT_TRUE(refuses([&] { text_corpus(folder, "hi", 1, data::byte_tokenizer_files(), 256); },
                       {"vocab_size is 256", "257"}));
   EXPECT_TRUE(refuses([&] { text_corpus(folder, "hi", 1, {{"tokenizer.model", "junk"}}); },

@@ -20,8 +20,11 @@ using kernels::Write;
 
 class Kernels : public KernelTest {};
 
-constexpr std::array<std::pair<int64_t, int64_t>, 6> kShapes{
-    {{1, 2}, {3, 7}, {5, 16}, {67, 33}, {700, 97}, {2, 5003}}};
+struct Size {
+  int64_t rows;
+  int64_t width;
+};
+constexpr std::array<Size, 6> kShapes{{{1, 2}, {3, 7}, {5, 16}, {67, 33}, {700, 97}, {2, 5003}}};
 
 TEST_P(Kernels, RmsNorm) {
   for (const auto& [rows, width] : kShapes) {

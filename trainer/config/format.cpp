@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "diagnostics/text.h"
+#include "io/file.h"
 #include "trainer/config/keys.h"
 
 namespace meshtrain::trainer {
@@ -34,6 +35,22 @@ std::string to_toml(Config config) {
                          : concat(key.name, " = ", value, "\n");
   };
   return list_keys(config, heading, line).substr(1);
+}
+
+void write_resolved_config(const Config& config, const Log& log) {
+  const std::string heading = "# Written by meshtrain: every key of this run, resolved.\n\n";
+  const io::Path folder = config.job.dump_folder;
+  const io::Path file = folder / "config.toml";
+  io::make_folder(folder);
+  if (std::filesystem::exists(file) && !io::read_file(file).starts_with(heading)) {
+    io::Path kept = folder / "config.original.toml";
+    for (int i = 2; std::filesystem::exists(kept); ++i)
+      kept = folder / concat("config.original-", i, ".toml");
+    std::filesystem::rename(file, kept);
+    log.warn("the resolved config takes the name ", file.string(), "; yours is now ",
+             kept.string());
+  }
+  io::replace_file(file, heading + to_toml(config));
 }
 
 std::string key_help() {

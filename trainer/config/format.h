@@ -3,12 +3,16 @@
 #include <string>
 #include <vector>
 
+#include "diagnostics/log.h"
 #include "trainer/config/config.h"
 
 namespace meshtrain::trainer {
 
 /// Every key. Parsing it gives the same config.
 std::string to_toml(Config config);
+
+/// Writes the dump folder's config.toml. One that a person wrote is first moved to another name.
+void write_resolved_config(const Config& config, const Log& log);
 
 /// Each key with its default, its values and its help.
 std::string key_help();

@@ -91,9 +91,7 @@ void collect(const toml::table& table, const std::string& prefix, const std::str
 }
 
 toml::table parse_toml(std::string_view text, const std::string& origin) {
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    throw InputError(origin, " is UTF-16 text. Save it as UTF-8");
-  }
+  io::refuse_utf16(text, origin);
   try {
     return toml::parse(io::without_byte_order_mark(text));
   } catch (const toml::parse_error& error) {

@@ -76,8 +76,7 @@ std::vector<Config> configs_for_layouts(const Config& config,
 
 parallel::Outcome run_layout(const Config& config) {
   const io::Path file = io::Path(config.job.dump_folder) / "config.toml";
-  io::make_folder(config.job.dump_folder);
-  io::replace_file(file, trainer::to_toml(config));
+  trainer::write_resolved_config(config, Log::console(true));
   const OutputToStandardError redirect;
   return parallel::launch_ranks(Layout::of(config).world_size(),
                                 {"meshtrain", "train", std::filesystem::absolute(file)});

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <limits>
 #include <span>
 
 #include "apps/train/compare/tables.h"
@@ -82,8 +83,8 @@ struct Axis {
     return fixed(std::lerp(from, to, high > low ? (value - low) / (high - low) : 0.5), 1);
   }
 
-  double low = INFINITY;
-  double high = -INFINITY;
+  double low = std::numeric_limits<double>::infinity();
+  double high = -low;
 };
 
 struct Chart {

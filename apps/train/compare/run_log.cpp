@@ -80,6 +80,7 @@ std::string with_nulls(std::string line) {
 
 std::vector<LoggedStep> read_steps(const io::Path& file, const Log& log) {
   const std::string contents = io::read_file(file);
+  io::refuse_utf16(contents, file.string());
   std::vector<LoggedStep> steps;
   int64_t number = 0;
   for (std::string_view rest = io::without_byte_order_mark(contents); !rest.empty();) {
