@@ -40,8 +40,7 @@ std::vector<int64_t> CheckpointFolder::steps() const {
 }
 
 void CheckpointFolder::start_draft() const {
-  fs::remove_all(path_ / kTrash);
-  fs::remove_all(draft());
+  discard_draft();
   io::make_folder(draft());
 }
 
@@ -50,23 +49,35 @@ void CheckpointFolder::publish_draft(int64_t step) const {
   const io::Path target = path_of(step);
   if (::renameat2(AT_FDCWD, draft().c_str(), AT_FDCWD, target.c_str(), RENAME_EXCHANGE) != 0) {
     // There is nothing to replace, or the file system cannot swap.
-    if (fs::exists(target)) fs::rename(target, path_ / kTrash);
+    move_to_trash(target);
     fs::rename(draft(), target);
   }
   io::sync_folder(path_);
   io::sync_folder(path_ / "..");
-  fs::remove_all(path_ / kTrash);
   discard_draft();
 }
 
 void CheckpointFolder::discard_draft() const {
-  std::error_code left_for_next_time;
-  fs::remove_all(draft(), left_for_next_time);
+  move_to_trash(draft());
+  empty_trash();
 }
 
-void CheckpointFolder::remove(int64_t step) const {
-  fs::rename(path_of(step), path_ / kTrash);
-  fs::remove_all(path_ / kTrash);
+// What cannot be deleted, such as a file that is open over NFS, must not stop a run. It stays for
+// the next try.
+void CheckpointFolder::move_to_trash(const io::Path& path) const {
+  if (!fs::exists(path)) return;
+  io::Path trash = path_ / kTrash;
+  for (int i = 2; fs::exists(trash); ++i) trash = path_ / concat(kTrash, i);
+  std::error_code left_for_next_time;
+  fs::rename(path, trash, left_for_next_time);
+}
+
+void CheckpointFolder::empty_trash() const {
+  std::error_code left_for_next_time;
+  const std::vector<io::Path> entries(fs::directory_iterator(path_, left_for_next_time), {});
+  for (const io::Path& entry : entries) {
+    if (entry.filename().string().starts_with(kTrash)) fs::remove_all(entry, left_for_next_time);
+  }
 }
 
 void CheckpointFolder::prune(int64_t newest, int64_t keep_latest, int64_t keep_every) const {
@@ -74,8 +85,9 @@ void CheckpointFolder::prune(int64_t newest, int64_t keep_latest, int64_t keep_e
   int64_t seen = 0;
   for (const int64_t step : steps()) {
     if (step > newest || ++seen <= keep_latest) continue;
-    if (keep_every == 0 || step % keep_every != 0) remove(step);
+    if (keep_every == 0 || step % keep_every != 0) move_to_trash(path_of(step));
   }
+  empty_trash();
 }
 
 io::Path find_checkpoint(const io::Path& path) {

@@ -30,7 +30,8 @@ class CheckpointFolder {
   void prune(int64_t newest, int64_t keep_latest, int64_t keep_every) const;
 
  private:
-  void remove(int64_t step) const;
+  void move_to_trash(const io::Path& path) const;
+  void empty_trash() const;
 
   io::Path path_;
 };

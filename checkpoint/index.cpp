@@ -56,7 +56,7 @@ void write_index(const io::Path& folder, const Manifest& manifest) {
 Manifest read_index(const io::Path& folder) {
   const io::Path path = folder / kIndexName;
   if (!std::filesystem::exists(path)) throw Damaged(path.string(), " is missing");
-  const std::string contents = io::read_file(path);
+  const std::string contents = failure_as_damage([&] { return io::read_file(path); });
   int64_t version = 0;
   if (contents.starts_with(kSealStart)) {
     std::from_chars(contents.data() + kSealStart.size(), contents.data() + contents.size(),

@@ -22,6 +22,16 @@ class Damaged : public InputError {
   using InputError::InputError;
 };
 
+/// A file that the disk cannot give back counts as damaged too.
+template <class Read>
+auto failure_as_damage(const Read& read) {
+  try {
+    return read();
+  } catch (const InputError& error) {
+    throw Damaged(error.what());
+  }
+}
+
 struct RunState {
   int64_t step = 0;
   int64_t tokens_seen = 0;  ///< which is also the position in the data

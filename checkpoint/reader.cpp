@@ -79,7 +79,9 @@ void Reader::read_piece(const std::string& name, const Piece& piece, const Box& 
 }
 
 void Reader::read(const std::string& name, const Box& box, const at::Tensor& into) {
-  for (const Piece& piece : manifest_.tensors.at(name).pieces) read_piece(name, piece, box, into);
+  for (const Piece& piece : manifest_.tensors.at(name).pieces) {
+    failure_as_damage([&] { read_piece(name, piece, box, into); });
+  }
 }
 
 at::Tensor Reader::read_whole(const std::string& name) {
@@ -93,8 +95,10 @@ at::Tensor Reader::read_whole(const std::string& name) {
 
 std::map<std::string, std::string> Reader::attachments() {
   std::map<std::string, std::string> contents;
-  for (const auto& [name, stored] : manifest_.files) {
-    if (piece_ranges_.at(name).empty()) contents[name] = open(name).read(0, stored.size);
+  for (const auto& file : manifest_.files) {
+    if (!piece_ranges_.at(file.first).empty()) continue;
+    contents[file.first] =
+        failure_as_damage([&] { return open(file.first).read(0, file.second.size); });
   }
   return contents;
 }

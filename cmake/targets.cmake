@@ -24,6 +24,9 @@ function(meshtrain_configure target)
     # The portable kernels' baseline. Below it, older Highway has no vectors at all.
     target_compile_options(${target} PRIVATE -mssse3)
   endif()
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+    target_compile_options(${target} PRIVATE -Wno-restrict) # false alarms in std::string
+  endif()
   if(MESHTRAIN_WARNINGS_AS_ERRORS)
     target_compile_options(${target} PRIVATE -Werror)
   endif()

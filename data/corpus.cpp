@@ -1,6 +1,7 @@
 #include "data/corpus.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "data/text.h"
 #include "diagnostics/error.h"
@@ -32,7 +33,7 @@ io::Path tokenize_once(const CorpusSettings& settings, const Tokenizer& tokenize
   io::make_folder(settings.cache_folder);
   // Without locks several processes do the same work, and each publishes the same whole file.
   const io::File turn = io::File::update(settings.cache_folder / "lock");
-  if (!turn.lock() || !std::filesystem::exists(cached)) {
+  if (turn.lock(std::numeric_limits<double>::infinity()) && !std::filesystem::exists(cached)) {
     tokenize_text_file(settings.path, tokenizer, cached);
   }
   return cached;

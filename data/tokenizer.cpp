@@ -89,11 +89,13 @@ TokenizerFiles read_tokenizer_files(const io::Path& path) {
     return {{is_json ? kHuggingFaceFile : kSentencePieceFile, io::read_file(path)}};
   }
   TokenizerFiles files;
-  for (const char* name :
-       {kSentencePieceFile, kHuggingFaceFile, "tokenizer_config.json", "special_tokens_map.json",
-        "added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja"}) {
+  for (const char* name : {kSentencePieceFile, kHuggingFaceFile, "tokenizer_config.json",
+                           "special_tokens_map.json", "added_tokens.json", "vocab.json",
+                           "merges.txt", "chat_template.jinja", "generation_config.json"}) {
     if (std::filesystem::exists(path / name)) files[name] = io::read_file(path / name);
   }
+  // Settings for generation go with a tokenizer, but are not one.
+  if (files.size() == 1) files.erase("generation_config.json");
   return files;
 }
 

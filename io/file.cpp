@@ -9,8 +9,10 @@
 #include <array>
 #include <cerrno>
 #include <system_error>
+#include <thread>
 
 #include "diagnostics/error.h"
+#include "diagnostics/stopwatch.h"
 
 namespace meshtrain::io {
 namespace {
@@ -87,9 +89,11 @@ void File::sync() const {
   if (::fsync(descriptor_.get()) != 0 && errno != EINVAL) fail_to_write(path_);
 }
 
-bool File::lock() const {
-  while (::flock(descriptor_.get(), LOCK_EX) != 0) {
-    if (errno != EINTR) return false;
+bool File::lock(double patience_seconds) const {
+  const Stopwatch waiting;
+  while (::flock(descriptor_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    if (waiting.seconds() > patience_seconds) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
   return true;
 }

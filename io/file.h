@@ -49,9 +49,9 @@ class File {
   /// Has the disk begin on a range, so that `sync` finds little left to do.
   void start_writeback(int64_t offset, int64_t bytes) const;
   void sync() const;
-  /// Waits for an exclusive lock, which lasts until the File is closed. False where the file
-  /// system has no locks.
-  [[nodiscard]] bool lock() const;
+  /// Takes an exclusive lock, which lasts until the File is closed. False if another process still
+  /// holds it after `patience_seconds`. Where the file system has no locks, it is always had.
+  [[nodiscard]] bool lock(double patience_seconds) const;
 
  private:
   friend class MappedFile;

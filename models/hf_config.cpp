@@ -101,6 +101,9 @@ HfModel read_hf_config(const io::Path& file) {
   sizes.rope_scaling = read_rope_scaling(rope);
   sizes.norm_eps = config.get<double>("rms_norm_eps", 1e-6);
   sizes.tie_embeddings = config.get<bool>("tie_word_embeddings", false);
+  const Json ends = parsed.value("eos_token_id", Json());
+  const Json end = ends.is_array() && !ends.empty() ? ends.front() : ends;
+  if (end.is_number_unsigned() && end < sizes.vocab_size) model.eos_id = end.get<int64_t>();
   return model;
 }
 

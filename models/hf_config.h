@@ -13,6 +13,7 @@ namespace meshtrain::models {
 struct HfModel {
   std::string family;
   ModelSizes sizes;
+  std::optional<int64_t> eos_id;  ///< the first, if there are several
 };
 
 /// A setting that would change the model's function, and that we lack, is refused by name.

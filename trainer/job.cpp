@@ -65,6 +65,7 @@ void resolve_model(Config& config, const StartingPoint& start, const ChosenToken
   resolve_sizes(config.model, start.model,
                 tokenizer ? std::optional(tokenizer->vocab_size()) : std::nullopt);
   if (tokenizer && !config.model.eos_id) config.model.eos_id = tokenizer->eos_id();
+  if (!config.model.eos_id) config.model.eos_id = start.eos_id;
   if (config.model.document_mask && !config.model.eos_id) {
     throw InputError("model.document_mask needs model.eos_id, the token that ends a document");
   }

@@ -62,7 +62,11 @@ void Saver::write(const checkpoint::Snapshot& snapshot) const {
             fixed(writing.seconds(), 3), " s");
   const Config::Checkpoint& settings = job_->config.checkpoint;
   if (everyone_.rank() == 0) {
-    folder.prune(snapshot.run.step, settings.keep_latest_k, settings.keep_every);
+    // Weights alone cannot be resumed from, so they never replace the last checkpoint that can.
+    const bool weights_alone =
+        settings.last_save_model_only && snapshot.run.step == job_->config.training.steps;
+    const int64_t keep = weights_alone && settings.keep_latest_k == 1 ? 2 : settings.keep_latest_k;
+    folder.prune(snapshot.run.step, keep, settings.keep_every);
   }
   everyone_.barrier();  // so that a slow deletion does not count against a step's timeout
 }

@@ -10,7 +10,11 @@ namespace {
 
 using Kind = StartingPoint::Kind;
 
-std::vector<io::Path> own_checkpoints(const Config& config) {
+std::vector<io::Path> own_checkpoints(const Config& config, const Log& log) {
+  if (!config.checkpoint.enable && config.checkpoint.load_step != -1) {
+    throw InputError("checkpoint.load_step is ", config.checkpoint.load_step,
+                     ", which needs checkpoint.enable = true");
+  }
   if (!config.checkpoint.enable) return {};
   const checkpoint::CheckpointFolder folder = checkpoint_folder(config);
   std::vector<int64_t> steps = folder.steps();
@@ -18,6 +22,11 @@ std::vector<io::Path> own_checkpoints(const Config& config) {
     if (std::ranges::count(steps, wanted) == 0) {
       throw InputError("checkpoint.load_step is ", wanted, ", but ", folder.path().string(),
                        steps.empty() ? " has no checkpoints" : " has only the steps ", join(steps));
+    }
+    if (steps.front() > wanted) {
+      log.warn("the checkpoints after step ", wanted, " stay. Until this run has replaced ",
+               folder.path_of(steps.front()).string(),
+               ", that is still the newest, for a restart or an export");
     }
     steps = {wanted};
   }
@@ -31,6 +40,7 @@ void describe_checkpoint(StartingPoint& start) {
   checkpoint::Reader reader(start.paths.front());
   start.tokenizer = reader.attachments();
   const Config saved = saved_config(reader);
+  start.eos_id = saved.model.eos_id;
   start.model = StoredModel{.family = saved.model.name,
                             .sizes = sizes_of(saved.model),
                             .origin = "the checkpoint " + reader.folder().string()};
@@ -72,6 +82,7 @@ StartingPoint from_hugging_face(const Config& config) {
                       .tokenizer = data::read_tokenizer_files(folder)};
   if (const io::Path file = folder / "config.json"; std::filesystem::exists(file)) {
     const models::HfModel model = models::read_hf_config(file);
+    start.eos_id = model.eos_id;
     start.model =
         StoredModel{.family = model.family, .sizes = model.sizes, .origin = file.string()};
   }
@@ -81,8 +92,9 @@ StartingPoint from_hugging_face(const Config& config) {
 }  // namespace
 
 StartingPoint find_starting_point(const Config& config, const Log& log) {
-  if (std::vector<io::Path> own = own_checkpoints(config); !own.empty()) {
-    return from_checkpoints(Kind::kResume, std::move(own), log);
+  if (std::vector<io::Path> own = own_checkpoints(config, log); !own.empty()) {
+    return from_checkpoints(config.checkpoint.load_step == -1 ? Kind::kResume : Kind::kResumeChosen,
+                            std::move(own), log);
   }
   if (config.checkpoint.initial_load_in_hf) return from_hugging_face(config);
   const io::Path path = config.checkpoint.initial_load_path;

@@ -15,21 +15,24 @@ namespace meshtrain::trainer {
 struct StartingPoint {
   enum class Kind : uint8_t {
     kSeed,
-    kResume,    ///< the run's own checkpoints
-    kContinue,  ///< another run's checkpoint, whole
-    kWeights,   ///< only the weights of another run's checkpoint
+    kResume,        ///< the run's own checkpoints
+    kResumeChosen,  ///< the one that load_step names
+    kContinue,      ///< another run's checkpoint, whole
+    kWeights,       ///< only the weights of another run's checkpoint
     kHuggingFace,
   };
 
-  [[nodiscard]] bool restores_progress() const {
-    return kind == Kind::kResume || kind == Kind::kContinue;
+  [[nodiscard]] bool resumes() const {
+    return kind == Kind::kResume || kind == Kind::kResumeChosen;
   }
+  [[nodiscard]] bool restores_progress() const { return resumes() || kind == Kind::kContinue; }
 
   Kind kind = Kind::kSeed;
   /// Folders to try in turn. Only a resume has more than one.
   std::vector<io::Path> paths;
   std::optional<StoredModel> model;
   data::TokenizerFiles tokenizer;
+  std::optional<int64_t> eos_id;
   // Where progress is restored.
   std::optional<Config> saved_config;
   int64_t tokens_seen = 0;

@@ -31,12 +31,40 @@ void describe(const Job& job, const Engine& engine, const Log& log) {
            passes > 1 ? concat(", in ", passes, " passes") : "");
 }
 
+/// Two runs in one folder would write into each other's checkpoints.
+io::File claim_dump_folder(const Config& config) {
+  io::make_folder(config.job.dump_folder);
+  io::File lock = io::File::update(io::Path(config.job.dump_folder) / ".lock");
+  constexpr double kTimeForAKilledRunToGo = 5;
+  if (!lock.lock(kTimeForAKilledRunToGo)) {
+    throw InputError("another run is using ", config.job.dump_folder,
+                     ". Stop it, or choose another job.dump_folder");
+  }
+  return lock;
+}
+
+/// The log of a run that has checkpoints belongs with them, and this run is about to start a new
+/// one.
+void spare_earlier_metrics(const Config& config, const Log& log) {
+  const io::Path folder = config.job.dump_folder;
+  const io::Path kept = folder / "metrics.previous.jsonl";
+  if (checkpoint_folder(config).steps().empty()) return;
+  if (std::filesystem::exists(folder / kMetricsFile) && !std::filesystem::exists(kept)) {
+    std::filesystem::rename(folder / kMetricsFile, kept);
+  }
+  log.warn(folder.string(),
+           " has checkpoints, but this run does not resume, because checkpoint.enable is false. "
+           "Their log is in ",
+           kept.string());
+}
+
 class Run {
  public:
   Run(const Job& job, parallel::World& world, int ranks_on_this_machine, const Log& log)
       : job_(&job),
         world_(&world),
         log_(log),
+        lock_(world.rank() == 0 ? std::optional(claim_dump_folder(job.config)) : std::nullopt),
         everyone_(world.everyone(concat(parallel::kSlowGroup, " start and end"))),
         hardware_(set_up_hardware(job.config, ranks_on_this_machine, everyone_, log)),
         engine_(job.config, world, hardware_.compute_dtype),
@@ -47,7 +75,7 @@ class Run {
                log) {
     describe(job, engine_, log);
     progress_ = restore(job, engine_, everyone_, log);
-    if (job.start.kind == StartingPoint::Kind::kResume) saved_step_ = progress_.step;
+    if (job.start.resumes()) saved_step_ = progress_.step;
     if (world.rank() == 0) open_dump_folder();
     everyone_.barrier();
   }
@@ -66,18 +94,19 @@ class Run {
     }
     save();
     saver_.finish();
+    everyone_.barrier();
     const bool done = progress_.step >= config.training.steps;
     if (done && config.checkpoint.enable && config.checkpoint.last_save_in_hf) {
       saver_.export_last(progress_.step);
     }
     if (!done) log_.info("stopped on request after step ", progress_.step);
-    everyone_.barrier();
     return done ? 0 : signal;
   }
 
  private:
   void open_dump_folder() {
     const Config& config = job_->config;
+    if (!job_->start.resumes()) spare_earlier_metrics(config, log_);
     Config as_run = config;
     if (hardware_.compute_dtype == at::kFloat &&
         config.training.mixed_precision_param != "float32") {
@@ -138,6 +167,7 @@ class Run {
   const Job* job_;
   parallel::World* world_;
   Log log_;
+  std::optional<io::File> lock_;
   parallel::Group everyone_;
   Hardware hardware_;
   Engine engine_;
@@ -151,7 +181,14 @@ class Run {
 
 int train(const Job& job, parallel::World& world, int ranks_on_this_machine,
           const std::function<int()>& stop_signal, const Log& log) {
-  return Run(job, world, ranks_on_this_machine, log).until_done_or_stopped(stop_signal);
+  auto run = std::make_unique<Run>(job, world, ranks_on_this_machine, log);
+  try {
+    return run->until_done_or_stopped(stop_signal);
+  } catch (const PeerError&) {
+    // Destroying it would wait for a background save, and that for the rank that is lost.
+    [[maybe_unused]] const Run* const abandoned = run.release();
+    throw;
+  }
 }
 
 }  // namespace meshtrain::trainer

@@ -1,12 +1,27 @@
 #include <c10/util/Exception.h>
 
+#include <csignal>
+#include <cstdlib>
 #include <iostream>
+#include <thread>
 
 #include "apps/train/commands.h"
 #include "diagnostics/error.h"
 #include "parallel/comm/launcher.h"
 
 namespace meshtrain::app {
+namespace {
+
+/// Under another launcher than ours. Most errors come to all ranks alike, and once rank 0 has
+/// reported one and exited, the launcher ends the rest.
+void let_first_rank_speak() {
+  const char* rank = std::getenv("RANK");
+  if (rank == nullptr || std::strtol(rank, nullptr, 10) == 0) return;
+  std::signal(SIGTERM, SIG_DFL);
+  std::this_thread::sleep_for(std::chrono::seconds(2));
+}
+
+}  // namespace
 
 int report(const std::exception& error, const std::string& prefix) {
   const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
@@ -15,6 +30,7 @@ int report(const std::exception& error, const std::string& prefix) {
   const bool from_peer = dynamic_cast<const PeerError*>(&error) != nullptr;
   if (!parallel::report_to_launcher(message,
                                     from_peer ? parallel::Blame::kPeer : parallel::Blame::kOwn)) {
+    let_first_rank_speak();
     std::cerr << concat("error: ", prefix, message, "\n");
   }
   return dynamic_cast<const InputError*>(&error) != nullptr ? kRefused : kFailed;

@@ -3,7 +3,6 @@
 #include <atomic>
 #include <csignal>
 #include <iostream>
-#include <thread>
 
 #include "apps/train/commands.h"
 #include "parallel/comm/gloo.h"
@@ -13,15 +12,21 @@ namespace meshtrain::app {
 namespace {
 
 /// Returns a function that gives the stop signal that has come, or 0. A process has one set of
-/// handlers, so this is the one place with a static variable.
+/// handlers, so this is the one place with static variables.
 std::function<int()> watch_for_stop(bool second_interrupt_kills) {
   static std::atomic<int> received = 0;
+  static parallel::InterruptCounter interrupts;
   struct sigaction action{};
   action.sa_handler = [](int number) { received = number; };
   action.sa_flags = SA_RESTART;
   sigaction(SIGTERM, &action, nullptr);
   sigaction(SIGUSR1, &action, nullptr);
-  if (second_interrupt_kills) action.sa_flags |= static_cast<int>(SA_RESETHAND);
+  if (second_interrupt_kills) {
+    action.sa_handler = [](int number) {
+      received = number;
+      if (interrupts.is_second()) std::_Exit(128 + number);
+    };
+  }
   sigaction(SIGINT, &action, nullptr);
   return [] { return received.load(); };
 }
@@ -32,8 +37,12 @@ trainer::Job load_job(const TrainOptions& options, trainer::RankCount ranks, con
 }
 
 int launch(const TrainOptions& options, int count) {
-  // Silent, because rank 0 is about to give the same warnings.
-  load_job(options, {.total = count, .on_this_machine = count}, {});
+  const trainer::RankCount ranks{.total = count, .on_this_machine = count};
+  try {
+    load_job(options, ranks, {});  // silent, because rank 0 is about to give the same warnings
+  } catch (const checkpoint::Damaged&) {
+    load_job(options, ranks, Log::console(true));  // the warnings name the other damaged files
+  }
   const parallel::Outcome outcome = parallel::launch_ranks(count, options.command_line);
   if (!outcome.error.empty()) std::cerr << concat("error: ", outcome.error, "\n");
   return outcome.status;
@@ -45,26 +54,15 @@ int launch(const TrainOptions& options, int count) {
   std::_Exit(status);
 }
 
-trainer::Job load_job_as_rank(const TrainOptions& options,
-                              const parallel::LaunchEnvironment& launch) {
-  try {
-    return load_job(options,
-                    {.total = launch.world_size, .on_this_machine = launch.local_world_size},
-                    launch.rank == 0 ? Log::console(false) : Log());
-  } catch (const InputError&) {
-    // Nearly always all ranks are refused alike. Rank 0 speaks first, and its launcher ends the
-    // rest.
-    if (launch.rank != 0) std::this_thread::sleep_for(std::chrono::seconds(2));
-    throw;
-  }
-}
-
 int run_rank(const TrainOptions& options, const parallel::LaunchEnvironment& launch) {
   const bool alone = launch.world_size == 1;
   parallel::World world;
+  std::optional<trainer::Job> loaded;  // out here, since a background save may outlive an error
   try {
-    const trainer::Job job = load_job_as_rank(options, launch);
-    // Under a launcher one Ctrl-C comes twice: from the terminal, and passed on.
+    const trainer::Job& job = loaded.emplace(
+        load_job(options, {.total = launch.world_size, .on_this_machine = launch.local_world_size},
+                 launch.rank == 0 ? Log::console(false) : Log()));
+    // Where there is a launcher, counting them is its job.
     const std::function<int()> stop_signal = watch_for_stop(/*second_interrupt_kills=*/alone);
     if (!alone) {
       const parallel::Timeouts timeouts{
@@ -86,6 +84,8 @@ int run_rank(const TrainOptions& options, const parallel::LaunchEnvironment& lau
 int run_train(const TrainOptions& options) {
   // A limit on file size then fails the write, which is reported, and does not kill the process.
   std::signal(SIGXFSZ, SIG_IGN);
+  // Ctrl-C also ends a `tee` that reads the log, and the run must live on to save.
+  std::signal(SIGPIPE, SIG_IGN);
   const auto launched = parallel::LaunchEnvironment::read();
   if (!launched) {
     return options.nproc.value_or(1) > 1 ? launch(options, options.nproc.value_or(1))

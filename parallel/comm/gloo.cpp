@@ -147,7 +147,8 @@ Connector gloo_connector(const LaunchEnvironment& launch, Timeouts timeouts) {
   return [=](const std::string& name, int rank, int size) {
     const Store own = c10::make_intrusive<c10d::PrefixStore>(name, store);
     const auto options = c10d::ProcessGroupGloo::Options::create(
-        name.starts_with(kSlowGroup) ? std::chrono::hours(24) : timeouts.operation);
+        name.starts_with(kSlowGroup) ? timeouts.operation + std::chrono::hours(1)
+                                     : timeouts.operation);
     options->devices.push_back(device);
     options->threads = 1;
     return while_connecting(launch, [&] {

@@ -158,10 +158,10 @@ Outcome supervise(const std::vector<std::unique_ptr<Child>>& children,
   Outcome outcome;
   auto deadline = Clock::time_point::max();
   size_t running = children.size();
-  int interrupts = 0;
+  InterruptCounter interrupts;
   while (running > 0 && Clock::now() < deadline) {
     const int number = signals.take(50);
-    if (number == SIGINT && ++interrupts > 1) return {.status = 128 + SIGINT};
+    if (number == SIGINT && interrupts.is_second()) return {.status = 128 + SIGINT};
     for (const auto& child : children) {
       if (number > 0 && number != SIGCHLD) child->signal(number);
       const std::optional<Child::End> end = child->poll();
@@ -177,6 +177,12 @@ Outcome supervise(const std::vector<std::unique_ptr<Child>>& children,
 }
 
 }  // namespace
+
+bool InterruptCounter::is_second() {
+  constexpr double kEchoSeconds = 0.2;
+  if (first_seconds_ < 0) first_seconds_ = clock_.seconds();
+  return clock_.seconds() - first_seconds_ > kEchoSeconds;
+}
 
 Outcome launch_ranks(int count, const std::vector<std::string>& arguments) {
   const BlockedSignals signals;

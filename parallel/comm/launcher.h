@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "diagnostics/stopwatch.h"
+
 namespace meshtrain::parallel {
 
 /// How a run ended.
@@ -17,6 +19,17 @@ struct Outcome {
 /// SIGUSR1 are passed on. Once one rank fails the rest are killed, and the outcome is the failure
 /// that caused the others.
 Outcome launch_ranks(int count, const std::vector<std::string>& arguments);
+
+/// Tells a second Ctrl-C from the first one arriving twice, as it does through a wrapper.
+class InterruptCounter {
+ public:
+  /// Call it for each SIGINT. It is safe in a signal handler.
+  bool is_second();
+
+ private:
+  double first_seconds_ = -1;
+  Stopwatch clock_;
+};
 
 enum class Blame : uint8_t { kOwn, kPeer };
 

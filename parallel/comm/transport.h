@@ -38,7 +38,7 @@ class Transport {
 };
 
 /// Starts the name of a group that waits for other ranks' disks, perhaps from a background thread.
-/// It has a day for each operation, and is left out of traces and of the time spent waiting.
+/// It has an hour more for each operation, and is left out of traces and of the time spent waiting.
 constexpr std::string_view kSlowGroup = "slow";
 
 /// Joins the group of that name, and returns once all its ranks have.

@@ -126,6 +126,28 @@ TEST_F(Resume, FallsBackPastDamageAndNeverStartsOver) {
   expect_same_run(metrics("run"), before, 0);
 }
 
+TEST_F(Resume, AFileThatCannotBeReadIsDamageToo) {
+  succeed(train("run"));
+  for (const io::Path& file : {step("run", 12) / "index.h5", step("run", 8) / "shard-00000.h5"}) {
+    fs::remove(file);
+    fs::create_directory(file);
+  }
+  EXPECT_TRUE(contains(succeed(train("run")).out, {"resumed from " + step("run", 4).string()}));
+}
+
+TEST_F(Resume, ASecondRunInTheFolderIsRefused) {
+  const Program first(train("run", "--training.steps=1000000 --checkpoint.interval=1000000"));
+  first.wait_for_output("step: 2");
+  EXPECT_TRUE(ends_with_error(run(train("run")), 2, {"another run", "job.dump_folder"}));
+}
+
+TEST_F(Resume, ARunWithoutCheckpointsSparesTheLogOfOneWith) {
+  succeed(train("run"));
+  EXPECT_TRUE(contains(succeed(train("run", "--checkpoint.no_enable --training.steps=1")).err,
+                       {"does not resume"}));
+  EXPECT_EQ(read_metrics(folder / "run/metrics.previous.jsonl").size(), 12);
+}
+
 TEST_F(Resume, AFailedWriteIsAClearErrorAndHarmsNothing) {
   succeed(train("run", "--training.steps=4 --checkpoint.keep_latest_k=1"));
   for (const char* mode : {"disabled", "async"}) {
@@ -194,7 +216,8 @@ TEST_F(Resume, StartsFromAnotherRunsWeightsOrItsWholeState) {
 
 TEST_F(Resume, TheLastSaveCanBeWeightsAloneAndAnExport) {
   succeed(train("run",
-                "--nproc 2 --checkpoint.last_save_model_only --checkpoint.last_save_in_hf "
+                "--nproc 2 --checkpoint.keep_latest_k=1 --checkpoint.last_save_model_only "
+                "--checkpoint.last_save_in_hf "
                 "--checkpoint.export_dtype=bfloat16"));
   const checkpoint::Reader last(step("run", 12));
   EXPECT_EQ(3 * last.manifest().tensors.size(),

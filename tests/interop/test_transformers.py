@@ -81,6 +81,7 @@ def test_an_import_gives_their_loss_and_exports_the_same_bits(workspace, family,
     assert rows[0]["loss"] == pytest.approx(first_loss(load(source), workspace.tokens), abs=1e-5)
     workspace.run("export", "run", "exported", f"--dtype={dtype}")
     torch.testing.assert_close(tensors(workspace.folder / "exported"), tensors(source), atol=0, rtol=0)
+    assert load(workspace.folder / "exported").config.eos_token_id == config.eos_token_id
 
 
 def test_a_published_model_imports_with_its_loss(workspace):
