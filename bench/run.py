@@ -104,7 +104,9 @@ def plain_transfers(size: int) -> tuple[float, float, float]:
         with path.open("rb") as file:
             file.readinto(target.data)
 
-    return seconds_of(write), seconds_of(read), seconds_of(lambda: np.copyto(target, source))
+    seconds = seconds_of(write), seconds_of(read), seconds_of(lambda: np.copyto(target, source))
+    path.unlink()
+    return seconds
 
 
 def logged_seconds(run: Run, pattern: str) -> float:
@@ -113,15 +115,18 @@ def logged_seconds(run: Run, pattern: str) -> float:
 
 def checkpoints(dtype_flag: str, rounds: int) -> None:
     """Saving and loading `wide`, beside moving as many bytes plainly."""
-    flags = f"{dtype_flag} --checkpoint.enable --checkpoint.interval=1 --checkpoint.keep_latest_k=1"
+    # The length of a sample changes nothing that is saved.
+    flags = f"{dtype_flag} --training.seq_len=16 --checkpoint.enable --checkpoint.interval=1"
+    flags += " --checkpoint.keep_latest_k=1"
     ours, plain = [], []
-    for _ in range(rounds):
-        saving = meshtrain("wide", f"{flags} --training.steps=1")
-        size = sum(path.stat().st_size for path in (SCRATCH / "checkpoint/step-1").iterdir())
-        resumed = meshtrain("wide", f"{flags} --training.steps=3 --checkpoint.async_mode=async", fresh=False)
+    # A virtual machine's disk and fresh memory swing fourfold, so each side's best of several counts.
+    for _ in range(2 * rounds):
+        saving = meshtrain("wide", f"{flags} --training.steps=3")
+        size = sum(path.stat().st_size for path in (SCRATCH / "checkpoint/step-3").iterdir())
+        resumed = meshtrain("wide", f"{flags} --training.steps=5 --checkpoint.async_mode=async", fresh=False)
         loading, pause = logged_seconds(resumed, "^resumed .* in"), logged_seconds(resumed, "paused for")
         ours.append((logged_seconds(saving, "^saved .* in"), loading, pause))
-        plain.append(plain_transfers(size))
+        plain += [plain_transfers(size) for _ in range(3)]
     names = ("Save, beside a synced write", "Load, beside a read", "An async save's pause, beside a `memcpy`")
     fastest = zip(names, np.min(ours, axis=0), np.min(plain, axis=0), strict=True)
     rows = [[name, f"{own:.2f} s", f"{other:.2f} s", f"{own / other:.2f}"] for name, own, other in fastest]
