@@ -7,6 +7,9 @@ SHELL := bash
 PREFIX ?= /usr/local
 # A compiler may take 2 GB.
 JOBS ?= $(shell awk -v cores=$$(nproc) '/MemTotal/ { n = int($$2 / 2e6); print n < 1 ? 1 : n < cores ? n : cores }' /proc/meminfo)
+# A file name reaches the demo as it was typed, dollar signs and all.
+override DATA := $(value DATA)
+export DATA
 ACTIVATE := . build/activate &&
 # torch, torchtitan and transformers, for comparisons only.
 PEER_PYTHON = . scripts/environments.sh && "$$(python_environment peer "$$PWD/bench/requirements.txt")/bin/python"
@@ -25,7 +28,7 @@ configure:
 	@[ -e build/build.ninja ] || { $(ACTIVATE) cmake --preset default; }
 
 demo: all
-	@scripts/demo.sh "$${DATA:-}"
+	@scripts/demo.sh "$$DATA"
 
 test: configure
 	@$(ACTIVATE) cmake --build --preset all --parallel $(JOBS)

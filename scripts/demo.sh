@@ -21,7 +21,7 @@ else
 fi
 
 run() {
-  printf '\n$ %s\n' "$*"
+  printf '\n$%s\n' "$(printf ' %q' "$@")"
   "$@"
 }
 run build/bin/meshtrain train configs/demo.toml --nproc 2 \

@@ -90,8 +90,13 @@ FullStateDict random_weights(const nn::Model& model, uint64_t seed) {
   FullStateDict weights;
   for (const nn::Parameter* parameter : model.parameters()) {
     const at::Tensor values = random.normal(parameter->shape());
-    weights[parameter->name()] =
-        values.dim() == 1 ? values.mul(0.3).add(1) : values.div(std::sqrt(values.size(1)));
+    // Branches stay smaller than the stream, as in a real model. Otherwise a deep, narrow model is
+    // so ill-conditioned that rounding its weights to float32 moves its gradients past the
+    // tolerance.
+    const std::string& name = parameter->name();
+    const double gain = name.ends_with("wo.weight") || name.ends_with("w2.weight") ? 0.1 : 1;
+    weights[name] =
+        values.dim() == 1 ? values.mul(0.3).add(1) : values.mul(gain / std::sqrt(values.size(1)));
   }
   return weights;
 }

@@ -23,8 +23,8 @@ constexpr const char* kStyle = R"(
 body { font: 15px/1.4 system-ui, sans-serif; max-width: 1180px; margin: 24px auto; padding: 0 16px; }
 h1 { font-size: 22px; margin: 0; } h2 { font-size: 15px; margin: 0; }
 .pass { color: #1a8a4a; } .fail { color: #d03030; }
-.table { overflow-x: auto; margin: 16px 0; } table { border-collapse: collapse; }
-th, td { padding: 3px 16px 3px 0; text-align: left; border-bottom: 1px solid #8884; font-variant-numeric: tabular-nums; }
+.table { overflow-x: auto; margin: 16px 0; } table { border-collapse: collapse; font-size: 13px; white-space: nowrap; }
+th, td { padding: 3px 12px 3px 0; text-align: left; border-bottom: 1px solid #8884; font-variant-numeric: tabular-nums; }
 .charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(340px, 1fr)); gap: 16px; }
 svg text { font-size: 15px; fill: currentColor; opacity: .75; } svg line { stroke: #8884; }
 svg line.limit { stroke: #d03030; stroke-dasharray: 5 4; }
