@@ -12,7 +12,7 @@ add_executable(meshtrain_tests
   models/models_test.cpp
   data/data_test.cpp
   checkpoint/checkpoint_test.cpp
-  trainer/config_test.cpp trainer/generator_test.cpp
+  trainer/config_test.cpp trainer/generator_test.cpp trainer/saver_test.cpp
   apps/compare_test.cpp apps/reference_test.cpp apps/resume_test.cpp apps/train_test.cpp)
 meshtrain_configure(meshtrain_tests)
 target_precompile_headers(meshtrain_tests REUSE_FROM meshtrain_precompiled)

@@ -172,7 +172,10 @@ TEST_F(Resume, KillsAtRandomMomentsLoseNoCompleteCheckpoint) {
         train("killed", concat(flags, "100000 --checkpoint.interval=1 --checkpoint.async_mode=",
                                kill % 2 == 0 ? "disabled" : "async")));
     program.wait_for_output("saved ");
-    std::this_thread::sleep_for(std::chrono::microseconds(random.between(0, 60000)));
+    // Most kills land inside a save, and the rest anywhere in a step.
+    Program::wait_for_file(folder / "killed/checkpoint/.draft");
+    const int longest = kill % 3 == 2 ? 100'000 : 15'000;
+    std::this_thread::sleep_for(std::chrono::microseconds(random.between(0, longest)));
     if (random.coin()) {
       program.signal(SIGKILL);
     } else {

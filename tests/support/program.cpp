@@ -108,6 +108,10 @@ void Program::wait_for_output(const std::string& text) const {
   wait_until(text, [&] { return io::read_file(folder_ / "out").find(text) != std::string::npos; });
 }
 
+void Program::wait_for_file(const io::Path& path) {
+  wait_until(path, [&] { return fs::exists(path); });
+}
+
 std::vector<pid_t> Program::ranks() const {
   std::vector<pid_t> children;
   for (const fs::directory_entry& entry : fs::directory_iterator("/proc")) {

@@ -34,6 +34,7 @@ class Program {
   ~Program();
 
   void wait_for_output(const std::string& text) const;
+  static void wait_for_file(const io::Path& path);
   /// The process ids of its ranks, in order.
   [[nodiscard]] std::vector<pid_t> ranks() const;
   void signal(int number) const;
