@@ -4,8 +4,12 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <cmath>
 #include <fstream>
 #include <thread>
+#include <tuple>
+
+#include "diagnostics/text.h"
 
 namespace meshtrain::device {
 namespace {
@@ -19,6 +23,12 @@ bool cpu_multiplies_bfloat16() {
 #else
   return false;
 #endif
+}
+
+int topology_id(int core, const char* level) {
+  int id = 0;
+  std::ifstream(concat("/sys/devices/system/cpu/cpu", core, "/topology/", level)) >> id;
+  return id;
 }
 
 }  // namespace
@@ -66,17 +76,30 @@ std::string cpu_name() {
   return "CPU";
 }
 
-int usable_cores() {
+std::vector<int> allowed_cores() {
   cpu_set_t allowed;
-  int cores = sched_getaffinity(0, sizeof(allowed), &allowed) == 0
-                  ? CPU_COUNT(&allowed)
-                  : static_cast<int>(std::thread::hardware_concurrency());
-  int64_t quota = 0;
-  int64_t period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) {
-    cores = std::min(cores, static_cast<int>((quota + period - 1) / period));
+  const bool known = sched_getaffinity(0, sizeof(allowed), &allowed) == 0;
+  std::vector<std::tuple<int, int, int>> places;
+  const int end = known ? CPU_SETSIZE : std::max<int>(1, std::thread::hardware_concurrency());
+  for (int core = 0; core < end; ++core) {
+    if (known && !CPU_ISSET(core, &allowed)) continue;
+    places.emplace_back(topology_id(core, "physical_package_id"), topology_id(core, "core_id"), core);
   }
-  return std::max(cores, 1);
+  std::ranges::sort(places);
+  std::vector<int> cores(places.size());
+  std::ranges::transform(places, cores.begin(), [](const auto& place) { return std::get<2>(place); });
+  return cores;
+}
+
+double core_quota() {
+  double quota = 0;
+  double period = 0;
+  const bool limited = std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0;
+  return limited ? std::ceil(quota / period) : INFINITY;
+}
+
+int usable_cores() {
+  return static_cast<int>(std::min(core_quota(), static_cast<double>(allowed_cores().size())));
 }
 
 }  // namespace meshtrain::device

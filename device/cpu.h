@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 namespace meshtrain::device {
 
@@ -14,7 +15,11 @@ void limit_instruction_set(InstructionSet highest);
 std::string name_of(InstructionSet set);
 
 std::string cpu_name();
-/// The cores that this process may use, given its affinity and its container's quota.
+/// This process's affinity, with the hardware threads of a core and the cores of a socket together.
+std::vector<int> allowed_cores();
+/// How many cores' time the container may use. It is infinite if there is no limit.
+double core_quota();
+/// How many cores this process can keep busy, given both.
 int usable_cores();
 
 }  // namespace meshtrain::device

@@ -1,6 +1,7 @@
 #include "device/threads.h"
 
 #include <ATen/Parallel.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
@@ -38,6 +39,15 @@ void set_thread_count(int threads) {
   at::set_num_threads(threads);
   // By default a waiting thread spins for 200 ms, on a core that another process may need.
   if (kmp_set_blocktime != nullptr) kmp_set_blocktime(1);
+}
+
+void pin_threads(std::span<const int> cores) {
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  for (const int core : cores) CPU_SET(core, &set);
+  // Where the kernel refuses, the threads stay free to move, which costs only speed.
+  at::parallel_for(0, thread_count(), 1,
+                   [&](int64_t, int64_t) { sched_setaffinity(0, sizeof(set), &set); });
 }
 
 int thread_count() { return at::get_num_threads(); }

@@ -3,12 +3,15 @@
 #include <c10/util/FunctionRef.h>
 
 #include <cstdint>
+#include <span>
 
 namespace meshtrain::device {
 
 /// For LibTorch, oneDNN and our kernels alike.
 void set_thread_count(int threads);
 int thread_count();
+/// Keeps those threads, and any that this one starts from here on, on these cores.
+void pin_threads(std::span<const int> cores);
 /// Inside `parallel_for`: which thread this is, below `thread_count()`.
 int thread_index();
 

@@ -1,6 +1,9 @@
 #include "trainer/hardware.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 
 #include "checkpoint/manifest.h"
@@ -32,23 +35,46 @@ c10::ScalarType choose_dtype(const Config& config, const parallel::Group& everyo
   return c10::kFloat;
 }
 
+std::string host_name() {
+  std::array<char, 256> name{};
+  ::gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+/// Starts this rank's threads, and returns how many cores they can keep busy. Ranks with the same
+/// affinity divide it, so one that its launcher has bound already keeps all that it was given.
+double take_cores(int ranks_on_this_machine, const parallel::Group& everyone) {
+  const std::vector<int> cores = device::allowed_cores();
+  const std::string place = concat(host_name(), " ", join(cores));
+  const std::vector<std::string> places = everyone.share(place);
+  const int64_t sharers = std::ranges::count(places, place);
+  const double share = std::min(static_cast<double>(cores.size()) / static_cast<double>(sharers),
+                                device::core_quota() / ranks_on_this_machine);
+  const char* requested = std::getenv("OMP_NUM_THREADS");
+  int threads = requested == nullptr ? 0 : static_cast<int>(std::strtol(requested, nullptr, 10));
+  if (threads < 1) threads = std::max(1, static_cast<int>(share));
+  device::set_thread_count(threads);
+  const int64_t each = std::ssize(cores) / sharers;
+  if (sharers > 1 && threads <= each) {
+    const int64_t before = std::count(places.begin(), places.begin() + everyone.rank(), place);
+    device::pin_threads(std::span(cores).subspan(before * each, each));
+  }
+  return std::min<double>(threads, share);
+}
+
 }  // namespace
 
 Hardware set_up_hardware(const Config& config, int ranks_on_this_machine,
                          const parallel::Group& everyone, const Log& log) {
   device::reuse_freed_memory();
   device::limit_instruction_set(limit_for(config.debug.cpu_instructions));
-  const double core_share = static_cast<double>(device::usable_cores()) / ranks_on_this_machine;
-  const char* requested = std::getenv("OMP_NUM_THREADS");
-  int threads = requested == nullptr ? 0 : static_cast<int>(std::strtol(requested, nullptr, 10));
-  if (threads < 1) threads = std::max(1, static_cast<int>(core_share));
-  device::set_thread_count(threads);
+  const double cores = take_cores(ranks_on_this_machine, everyone);
+  const int threads = device::thread_count();
 
   Hardware hardware{.compute_dtype = choose_dtype(config, everyone, log),
                     .peak_flops = config.metrics.peak_flops.value_or(0)};
   if (!config.metrics.peak_flops && everyone.rank() == 0) {
-    hardware.peak_flops = device::measure_core_peak_flops(hardware.compute_dtype) *
-                          std::min<double>(threads, core_share);
+    hardware.peak_flops = device::measure_core_peak_flops(hardware.compute_dtype) * cores;
   }
   log.info("device: ", device::cpu_name(), ", ", device::name_of(device::instruction_set()), ", ",
            threads, threads == 1 ? " thread" : " threads", " a rank, ",

@@ -27,9 +27,17 @@ struct GemmShape {
   auto operator<=>(const GemmShape&) const = default;
 };
 
-/// The matrix product of a BLAS-like library. False, with nothing written, if the build has no
-/// such library or it has no routine for this shape on this CPU.
+/// Gives that many bytes, which last until the product returns. It is called at most once.
+using AllocateScratch = std::function<void*(size_t)>;
+
+// Each of these returns false, with nothing written, if it has no routine for this shape on this
+// CPU. Nothing is timed, so every run on a machine makes the same choice and gets the same bits.
+
+/// Our own, for float32 on AVX2, where it is faster than the libraries.
+bool packed_gemm(const GemmShape& shape, void* out, void* a, void* b,
+                 const AllocateScratch& allocate_scratch);
+/// That of a BLAS-like library, if the build has one.
 bool library_gemm(const GemmShape& shape, void* out, void* a, void* b,
-                  const std::function<void*(size_t)>& allocate_scratch);
+                  const AllocateScratch& allocate_scratch);
 
 }  // namespace meshtrain::kernels::cpu

@@ -3,7 +3,7 @@
 namespace meshtrain::kernels::cpu {
 
 bool library_gemm(const GemmShape& /*shape*/, void* /*out*/, void* /*a*/, void* /*b*/,
-                  const std::function<void*(size_t)>& /*allocate_scratch*/) {
+                  const AllocateScratch& /*allocate_scratch*/) {
   return false;
 }
 

@@ -54,7 +54,7 @@ struct RoutineCache {
 }  // namespace
 
 bool library_gemm(const GemmShape& shape, void* out, void* a, void* b,
-                  const std::function<void*(size_t)>& allocate_scratch) {
+                  const AllocateScratch& allocate_scratch) {
   // Generating a routine takes a millisecond, and a run has a few dozen shapes.
   thread_local RoutineCache cache;
   auto found = cache.routines.find(shape);

@@ -44,7 +44,9 @@ void matmul(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, Wri
       scratch = out.new_empty({static_cast<int64_t>(bytes)}, at::kByte);
       return scratch.data_ptr();
     };
-    if (library_gemm(shape, out.data_ptr(), a.data_ptr(), b.data_ptr(), allocate_scratch)) return;
+    for (const auto gemm : {packed_gemm, library_gemm}) {
+      if (gemm(shape, out.data_ptr(), a.data_ptr(), b.data_ptr(), allocate_scratch)) return;
+    }
   }
   reference::matmul(out, a, b, write);
 }

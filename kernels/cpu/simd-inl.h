@@ -82,6 +82,30 @@ HWY_INLINE void store(Vec v, T* to, int64_t left) {
   for (int64_t i = 0; i < left; ++i) to[i] = lanes[i];
 }
 
+/// Transposes 32-bit words. Both sizes are multiples of 4.
+HWY_INLINE void transpose(const Rows<const float>& from, int64_t rows, int64_t columns,
+                          const Rows<float>& to) {
+  const hn::Full128<float> four;
+  const hn::Full128<uint64_t> two;
+  for (int64_t row = 0; row < rows; row += 4) {
+    for (int64_t column = 0; column < columns; column += 4) {
+      hn::Vec<decltype(two)> pairs[4];
+      for (int64_t i = 0; i < 4; i += 2) {
+        const auto upper = hn::LoadU(four, from[row + i] + column);
+        const auto lower = hn::LoadU(four, from[row + i + 1] + column);
+        pairs[i / 2] = hn::BitCast(two, hn::InterleaveLower(four, upper, lower));
+        pairs[2 + (i / 2)] = hn::BitCast(two, hn::InterleaveUpper(four, upper, lower));
+      }
+      for (int64_t i = 0; i < 4; i += 2) {
+        hn::StoreU(hn::BitCast(four, hn::InterleaveLower(two, pairs[i], pairs[i + 1])), four,
+                   to[column + i] + row);
+        hn::StoreU(hn::BitCast(four, hn::InterleaveUpper(two, pairs[i], pairs[i + 1])), four,
+                   to[column + i + 1] + row);
+      }
+    }
+  }
+}
+
 /// 2^x for x below 128, and exactly 0 below -127. The relative error is 2e-7, or 1e-4 where the
 /// result is bound for bfloat16.
 template <class Destination = float>

@@ -101,43 +101,19 @@ void pack_down(const Window<T>& from, int64_t rows, int64_t padded_dim, float* t
   }
 }
 
-/// Transposes words. Both sizes are multiples of 4.
-HWY_INLINE void transpose(const float* from, int64_t rows, int64_t columns, float* to) {
-  const hn::Full128<uint32_t> four;
-  const hn::Full128<uint64_t> two;
-  const auto* source = reinterpret_cast<const uint32_t*>(from);
-  auto* target = reinterpret_cast<uint32_t*>(to);
-  for (int64_t row = 0; row < rows; row += 4) {
-    for (int64_t column = 0; column < columns; column += 4) {
-      hn::Vec<decltype(two)> pairs[4];
-      for (int64_t i = 0; i < 4; i += 2) {
-        const auto upper = hn::LoadU(four, source + ((row + i) * columns) + column);
-        const auto lower = hn::LoadU(four, source + ((row + i + 1) * columns) + column);
-        pairs[i / 2] = hn::BitCast(two, hn::InterleaveLower(four, upper, lower));
-        pairs[2 + (i / 2)] = hn::BitCast(two, hn::InterleaveUpper(four, upper, lower));
-      }
-      for (int64_t i = 0; i < 4; i += 2) {
-        uint32_t* out = target + ((column + i) * rows) + row;
-        hn::StoreU(hn::BitCast(four, hn::InterleaveLower(two, pairs[i], pairs[i + 1])), four, out);
-        hn::StoreU(hn::BitCast(four, hn::InterleaveUpper(two, pairs[i], pairs[i + 1])), four,
-                   out + rows);
-      }
-    }
-  }
-}
-
 /// A block of queries to [padded_dim / kPerWord][kQueryBlock]. `spare` is as large as `to`.
 template <class T>
 void pack_by_lane(const Window<T>& from, int64_t padded_dim, float* spare, float* to) {
   pack_across(from, kQueryBlock, padded_dim, spare);
-  transpose(spare, kQueryBlock, padded_dim / kPerWord<T>, to);
+  const int64_t words = padded_dim / kPerWord<T>;
+  transpose({spare, words}, kQueryBlock, words, {to, kQueryBlock});
 }
 
 /// The reverse for a float32 result, [padded_dim][kQueryBlock]. Query `i` is scaled by `scales[i]`.
 template <class T>
 void unpack_by_lane(const float* from, int64_t padded_dim, const float* scales, float* spare,
                     const Window<T>& to) {
-  transpose(from, padded_dim, kQueryBlock, spare);
+  transpose({from, kQueryBlock}, padded_dim, kQueryBlock, {spare, padded_dim});
   for (int64_t row = 0; row < to.rows; ++row) {
     for (int64_t i = 0; i < to.width; i += kLanes) {
       const Vec value = hn::Mul(load(spare + (row * padded_dim) + i), splat(scales[row]));

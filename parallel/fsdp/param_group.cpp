@@ -29,6 +29,18 @@ void finish(Wait& pending) {
   if (pending) std::exchange(pending, nullptr)();
 }
 
+// The views of a tensor stay valid through these two, and see its new memory.
+
+void free_memory_of(const at::Tensor& tensor) {
+  tensor.storage().set_data_ptr_noswap(c10::DataPtr(nullptr, tensor.device()));
+}
+
+void ensure_memory_of(const at::Tensor& tensor) {
+  const c10::Storage& storage = tensor.storage();
+  if (storage.data() != nullptr) return;
+  storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
+}
+
 }  // namespace
 
 DataParallel::DataParallel(World& world, DeviceMesh data_mesh)
@@ -149,10 +161,13 @@ void ParamGroup::refresh_compute_copy() {
 void ParamGroup::clear_gradients() {
   open_gradients_.reset();
   gradients_hold_a_sum_ = false;
+  // They come back during backward, in the room that the activations leave.
+  free_memory_of(gradients_);
 }
 
 void ParamGroup::open_gradients() {
   if (open_gradients_.defined()) return;
+  ensure_memory_of(gradients_);
   if (degree() == 1) {
     open_gradients_ = gradients_;
   } else {

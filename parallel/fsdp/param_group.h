@@ -49,7 +49,7 @@ class ParamGroup {
   /// After the weights were written by anything but the optimizer.
   void refresh_compute_copy();
 
-  /// Starts a step.
+  /// Starts a step. The sharded gradients have no memory until they are opened.
   void clear_gradients();
   /// Lends the parameters their gradients, unless they have them.
   void open_gradients();

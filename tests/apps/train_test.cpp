@@ -1,8 +1,11 @@
+#include <sched.h>
+
 #include <csignal>
 #include <nlohmann/json.hpp>
 #include <regex>
 #include <set>
 
+#include "device/cpu.h"
 #include "diagnostics/text.h"
 #include "tests/support/program.h"
 
@@ -87,6 +90,25 @@ TEST_F(Train, OneRanksErrorEndsAllWithThatError) {
   EXPECT_TRUE(ends_with_error(
       run(train("run", "--nproc 2 --training.no_shuffle --comm.train_timeout_seconds=1000") + data),
       2, {"rank 1: ", "bad.bin", "id 999", "offset 605"}));
+}
+
+TEST_F(Train, RanksDivideTheCoresUnlessTheyOutnumberThem) {
+  const size_t cores = device::allowed_cores().size();
+  if (cores < 2) GTEST_SKIP() << "there is one core";
+  const auto affinities = [&](int ranks) {
+    Program program(train(concat("on-", ranks), concat("--training.steps=1000000 --checkpoint.no_enable --nproc ", ranks)));
+    program.wait_for_output("step: 1");
+    std::vector<cpu_set_t> sets;
+    for (const pid_t rank : program.ranks()) sched_getaffinity(rank, sizeof(cpu_set_t), &sets.emplace_back());
+    return sets;
+  };
+  const std::vector<cpu_set_t> two = affinities(2);
+  cpu_set_t both;
+  CPU_AND(&both, &two.at(0), &two.at(1));
+  EXPECT_EQ(CPU_COUNT(&both), 0);
+  EXPECT_EQ(CPU_COUNT(&two.at(1)), cores / 2);
+  if (cores >= 4) return;
+  for (const cpu_set_t& set : affinities(4)) EXPECT_EQ(CPU_COUNT(&set), cores);
 }
 
 TEST_F(Train, AKilledRankIsNamed) {

@@ -1,6 +1,7 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 
+#include "device/threads.h"
 #include "kernels/adamw.h"
 #include "kernels/cross_entropy.h"
 #include "kernels/matmul.h"
@@ -150,6 +151,29 @@ TEST_P(Kernels, Matmul) {
     cpu::matmul(out, a, b, accumulate ? Write::kAccumulate : Write::kOverwrite);
     EXPECT_TRUE(close(out, expected, out.scalar_type() == at::kFloat ? 5e-6 : tolerance())) << i;
   }
+}
+
+TEST_P(Kernels, MatmulOfManyBlocksIsTheSameWithAnyNumberOfThreads) {
+  if (dtype() != at::kFloat) GTEST_SKIP() << "only float32 is cut into blocks by us";
+  const int threads = device::thread_count();
+  for (const auto& [rows, depth, columns] : {std::tuple{301, 1003, 50}, {25, 530, 4201}}) {
+    for (const int order : {0, 1, 2, 3}) {
+      const at::Tensor a = order % 2 == 0 ? strided({rows, depth}) : strided({depth, rows}).t();
+      const at::Tensor b = order < 2 ? strided({depth, columns}) : strided({columns, depth}).t();
+      const auto product_on = [&](int count) {
+        device::set_thread_count(count);
+        const at::Tensor out = a.new_full({a.size(0), b.size(1)}, NAN);
+        cpu::matmul(out, a, b, Write::kOverwrite);
+        return out;
+      };
+      const at::Tensor product = product_on(5);
+      EXPECT_TRUE(close(product, a.to(at::kDouble).mm(b.to(at::kDouble)), 5e-6)) << order;
+      if (device::instruction_set() == device::InstructionSet::kAvx2) {
+        EXPECT_TRUE(identical(product, product_on(1))) << order;
+      }
+    }
+  }
+  device::set_thread_count(threads);
 }
 
 TEST_P(Kernels, NormalValuesHaveTheSameBitsOnEveryInstructionSet) {
