@@ -6,6 +6,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -78,6 +80,32 @@ def meshtrain(workload: str, flags: str = "", fresh: bool = True) -> Run:
 
 def torchtitan(workload: str, flags: str = "") -> Run:
     return train([sys.executable, "bench/torchtitan_cpu.py"], workload, flags, PEER_ALLOCATOR, fresh=True)
+
+
+@dataclass
+class Usage:
+    peak_kib: int
+    page_faults: int
+
+
+# A process's peak starts at its parent's, so a small process has to be the parent.
+MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(usage.ru_maxrss, usage.ru_minflt)
+"""
+
+
+def usage_of(*arguments: str) -> Usage:
+    output = execute([sys.executable, "-S", "-c", MEASURE, str(PROGRAM), *arguments])
+    return Usage(*map(int, output.splitlines()[-1].split()))
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
 
 
 def best(runs: list[Run]) -> Run:

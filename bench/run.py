@@ -5,32 +5,42 @@ import argparse
 import json
 import os
 import re
-import resource
 import shutil
-import subprocess
 import sys
-import time
-from collections.abc import Callable
 from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
-from harness import PROGRAM, SCRATCH, Run, best, execute, make_tokens, meshtrain, print_table, torchtitan
+from harness import (
+    ROOT,
+    SCRATCH,
+    Run,
+    best,
+    execute,
+    make_tokens,
+    meshtrain,
+    print_table,
+    seconds_of,
+    torchtitan,
+    usage_of,
+)
+from tokenizing import tokenizing
 
 
-def speed(dtype_flag: str, rounds: int) -> None:
-    """Beside torchtitan and the bare matrix product."""
+def beside_torchtitan(cases: dict[str, tuple[str, str]], dtype_flag: str, rounds: int) -> None:
+    """`cases` has a workload and its flags for each row."""
     dtype = dtype_flag.partition("=")[2]
     bare = json.loads(execute([sys.executable, "bench/gemm_peak.py"]).splitlines()[-1])[dtype]
     rows, ratios = [], []
-    for workload in ("debug", "small", "wide"):
+    for name, (workload, changes) in cases.items():
+        flags = f"{dtype_flag} {changes}"
         ours: list[Run] = []
         eager: list[Run] = []
         compiled: list[Run] = []
         for _ in range(rounds):
-            ours.append(meshtrain(workload, dtype_flag))
-            eager.append(torchtitan(workload, dtype_flag))
-            compiled.append(torchtitan(workload, f"{dtype_flag} --compile.enable=true"))
+            ours.append(meshtrain(workload, flags))
+            eager.append(torchtitan(workload, flags))
+            compiled.append(torchtitan(workload, f"{flags} --compile.enable=true"))
         step = best(ours).fastest
         ratios.append(step["wps"] / best(eager + compiled).fastest["wps"])
         memory = max(run.memory_gib for run in ours)
@@ -38,10 +48,45 @@ def speed(dtype_flag: str, rounds: int) -> None:
         speeds = [f"{best(runs).fastest['wps']:,.0f}" for runs in (ours, eager, compiled)]
         share = step["tflops"] * 1e12 / bare
         memories = [f"{memory:.2f} GiB", f"{memory / peer_memory:.2f}"]
-        rows.append([f"`{workload}`", *speeds, f"{ratios[-1]:.2f}", f"{share:.0%}", *memories])
+        rows.append([name, *speeds, f"{ratios[-1]:.2f}", f"{share:.0%}", *memories])
     heading = ["Workload", "Tokens/s", "torchtitan, eager", "torchtitan, compiled", "Over its best"]
     print_table([*heading, "Of the bare product", "Peak memory", "Over its lowest"], rows)
     print(f"Geometric mean: {geometric_mean(ratios):.2f}. The bare product: {bare / 1e9:.0f} GFLOP/s.\n")
+
+
+def speed(dtype_flag: str, rounds: int) -> None:
+    """Beside torchtitan and the bare matrix product."""
+    beside_torchtitan({f"`{name}`": (name, "") for name in ("debug", "small", "wide")}, dtype_flag, rounds)
+
+
+def shapes(dtype_flag: str, rounds: int) -> None:
+    """The same on sizes that no tile divides."""
+    flags = "--model.dim=576 --model.n_heads=6 --model.n_kv_heads=3 --model.n_layers=4 --model.vocab_size=50257"
+    flags += " --training.seq_len=1000 --training.local_batch_size=2 --training.global_batch_size=2 --training.steps=5"
+    beside_torchtitan({"Sequence 1,000, heads of 96, vocabulary 50,257": ("small", flags)}, dtype_flag, rounds)
+
+
+def growth(dtype_flag: str, rounds: int) -> None:
+    """Ten times the layers, the batch or the corpus."""
+    tokens = np.fromfile(ROOT / "bench/tokens.bin", dtype="<u2")
+    larger = ROOT / "outputs/bench-tokens.bin"
+    larger.parent.mkdir(exist_ok=True)
+    np.tile(tokens, 10).tofile(larger)
+    cases = {
+        "layers": "--model.n_layers=60",
+        "batch": "--training.local_batch_size=20 --training.global_batch_size=20",
+        "corpus": f"--training.dataset_path={larger.relative_to(ROOT)}",
+    }
+    base = f"{dtype_flag} --training.seq_len=256 --training.shuffle --training.steps=6"
+    rows = []
+    for name, change in cases.items():
+        pairs = [(meshtrain("debug", base), meshtrain("debug", f"{base} {change}")) for _ in range(rounds)]
+        one, ten = (best(list(runs)) for runs in zip(*pairs, strict=True))
+        work = ten.fastest["tflops"] * ten.fastest_seconds / (one.fastest["tflops"] * one.fastest_seconds)
+        ratios = (work, ten.fastest_seconds / one.fastest_seconds, ten.memory_gib / one.memory_gib)
+        rows.append([f"The {name}", *(f"{ratio:.2f}" for ratio in ratios)])
+    larger.unlink()
+    print_table(["Ten times", "Work", "Time", "Peak memory"], rows)
 
 
 def layouts(dtype_flag: str, rounds: int) -> None:
@@ -61,31 +106,17 @@ def layouts(dtype_flag: str, rounds: int) -> None:
     print_table(["`small` on", "Throughput over one rank's"], rows)
 
 
-def usage_of(*arguments: str) -> resource.struct_rusage:
-    with subprocess.Popen([PROGRAM, *arguments], cwd=PROGRAM.parents[2], stdout=subprocess.DEVNULL) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    if status != 0:
-        sys.exit(f"meshtrain {' '.join(arguments)} failed")
-    return usage
-
-
 def memory(dtype_flag: str, _rounds: int) -> None:
     """What sharding saves, and whether a steady step touches new pages."""
-    empty = usage_of("--version").ru_maxrss / 2**20
+    empty = usage_of("--version").peak_kib / 2**20
     flags = f"{dtype_flag} --model.n_layers=32 --model.vocab_size=2048 --training.seq_len=128 --training.steps=3"
     flags += " --training.global_batch_size=8 --training.local_batch_size=1"
     above = {ranks: meshtrain("small", f"{flags} --nproc {ranks}").memory_gib - empty for ranks in (1, 2, 4, 8)}
     rows = [[f"`fsdp={ranks}`", f"{gib:.2f} GiB", f"{gib / above[1]:.0%}"] for ranks, gib in above.items()]
     print_table(["Layout", f"A rank, above an empty process ({empty:.2f} GiB)", "Of one rank's"], rows)
     command = ("train", "bench/workloads/small.toml", f"--job.dump_folder={SCRATCH}", dtype_flag)
-    short, long = (usage_of(*command, f"--training.steps={steps}").ru_minflt for steps in (4, 14))
+    short, long = (usage_of(*command, f"--training.steps={steps}").page_faults for steps in (4, 14))
     print(f"Page faults of `small`: {short:,} in a run of 4 steps, {long:,} in one of 14.\n")
-
-
-def seconds_of(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
 
 
 def plain_transfers(size: int) -> tuple[float, float, float]:
@@ -134,7 +165,9 @@ def checkpoints(dtype_flag: str, rounds: int) -> None:
 
 
 def main() -> None:
-    sections = {section.__name__: section for section in (speed, layouts, memory, checkpoints)}
+    sections = {
+        section.__name__: section for section in (speed, shapes, layouts, growth, memory, checkpoints, tokenizing)
+    }
     cpu = Path("/proc/cpuinfo").read_text()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=sections, default=list(sections))

@@ -52,7 +52,8 @@ Manifest parse(const Json& json) {
   Manifest manifest{.run = {.step = json.at("step"),
                             .tokens_seen = json.at("tokens_seen"),
                             .layout = json.at("layout"),
-                            .config = json.at("config")}};
+                            .config = json.at("config"),
+                            .data = json.value("data", "")}};
   require(manifest.run.step >= 0 && manifest.run.tokens_seen >= 0, "the step");
   for (const auto& [name, entry] : json.at("files").items()) {
     const StoredFile file{
@@ -93,8 +94,10 @@ Manifest Manifest::from_json(const std::string& text, const io::Path& origin) {
 }
 
 std::string Manifest::to_json() const {
-  Json json{{"step", run.step},     {"tokens_seen", run.tokens_seen}, {"layout", run.layout},
-            {"config", run.config}, {"files", Json::object()},        {"tensors", Json::object()}};
+  Json json{{"step", run.step},         {"tokens_seen", run.tokens_seen},
+            {"layout", run.layout},     {"config", run.config},
+            {"data", run.data},         {"files", Json::object()},
+            {"tensors", Json::object()}};
   for (const auto& [name, file] : files) {
     json["files"][name] = {{"size", file.size},
                            {"frame_hash", io::to_hex(file.frame_hash)},

@@ -37,6 +37,7 @@ struct RunState {
   int64_t tokens_seen = 0;  ///< which is also the position in the data
   std::string layout;
   std::string config;  ///< as TOML
+  std::string data;    ///< a fingerprint of the training data, or empty
 };
 
 /// A box of a tensor, stored row by row in a shard file. Each block of rows has its own hash.

@@ -3,6 +3,9 @@
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+# Where programs find the Parquet module.
+list(APPEND CMAKE_BUILD_RPATH "${PROJECT_BINARY_DIR}/lib")
+list(APPEND CMAKE_INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
 # Only the kernels gain from -O3, and they ask for it; elsewhere it costs build time.
 string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 

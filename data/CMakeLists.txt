@@ -1,5 +1,22 @@
 meshtrain_library(data
-  SOURCES corpus.cpp sample_order.cpp text.cpp token_file.cpp tokenizer.cpp
+  SOURCES corpus.cpp inputs.cpp mixture.cpp prefetcher.cpp sample_order.cpp token_cache.cpp
+    token_description.cpp token_file.cpp token_formats.cpp tokenize.cpp utf8.cpp
+    documents/byte_stream.cpp documents/documents.cpp documents/json_lines.cpp
+    documents/parquet.cpp documents/plain_text.cpp
+    tokenizers/bpe.cpp tokenizers/byte_level.cpp tokenizers/pattern.cpp tokenizers/tokenizer.cpp
+    tokenizers/tokenizer_json.cpp tokenizers/train_vocabulary.cpp
   USES diagnostics io
-  LINKS "${SENTENCEPIECE_LIBRARY}" nlohmann_json::nlohmann_json)
+  LINKS "${SENTENCEPIECE_TRAIN_LIBRARY}" "${SENTENCEPIECE_LIBRARY}" nlohmann_json::nlohmann_json
+    PkgConfig::pcre2 PkgConfig::utf8proc PkgConfig::zlib PkgConfig::zstd simdjson::simdjson
+    Threads::Threads ${CMAKE_DL_LIBS})
 target_include_directories(meshtrain_data SYSTEM PRIVATE "${SENTENCEPIECE_INCLUDE_DIR}")
+
+if(parquet_FOUND)
+  add_library(meshtrain_parquet MODULE documents/parquet_module.cpp)
+  meshtrain_configure(meshtrain_parquet)
+  target_link_libraries(meshtrain_parquet PRIVATE PkgConfig::parquet)
+  set_target_properties(meshtrain_parquet PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
+  add_dependencies(meshtrain_data meshtrain_parquet)
+  install(TARGETS meshtrain_parquet LIBRARY DESTINATION "${CMAKE_INSTALL_LIBDIR}")
+endif()

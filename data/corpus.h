@@ -1,50 +1,32 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <span>
-#include <string>
+#include <vector>
 
-#include "data/sample_order.h"
 #include "data/token_file.h"
-#include "data/tokenizer.h"
 
 namespace meshtrain::data {
 
-/// Whether a path names token ids, not text.
-bool is_token_file(const io::Path& path);
-
-struct CorpusSettings {
-  io::Path path;
-  TokenWidth width = TokenWidth::kAuto;
-  int64_t vocab_size = 0;
-  int64_t seq_len = 0;
-  std::optional<uint64_t> shuffle_seed;
-  // For text only.
-  TokenizerFiles tokenizer;
-  std::string tokenizer_origin;
-  io::Path cache_folder;  ///< Text is tokenized once, into here, by whichever process comes first.
-};
-
-/// A stream of tokens, cut into samples of `seq_len + 1` that overlap by one.
+/// Token files, end to end, as one stream that is cut into samples of `seq_len + 1` which overlap
+/// by one.
 class Corpus {
  public:
-  explicit Corpus(const CorpusSettings& settings);
+  Corpus(std::vector<TokenFile> files, int64_t seq_len);
 
-  [[nodiscard]] int64_t tokens() const { return file_.size(); }
+  [[nodiscard]] int64_t tokens() const { return starts_.back(); }
   [[nodiscard]] int64_t samples() const { return (tokens() - 1) / seq_len_; }
-  /// How it is read, for the log.
-  [[nodiscard]] const std::string& format() const { return format_; }
-  /// The sample that comes at `position` of the whole run.
-  void read(int64_t position, std::span<int64_t> into) const;
+  void read(int64_t sample, std::span<int64_t> into) const;
+  /// A hash of the ids, whatever files hold them: of all in a small corpus, and of evenly spread
+  /// runs in a large one. Reading them also brings most bad ids to light.
+  [[nodiscard]] uint64_t fingerprint() const;
 
  private:
-  TokenFile open(const CorpusSettings& settings);
+  void read_tokens(int64_t first, std::span<int64_t> into) const;
 
-  std::string format_;
-  TokenFile file_;
+  std::vector<TokenFile> files_;
+  std::vector<int64_t> starts_{0};  ///< of each file, and then the end
   int64_t seq_len_;
-  SampleOrder order_;
 };
 
 }  // namespace meshtrain::data

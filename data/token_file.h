@@ -3,33 +3,34 @@
 #include <cstdint>
 #include <span>
 
-#include "io/file.h"
+#include "data/token_formats.h"
 
 namespace meshtrain::data {
 
-enum class TokenWidth : uint8_t { kAuto = 0, kUint16 = 2, kUint32 = 4 };
-
-/// A raw file of little-endian token ids, mapped into memory.
+/// A file of token ids in any of the formats, mapped into memory.
 class TokenFile {
  public:
-  /// `kAuto` goes by FILE.json if there is one. Otherwise it takes uint32 if ids sampled at that
-  /// width all fit the vocabulary.
-  TokenFile(io::Path path, TokenWidth width, int64_t vocab_size);
+  /// Raw ids are of `raw_type`. Without one they go by FILE.json, and without that they are uint32
+  /// if ids sampled at that width all fit the vocabulary.
+  TokenFile(const io::Path& path, std::optional<IdType> raw_type, int64_t vocab_size);
 
-  [[nodiscard]] TokenWidth width() const { return width_; }
-  [[nodiscard]] int64_t size() const { return std::ssize(file_.bytes()) / bytes_per_id(); }
-  /// An id beyond the vocabulary is an InputError.
+  [[nodiscard]] IdType type() const { return layout_.type; }
+  /// For the log, as in "uint16 ids".
+  [[nodiscard]] std::string format() const;
+  [[nodiscard]] int64_t size() const { return std::ssize(ids()) / type().bytes; }
+  /// An id outside the vocabulary is an InputError.
   void read(int64_t first, std::span<int64_t> into) const;
 
  private:
-  [[nodiscard]] int64_t bytes_per_id() const { return static_cast<int64_t>(width_); }
-  [[nodiscard]] TokenWidth detect_width() const;
-  [[noreturn]] void refuse_id(int64_t id, int64_t index, TokenWidth width) const;
+  [[nodiscard]] std::string_view ids() const { return file_.bytes().substr(layout_.offset); }
+  [[nodiscard]] IdType raw_type_by_description() const;
+  [[nodiscard]] IdType raw_type_by_content() const;
+  [[noreturn]] void refuse_id(int64_t index, IdType as) const;
 
   io::Path path_;
   io::MappedFile file_;
   int64_t vocab_size_;
-  TokenWidth width_;
+  TokenLayout layout_;
 };
 
 }  // namespace meshtrain::data

@@ -83,11 +83,13 @@ std::vector<int> allowed_cores() {
   const int end = known ? CPU_SETSIZE : std::max<int>(1, std::thread::hardware_concurrency());
   for (int core = 0; core < end; ++core) {
     if (known && !CPU_ISSET(core, &allowed)) continue;
-    places.emplace_back(topology_id(core, "physical_package_id"), topology_id(core, "core_id"), core);
+    places.emplace_back(topology_id(core, "physical_package_id"), topology_id(core, "core_id"),
+                        core);
   }
   std::ranges::sort(places);
   std::vector<int> cores(places.size());
-  std::ranges::transform(places, cores.begin(), [](const auto& place) { return std::get<2>(place); });
+  std::ranges::transform(places, cores.begin(),
+                         [](const auto& place) { return std::get<2>(place); });
   return cores;
 }
 

@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <system_error>
@@ -24,6 +25,8 @@ namespace {
 [[noreturn]] void fail_to_write(const Path& path, int code = errno) {
   throw Error("cannot write ", path.string(), ": ", std::generic_category().message(code));
 }
+
+std::string link_to(const Descriptor& file) { return concat("/proc/self/fd/", file.get()); }
 
 }  // namespace
 
@@ -107,11 +110,18 @@ MappedFile::MappedFile(const Path& path) {
   data_.reset(static_cast<char*>(address), [size = size_](char* data) { ::munmap(data, size); });
 }
 
-PendingFile::PendingFile(Path path)
-    : final_path_(std::move(path)),
-      file_(File::create(concat(final_path_.string(), ".", ::getpid(), ".partial"))) {}
+PendingFile::PendingFile(const Path& path)
+    : partial_path_(concat(path.string(), ".", ::getpid(), ".partial")), file_(path, Descriptor()) {
+  const Path folder = path.has_parent_path() ? path.parent_path() : ".";
+  file_.descriptor_ = Descriptor(::open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0666));
+  is_nameless_ = ::access(link_to(file_.descriptor_).c_str(), F_OK) == 0;
+  if (is_nameless_) return;
+  file_.descriptor_ =
+      Descriptor(::open(partial_path_.c_str(), O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+  if (file_.descriptor_.get() < 0) fail_to_write(path);
+}
 
-PendingFile::~PendingFile() { ::unlink(file_.path().c_str()); }
+PendingFile::~PendingFile() { ::unlink(partial_path_.c_str()); }
 
 void PendingFile::append(std::string_view bytes) {
   file_.write(size_, bytes);
@@ -120,7 +130,25 @@ void PendingFile::append(std::string_view bytes) {
 
 void PendingFile::commit() {
   file_.sync();
-  if (::rename(file_.path().c_str(), final_path_.c_str()) != 0) fail_to_write(final_path_);
+  if (is_nameless_) {
+    // A link cannot replace a file, so it takes the detour of a second name.
+    ::unlink(partial_path_.c_str());
+    if (::linkat(AT_FDCWD, link_to(file_.descriptor_).c_str(), AT_FDCWD, partial_path_.c_str(),
+                 AT_SYMLINK_FOLLOW) != 0) {
+      fail_to_write(file_.path());
+    }
+  }
+  if (::rename(partial_path_.c_str(), file_.path().c_str()) != 0) fail_to_write(file_.path());
+}
+
+bool has_extension(const Path& path, std::initializer_list<std::string_view> extensions) {
+  return std::ranges::count(extensions, lowercase(path.extension().string())) > 0;
+}
+
+int64_t total_size(const std::vector<Path>& files) {
+  int64_t total = 0;
+  for (const Path& file : files) total += File::open(file).size();
+  return total;
 }
 
 std::string read_file(const Path& path) {
@@ -155,10 +183,12 @@ std::string_view without_byte_order_mark(std::string_view text) {
   return text.starts_with(kMark) ? text.substr(kMark.size()) : text;
 }
 
+bool is_utf16(std::string_view text) {
+  return text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF");
+}
+
 void refuse_utf16(std::string_view text, const std::string& origin) {
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    throw InputError(origin, " is UTF-16 text. Save it as UTF-8");
-  }
+  if (is_utf16(text)) throw InputError(origin, " is UTF-16 text. Save it as UTF-8");
 }
 
 }  // namespace meshtrain::io

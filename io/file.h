@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 namespace meshtrain::io {
 
@@ -55,7 +56,10 @@ class File {
 
  private:
   friend class MappedFile;
+  friend class PendingFile;
   File(Path path, int flags);
+  File(Path path, Descriptor descriptor)
+      : path_(std::move(path)), descriptor_(std::move(descriptor)) {}
 
   Path path_;
   Descriptor descriptor_;
@@ -72,23 +76,29 @@ class MappedFile {
   size_t size_ = 0;
 };
 
-/// A file that appears under its name only once `commit` has made it whole and durable.
+/// A file that appears under its name only once `commit` has made it whole and durable. Where the
+/// file system allows, it has no name until then, so that even a kill leaves nothing behind.
 class PendingFile {
  public:
-  explicit PendingFile(Path path);
+  explicit PendingFile(const Path& path);
   PendingFile(const PendingFile&) = delete;
   PendingFile& operator=(const PendingFile&) = delete;
   ~PendingFile();
 
+  [[nodiscard]] int64_t size() const { return size_; }
   void append(std::string_view bytes);
   void commit();
 
  private:
-  Path final_path_;
+  Path partial_path_;
   File file_;
+  bool is_nameless_ = false;
   int64_t size_ = 0;
 };
 
+/// In any letter case. `extensions` are in lower case, with their dot.
+bool has_extension(const Path& path, std::initializer_list<std::string_view> extensions);
+int64_t total_size(const std::vector<Path>& files);
 /// Also reads pipes, such as a shell's process substitution.
 std::string read_file(const Path& path);
 /// A reader, or a crash, sees either the old contents or the new.
@@ -98,7 +108,9 @@ void make_folder(const Path& path);
 /// Makes the creation and renaming of the folder's entries durable.
 void sync_folder(const Path& path);
 std::string_view without_byte_order_mark(std::string_view text);
-/// An InputError that names `origin`, if the text starts with UTF-16's mark.
+/// Whether the text starts with UTF-16's mark.
+bool is_utf16(std::string_view text);
+/// An InputError that names `origin`, if it does.
 void refuse_utf16(std::string_view text, const std::string& origin);
 
 }  // namespace meshtrain::io

@@ -62,7 +62,9 @@ at::Tensor LmHead::forward(Tape& tape, const at::Tensor& hidden) {
     const at::Tensor logits = logits_of(rows, x.scalar_type());
     const Tensors statistics = strategy_.statistics(logits, targets).unbind(1);
     const at::Tensor& log_sum_exp = statistics[0];
-    loss.add_(log_sum_exp.sub(statistics[1]).sum(at::kDouble));
+    const at::Tensor losses = log_sum_exp.sub(statistics[1]);
+    if (!tape.wants_gradients()) losses.masked_fill_(targets.eq(kNoTarget), 0);
+    loss.add_(losses.sum(at::kDouble));
     if (!tape.wants_gradients()) continue;
     kernels::cross_entropy_gradient(logits, targets, strategy_.first_id, log_sum_exp);
     kernels::matmul(grad_x.slice(0, begin, begin + chunk), logits, weight_->value(),

@@ -10,6 +10,9 @@ namespace meshtrain::nn {
 /// The keys and values of the tokens that generation has seen, by the name of their leaf.
 using KeyValueCache = std::map<std::string, std::pair<at::Tensor, at::Tensor>>;
 
+/// A target that adds nothing to the loss. Only a pass without gradients may have it.
+constexpr int64_t kNoTarget = -1;
+
 /// All tensors are int64.
 struct MicroBatch {
   at::Tensor tokens;   ///< [batch, seq]

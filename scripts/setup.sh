@@ -5,8 +5,9 @@ set -euo pipefail
 . "$(dirname "$0")/environments.sh"
 
 debian_packages=(g++ cmake ninja-build ccache pkg-config python3-venv libcli11-dev libdnnl-dev
-  libgtest-dev libgmock-dev libhdf5-dev libhwy-dev libsentencepiece-dev libspdlog-dev
-  libtomlplusplus-dev libxxhash-dev nlohmann-json3-dev)
+  libgtest-dev libgmock-dev libhdf5-dev libhwy-dev libpcre2-dev libsentencepiece-dev
+  libsimdjson-dev libspdlog-dev libtomlplusplus-dev libutf8proc-dev libxxhash-dev libzstd-dev
+  nlohmann-json3-dev zlib1g-dev)
 
 use_conda() {
   find_conda >/dev/null || fail "MESHTRAIN_DEPS=conda needs micromamba, mamba or conda on the PATH"

@@ -3,24 +3,24 @@ include(GoogleTest)
 
 add_executable(meshtrain_tests
   support/checks.cpp support/parity.cpp support/plain_model.cpp support/program.cpp
-  support/ranks.cpp
+  support/ranks.cpp support/token_files.cpp
   device/arena_test.cpp
   kernels/attention_test.cpp kernels/kernels_test.cpp
   nn/tape_test.cpp
   parallel/dtensor_test.cpp parallel/fsdp_test.cpp parallel/parity_test.cpp
   parallel/schedule_test.cpp
   models/models_test.cpp
-  data/data_test.cpp
+  data/documents_test.cpp data/samples_test.cpp data/token_file_test.cpp data/tokenizer_test.cpp
   checkpoint/checkpoint_test.cpp
   trainer/config_test.cpp trainer/generator_test.cpp trainer/saver_test.cpp
-  apps/compare_test.cpp apps/reference_test.cpp apps/resume_test.cpp apps/train_test.cpp)
+  apps/compare_test.cpp apps/data_test.cpp apps/reference_test.cpp apps/resume_test.cpp
+  apps/train_test.cpp)
 meshtrain_configure(meshtrain_tests)
 target_precompile_headers(meshtrain_tests REUSE_FROM meshtrain_precompiled)
 set_source_files_properties(support/program.cpp PROPERTIES COMPILE_DEFINITIONS
   "MESHTRAIN_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\";MESHTRAIN_PROGRAM=\"$<TARGET_FILE:meshtrain>\"")
-find_library(SENTENCEPIECE_TRAIN_LIBRARY sentencepiece_train REQUIRED)
 target_link_libraries(meshtrain_tests PRIVATE meshtrain_trainer GTest::gtest_main
-  nlohmann_json::nlohmann_json "${SENTENCEPIECE_TRAIN_LIBRARY}" "${SENTENCEPIECE_LIBRARY}")
+  nlohmann_json::nlohmann_json PkgConfig::zlib PkgConfig::zstd)
 add_dependencies(meshtrain_tests meshtrain)
 gtest_discover_tests(meshtrain_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
 

@@ -1,34 +1,82 @@
 #include "trainer/batches.h"
 
+#include <algorithm>
+#include <numeric>
+
 #include "parallel/context/context_parallel.h"
 #include "trainer/layout.h"
 
 namespace meshtrain::trainer {
 
-StepBatches::StepBatches(const Config& config, int rank)
-    : seq_len_(config.training.seq_len),
-      local_batch_(config.training.local_batch_size),
-      micro_batch_(micro_batch_size(config)),
-      data_ranks_(Layout::of(config).data_parallel()),
-      data_rank_(Layout::of(config).mesh().slice({"dp_replicate", "dp_shard"}).index_of(rank)),
-      passes_(config.training.global_batch_size / (local_batch_ * data_ranks_)),
-      document_end_(config.model.document_mask ? config.model.eos_id : std::nullopt) {
-  const parallel::DeviceMesh context = Layout::of(config).mesh().slice({"cp"});
-  positions_ = parallel::context_positions(seq_len_, context.index_of(rank), context.size());
+Batches Batches::of_step(const Config& config, int rank) {
+  return {config,
+          rank,
+          {.samples = config.training.global_batch_size,
+           .seq_len = config.training.seq_len,
+           .local_batch = config.training.local_batch_size,
+           .micro_batch = micro_batch_size(config)}};
 }
 
-std::vector<nn::MicroBatch> StepBatches::read_pass(int64_t pass, const ReadSample& read) const {
-  const at::Tensor samples = positions_.new_empty({local_batch_, seq_len_ + 1});
-  const std::span<int64_t> ids(samples.data_ptr<int64_t>(), samples.numel());
-  const int64_t first = ((pass * data_ranks_) + data_rank_) * local_batch_;
-  for (int64_t row = 0; row < local_batch_; ++row) {
-    read(first + row, ids.subspan(row * (seq_len_ + 1), seq_len_ + 1));
+Batches Batches::of_validation(const Config& config, int rank, int64_t samples) {
+  const Layout layout = Layout::of(config);
+  const int64_t local_batch =
+      std::min(config.validation.local_batch_size, ((samples - 1) / layout.data_parallel()) + 1);
+  return {config,
+          rank,
+          {.samples = samples,
+           .seq_len = config.validation.seq_len,
+           .local_batch = local_batch,
+           .micro_batch =
+               layout.pp > 1 ? std::gcd(local_batch, micro_batch_size(config)) : local_batch}};
+}
+
+Batches::Batches(const Config& config, int rank, Shape shape)
+    : shape_(shape),
+      data_ranks_(Layout::of(config).data_parallel()),
+      data_rank_(Layout::of(config).mesh().slice({"dp_replicate", "dp_shard"}).index_of(rank)),
+      document_end_(config.model.document_mask ? config.model.eos_id : std::nullopt) {
+  const parallel::DeviceMesh context = Layout::of(config).mesh().slice({"cp"});
+  positions_ = parallel::context_positions(shape.seq_len, context.index_of(rank), context.size());
+}
+
+int64_t Batches::passes() const {
+  return ((shape_.samples - 1) / (shape_.local_batch * data_ranks_)) + 1;
+}
+
+int64_t Batches::first_sample(int64_t pass) const {
+  return ((pass * data_ranks_) + data_rank_) * shape_.local_batch;
+}
+
+int64_t Batches::rows_with_samples(int64_t pass) const {
+  return std::clamp<int64_t>(shape_.samples - first_sample(pass), 0, shape_.local_batch);
+}
+
+std::vector<int64_t> Batches::own_samples() const {
+  std::vector<int64_t> own;
+  for (int64_t pass = 0; pass < passes(); ++pass) {
+    for (int64_t row = 0; row < rows_with_samples(pass); ++row) {
+      own.push_back(first_sample(pass) + row);
+    }
   }
+  return own;
+}
+
+std::vector<nn::MicroBatch> Batches::read_pass(int64_t pass, const ReadSample& read) const {
+  const int64_t seq_len = shape_.seq_len;
+  const at::Tensor samples = positions_.new_zeros({shape_.local_batch, seq_len + 1});
+  const std::span<int64_t> ids(samples.data_ptr<int64_t>(), samples.numel());
+  const int64_t filled = rows_with_samples(pass);
+  for (int64_t row = 0; row < filled; ++row) {
+    read(first_sample(pass) + row, ids.subspan(row * (seq_len + 1), seq_len + 1));
+  }
+  const at::Tensor targets = samples.narrow(1, 1, seq_len).index_select(1, positions_);
+  targets.slice(0, filled).fill_(nn::kNoTarget);
+
   std::vector<nn::MicroBatch> batches;
-  for (const at::Tensor& rows : samples.split(micro_batch_)) {
-    const at::Tensor inputs = rows.narrow(1, 0, seq_len_);
+  for (int64_t row = 0; row < shape_.local_batch; row += shape_.micro_batch) {
+    const at::Tensor inputs = samples.narrow(0, row, shape_.micro_batch).narrow(1, 0, seq_len);
     nn::MicroBatch batch{.tokens = inputs.index_select(1, positions_),
-                         .targets = rows.narrow(1, 1, seq_len_).index_select(1, positions_),
+                         .targets = targets.narrow(0, row, shape_.micro_batch),
                          .positions = positions_};
     if (document_end_) {
       // The end token is the last of its document.

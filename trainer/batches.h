@@ -11,27 +11,40 @@
 
 namespace meshtrain::trainer {
 
-/// Gives the `seq_len + 1` tokens of a step's sample, by its number within the step.
+/// Gives the `seq_len + 1` tokens of a sample, by its number within the step or the validation set.
 using ReadSample = std::function<void(int64_t, std::span<int64_t>)>;
 
-/// Cuts a step's samples into what one rank runs: passes of the pipeline schedule, each a list of
-/// micro-batches.
-class StepBatches {
+/// Cuts the samples of all ranks into what one rank runs: passes of the pipeline schedule, each a
+/// list of micro-batches.
+class Batches {
  public:
-  StepBatches(const Config& config, int rank);
+  static Batches of_step(const Config& config, int rank);
+  /// Any number of samples. Every rank gets as many passes, filled up with rows that have no
+  /// target.
+  static Batches of_validation(const Config& config, int rank, int64_t samples);
 
-  [[nodiscard]] int64_t passes() const { return passes_; }
-  /// The tokens of a micro-batch on this rank.
-  [[nodiscard]] int64_t micro_batch_tokens() const { return micro_batch_ * positions_.size(0); }
+  [[nodiscard]] int64_t passes() const;
+  /// Of all ranks.
+  [[nodiscard]] int64_t tokens() const { return shape_.samples * shape_.seq_len; }
+  /// The numbers that this rank reads, in order.
+  [[nodiscard]] std::vector<int64_t> own_samples() const;
   [[nodiscard]] std::vector<nn::MicroBatch> read_pass(int64_t pass, const ReadSample& read) const;
 
  private:
-  int64_t seq_len_;
-  int64_t local_batch_;
-  int64_t micro_batch_;
+  struct Shape {
+    int64_t samples;
+    int64_t seq_len;
+    int64_t local_batch;
+    int64_t micro_batch;
+  };
+
+  Batches(const Config& config, int rank, Shape shape);
+  [[nodiscard]] int64_t first_sample(int64_t pass) const;
+  [[nodiscard]] int64_t rows_with_samples(int64_t pass) const;
+
+  Shape shape_;
   int64_t data_ranks_;
   int64_t data_rank_;
-  int64_t passes_;
   at::Tensor positions_;
   std::optional<int64_t> document_end_;
 };

@@ -49,9 +49,8 @@ Engine::Engine(const Config& config, parallel::World& world, at::ScalarType comp
       model_(build_model(config.model)),
       plan_(plan_pipeline(config, *model_)),
       sharded_(shard(*model_, config, world, plan_, compute_dtype)),
-      batches_(config, world.rank()),
-      pipeline_(plan_, *model_, sharded_, world, mesh_.slice({"pp"}),
-                {batches_.micro_batch_tokens() / Layout::of(config).tp, model_->stream_width()}),
+      batches_(Batches::of_step(config, world.rank())),
+      pipeline_(plan_, *model_, sharded_, world, mesh_.slice({"pp"}), Layout::of(config).tp),
       optimizer_(sharded_, config.optimizer),
       everyone_(world.everyone("step totals")) {}
 
@@ -68,10 +67,6 @@ parallel::StateDict Engine::state_dict(StateParts parts, StateUse use) const {
     state.emplace("optimizer/exp_avg_sq/" + name, moments.exp_avg_sq);
   }
   return state;
-}
-
-int64_t Engine::tokens_per_step() const {
-  return config_.training.global_batch_size * config_.training.seq_len;
 }
 
 // Each element counts once, on the first of the ranks that hold it.
@@ -129,13 +124,14 @@ void Engine::update(int64_t step, const StepTotals& totals) {
                   clip / static_cast<double>(tokens_per_step()));
 }
 
-double Engine::evaluate(const ReadSample& read) {
-  double own = 0;
-  for (int64_t pass = 0; pass < batches_.passes(); ++pass) {
-    own += own_share_of(pipeline_.evaluate(batches_.read_pass(pass, read)));
+double Engine::evaluate(const Batches& batches, const ReadSample& read) {
+  double sum = 0;
+  for (int64_t pass = 0; pass < batches.passes(); ++pass) {
+    const double own = own_share_of(pipeline_.evaluate(batches.read_pass(pass, read)));
+    // Meeting after each pass keeps a rank from running so far ahead that its wait times out.
+    sum += from_every_rank(everyone_, std::array{own}).sum().item<double>();
   }
-  return from_every_rank(everyone_, std::array{own}).sum().item<double>() /
-         static_cast<double>(tokens_per_step());
+  return sum / static_cast<double>(batches.tokens());
 }
 
 }  // namespace meshtrain::trainer

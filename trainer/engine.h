@@ -41,7 +41,8 @@ class Engine {
   [[nodiscard]] const nn::Model& model() const { return *model_; }
   [[nodiscard]] parallel::ShardedModel& sharded() { return sharded_; }
   [[nodiscard]] parallel::StateDict state_dict(StateParts parts, StateUse use) const;
-  [[nodiscard]] int64_t tokens_per_step() const;
+  [[nodiscard]] const Batches& step_batches() const { return batches_; }
+  [[nodiscard]] int64_t tokens_per_step() const { return batches_.tokens(); }
 
   /// Leaves each gradient as the sum over the step's tokens. `stop_signal` is asked at the end, and
   /// rides along with the loss so that all ranks stop at the same step.
@@ -49,8 +50,8 @@ class Engine {
                                const std::function<int()>& stop_signal = {});
   /// Averages, clips and applies the gradients.
   void update(int64_t step, const StepTotals& totals);
-  /// The mean loss of a step's samples. It changes nothing.
-  double evaluate(const ReadSample& read);
+  /// The mean loss. It changes nothing.
+  double evaluate(const Batches& batches, const ReadSample& read);
 
  private:
   [[nodiscard]] double own_sum_of_squares() const;
@@ -62,7 +63,7 @@ class Engine {
   std::unique_ptr<nn::Model> model_;
   parallel::PipelinePlan plan_;
   parallel::ShardedModel sharded_;
-  StepBatches batches_;
+  Batches batches_;
   parallel::Pipeline pipeline_;
   Optimizer optimizer_;
   parallel::Group everyone_;

@@ -6,32 +6,14 @@
 #include <algorithm>
 #include <span>
 
-#include "trainer/engine.h"
-#include "trainer/starting_point.h"
-
 namespace meshtrain::trainer {
-
-Generator::Generator(checkpoint::Reader& reader) : model_(build_model(saved_config(reader).model)) {
-  for (nn::Parameter* parameter : model_->parameters()) {
-    const std::string name = kModelPrefix + parameter->name();
-    reader.expect(name, parameter->shape());
-    parameter->lend_value(reader.read_whole(name).to(at::kFloat));
-  }
-}
 
 at::Tensor Generator::feed(const std::vector<int>& ids) {
   const at::Tensor tokens = at::empty({1, std::ssize(ids)}, at::kLong);
   std::ranges::copy(ids, tokens.data_ptr<int64_t>());
-  nn::Tape tape({.tokens = tokens,
-                 .positions = at::arange(length_, length_ + std::ssize(ids), at::kLong),
-                 .cache = &cache_},
-                nn::Gradients::kOff);
+  const at::Tensor positions = at::arange(length_, length_ + std::ssize(ids), at::kLong);
   length_ += std::ssize(ids);
-  at::Tensor stream;
-  for (int unit = 0; unit < model_->unit_count(); ++unit) {
-    stream = tape.forward(model_->unit(unit), stream, nn::Keep::kEverything);
-  }
-  return stream;
+  return model_.forward({.tokens = tokens, .positions = positions, .cache = &cache_});
 }
 
 int sample_token(const at::Tensor& logits, const Sampling& sampling, std::mt19937_64& random) {

@@ -1,26 +1,23 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <random>
 #include <vector>
 
-#include "checkpoint/reader.h"
-#include "nn/micro_batch.h"
-#include "nn/model.h"
+#include "trainer/whole_model.h"
 
 namespace meshtrain::trainer {
 
 /// Runs a checkpoint's model on one growing sequence, in float32, with a key-value cache.
 class Generator {
  public:
-  explicit Generator(checkpoint::Reader& reader);
+  explicit Generator(checkpoint::Reader& reader) : model_(reader) {}
 
   /// Appends the ids, and returns the logits that follow each, as [ids, vocabulary].
   at::Tensor feed(const std::vector<int>& ids);
 
  private:
-  std::unique_ptr<nn::Model> model_;
+  WholeModel model_;
   nn::KeyValueCache cache_;
   int64_t length_ = 0;
 };

@@ -54,7 +54,7 @@ void write_export(checkpoint::Reader& reader, const io::Path& folder, ExportSett
 
   const data::TokenizerFiles files = reader.attachments();
   for (const auto& [name, contents] : files) io::replace_file(folder / name, contents);
-  const auto tokenizer = data::Tokenizer::load(files, reader.folder().string());
+  const auto tokenizer = data::Tokenizer::load_if_supported(files, reader.folder().string());
   const models::HfExtras extras{.dtype = checkpoint::dtype_name(settings.dtype),
                                 .context_length = config.training.seq_len,
                                 .bos_id = tokenizer ? tokenizer->bos_id() : std::nullopt,

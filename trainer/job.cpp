@@ -2,6 +2,9 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+
+#include "data/token_description.h"
 #include "device/memory.h"
 #include "trainer/config/format.h"
 #include "trainer/hugging_face.h"
@@ -13,13 +16,24 @@ namespace {
 namespace fs = std::filesystem;
 using Kind = StartingPoint::Kind;
 
-struct ChosenTokenizer {
-  data::TokenizerFiles files;
-  std::string origin;
-};
+/// For a run that names no tokenizer, and whose checkpoint has none.
+ChosenTokenizer tokenizer_of_data(const std::vector<DatasetFiles>& sources, const Log& log) {
+  for (const DatasetFiles& source : sources) {
+    const io::Path folder = data::tokenizer_folder_for(source.files.front());
+    if (!source.holds_tokens || !fs::is_directory(folder)) continue;
+    return {.files = data::read_tokenizer_files(folder), .origin = folder.string()};
+  }
+  if (std::ranges::all_of(sources, &DatasetFiles::holds_tokens)) return {};
+  if (std::ranges::any_of(sources, &DatasetFiles::holds_tokens)) {
+    log.warn("documents are read as bytes, and mixed with token files. If those hold other ",
+             "tokens, set model.tokenizer_path");
+  }
+  return {.files = data::byte_tokenizer_files(), .origin = "the byte tokenizer"};
+}
 
-ChosenTokenizer choose_tokenizer(const Config& config, const StartingPoint& start, const Log& log) {
-  const bool needed = !data::is_token_file(config.training.dataset_path);
+ChosenTokenizer choose_tokenizer(const Config& config, const StartingPoint& start,
+                                 const std::vector<DatasetFiles>& sources, const Log& log) {
+  const bool needed = !std::ranges::all_of(sources, &DatasetFiles::holds_tokens);
   const bool by_file = !config.model.tokenizer_path.empty();
   const std::string path = by_file ? config.model.tokenizer_path : config.model.hf_assets_path;
   if (!path.empty()) {
@@ -27,30 +41,20 @@ ChosenTokenizer choose_tokenizer(const Config& config, const StartingPoint& star
         concat(by_file ? "model.tokenizer_path" : "model.hf_assets_path", " = \"", path, "\"");
     if (fs::exists(path)) {
       data::TokenizerFiles files = data::read_tokenizer_files(path);
-      if (!files.empty() || start.tokenizer.empty())
+      if (!files.empty() || (needed && start.tokenizer.empty())) {
         return {.files = std::move(files), .origin = origin};
+      }
     } else if (start.tokenizer.empty() && (needed || by_file)) {
       throw InputError(origin, " does not exist");
     } else {
       log.warn(origin, " does not exist, and the run does without it");
     }
   }
-  if (!start.tokenizer.empty()) {
-    return {.files = start.tokenizer, .origin = "the tokenizer of " + start.paths.front().string()};
-  }
-  if (!needed) return {};
-  return {.files = data::byte_tokenizer_files(), .origin = "the byte tokenizer"};
+  if (start.tokenizer.empty()) return tokenizer_of_data(sources, log);
+  return {.files = start.tokenizer, .origin = "the tokenizer of " + start.paths.front().string()};
 }
 
-void check_paths(const Config& config) {
-  const std::string& dataset = config.training.dataset_path;
-  if (dataset.empty()) {
-    throw InputError(
-        "training.dataset_path is not set. Give it a UTF-8 text file, or a .bin of token ids");
-  }
-  if (!fs::exists(dataset)) {
-    throw InputError("training.dataset_path is \"", dataset, "\", which does not exist");
-  }
+void check_dump_folder(const Config& config) {
   io::Path existing = fs::absolute(config.job.dump_folder);
   while (!fs::exists(existing)) existing = existing.parent_path();
   if (!fs::is_directory(existing) || ::access(existing.c_str(), W_OK) != 0) {
@@ -59,12 +63,11 @@ void check_paths(const Config& config) {
   }
 }
 
-void resolve_model(Config& config, const StartingPoint& start, const ChosenTokenizer& chosen,
+void resolve_model(Config& config, const StartingPoint& start, const data::Tokenizer* tokenizer,
                    const Log& log) {
-  const auto tokenizer = data::Tokenizer::load(chosen.files, chosen.origin);
   resolve_sizes(config.model, start.model,
-                tokenizer ? std::optional(tokenizer->vocab_size()) : std::nullopt);
-  if (tokenizer && !config.model.eos_id) config.model.eos_id = tokenizer->eos_id();
+                tokenizer != nullptr ? std::optional(tokenizer->vocab_size()) : std::nullopt);
+  if (tokenizer != nullptr && !config.model.eos_id) config.model.eos_id = tokenizer->eos_id();
   if (!config.model.eos_id) config.model.eos_id = start.eos_id;
   if (config.model.document_mask && !config.model.eos_id) {
     throw InputError("model.document_mask needs model.eos_id, the token that ends a document");
@@ -92,18 +95,15 @@ void check_memory(const Config& config, RankCount ranks) {
                    " GiB. Choose a smaller model, or shard it over more machines");
 }
 
-data::Corpus open_corpus(const Config& config, const ChosenTokenizer& tokenizer) {
-  const Config::Training& training = config.training;
-  data::CorpusSettings settings{.path = training.dataset_path,
-                                .vocab_size = sizes_of(config.model).vocab_size,
-                                .seq_len = training.seq_len,
-                                .tokenizer = tokenizer.files,
-                                .tokenizer_origin = tokenizer.origin,
-                                .cache_folder = io::Path(config.job.dump_folder) / "tokens"};
-  if (training.token_dtype == "uint16") settings.width = data::TokenWidth::kUint16;
-  if (training.token_dtype == "uint32") settings.width = data::TokenWidth::kUint32;
-  if (training.shuffle) settings.shuffle_seed = config.debug.seed;
-  return data::Corpus(settings);
+std::vector<Dataset> open_all(const DatasetOpener& opener, const std::vector<DatasetFiles>& found,
+                              const Config& config, int64_t seq_len,
+                              const std::string& seq_len_key) {
+  std::vector<Dataset> datasets;
+  datasets.reserve(found.size());
+  for (const DatasetFiles& files : found) {
+    datasets.push_back(opener.open(files, config, seq_len, seq_len_key));
+  }
+  return datasets;
 }
 
 /// A vocabulary that is too small nearly always shows in the first samples.
@@ -112,14 +112,22 @@ void try_first_samples(const Job& job) {
   std::vector<int64_t> sample(job.config.training.seq_len + 1);
   const int64_t first = next_sample(job.config, job.start.tokens_seen);
   for (int64_t i = 0; i < std::min(kMostSamples, job.config.training.global_batch_size); ++i) {
-    job.corpus.read(first + i, sample);
+    job.samples.read(first + i, sample);
   }
+  for (const Dataset& set : job.validation) std::ignore = set.corpus.fingerprint();
 }
 
 void list_changes(const Config& saved, const Config& config, const Log& log) {
   for (const auto& [key, before, now] : differences(saved, config)) {
     log.info("changed since the checkpoint: ", key, " was ", before, ", is ", now);
   }
+}
+
+void warn_of_changed_data(const Job& job, const Log& log) {
+  const std::string& before = job.start.data_fingerprint;
+  if (before.empty() || before == job.data_fingerprint) return;
+  log.warn("the training data has changed since the checkpoint, so samples may be repeated or ",
+           "missed. It was ", before, ", and is ", job.data_fingerprint);
 }
 
 }  // namespace
@@ -129,21 +137,32 @@ Job prepare_job(Config config, RankCount ranks, const Log& log) {
     throw InputError(R"(job.device is "cuda", but this build has no CUDA. Use "cpu" or "auto")");
   }
   config.job.device = "cpu";
-  check_paths(config);
+  const std::vector<DatasetFiles> training_files = find_training_data(config);
+  const std::vector<DatasetFiles> validation_files = find_validation_data(config);
+  check_dump_folder(config);
   StartingPoint start = find_starting_point(config, log);
-  const ChosenTokenizer tokenizer = choose_tokenizer(config, start, log);
-  resolve_model(config, start, tokenizer, log);
+  const ChosenTokenizer tokenizer = choose_tokenizer(config, start, training_files, log);
+  const DatasetOpener opener(tokenizer, log);
+  resolve_model(config, start, opener.tokenizer(), log);
+  if (!config.model.tokenizer_path.empty()) opener.check_tokenizer_fits(config);
   if (start.saved_config && config.training.global_batch_size == -1) {
     config.training.global_batch_size = start.saved_config->training.global_batch_size;
   }
   resolve_layout(config, ranks.total);
   check_memory(config, ranks);
   if (start.saved_config) list_changes(*start.saved_config, config, log);
+  const std::vector<Dataset> sources =
+      open_all(opener, training_files, config, config.training.seq_len, "training.seq_len");
   Job job{.config = config,
           .start = std::move(start),
           .tokenizer = tokenizer.files,
-          .corpus = open_corpus(config, tokenizer)};
+          .sources = sources,
+          .samples = mix(sources, config),
+          .data_fingerprint = fingerprint_of(sources),
+          .validation = open_all(opener, validation_files, config, config.validation.seq_len,
+                                 "validation.seq_len")};
   try_first_samples(job);
+  warn_of_changed_data(job, log);
   return job;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "data/corpus.h"
+#include "trainer/datasets.h"
 #include "trainer/starting_point.h"
 
 namespace meshtrain::trainer {
@@ -10,7 +10,10 @@ struct Job {
   Config config;  ///< resolved
   StartingPoint start;
   data::TokenizerFiles tokenizer;
-  data::Corpus corpus;
+  std::vector<Dataset> sources;
+  data::Mixture samples;  ///< of those sources
+  std::string data_fingerprint;
+  std::vector<Dataset> validation;
 };
 
 struct RankCount {

@@ -51,10 +51,10 @@ void resolve_shard_degree(Config::Parallelism& degrees, int world_size) {
   if (fills) degrees.data_parallel_shard_degree = world_size / product;
 }
 
-void check_sequence_and_heads(const Config& config, const Layout& layout) {
-  const int64_t seq_len = config.training.seq_len;
+void check_sequence_and_heads(const Config& config, const Layout& layout, int64_t seq_len,
+                              const char* key) {
   if (layout.cp > 1 && seq_len % (int64_t{2} * layout.cp) != 0) {
-    throw InputError("training.seq_len is ", seq_len,
+    throw InputError(key, " is ", seq_len,
                      "; with parallelism.context_parallel_degree = ", layout.cp,
                      " it must be a multiple of ", 2 * layout.cp);
   }
@@ -66,7 +66,7 @@ void check_sequence_and_heads(const Config& config, const Layout& layout) {
     if (works(tp)) working.push_back(tp);
   }
   throw InputError("parallelism.tensor_parallel_degree is ", layout.tp,
-                   "; it must divide both model.n_heads = ", heads, " and training.seq_len",
+                   "; it must divide both model.n_heads = ", heads, " and ", key,
                    layout.cp > 1 ? " / cp" : "", " = ", seq_len / layout.cp,
                    ". These degrees would work: ", join(working));
 }
@@ -190,7 +190,10 @@ std::string Layout::describe() const {
 void resolve_layout(Config& config, int world_size) {
   resolve_shard_degree(config.parallelism, world_size);
   const Layout layout = Layout::of(config);
-  check_sequence_and_heads(config, layout);
+  check_sequence_and_heads(config, layout, config.training.seq_len, "training.seq_len");
+  if (config.validation.enable) {
+    check_sequence_and_heads(config, layout, config.validation.seq_len, "validation.seq_len");
+  }
   resolve_batch(config, layout);
   fsdp_options(config);
   parallel::simulate(plan_pipeline(config, *build_model(config.model)).schedule);

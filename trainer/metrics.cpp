@@ -38,33 +38,41 @@ Metrics::Metrics(const Config& config, Scale scale, int64_t last_step, Log log)
   }
 }
 
-void Metrics::record(const Progress& progress, const StepTotals& totals, double seconds) {
+void Metrics::record(const Progress& progress, const StepTotals& totals, double seconds,
+                     const std::vector<SetLoss>& validation) {
   // A moving mean, from which the slow first step drops out at once.
   const auto window = static_cast<double>(std::clamp<int64_t>(steps_timed_++, 1, 50));
   typical_seconds_ += (seconds - typical_seconds_) / window;
   const Config::Training& training = config_->training;
   const int64_t step = progress.step;
   const bool finite = std::isfinite(totals.loss + totals.grad_norm);
-  if (step != 1 && step != training.steps && step % config_->metrics.log_freq != 0 && finite)
-    return;
+  const bool due = step == 1 || step == training.steps || step % config_->metrics.log_freq == 0;
+  if (!due && finite && validation.empty()) return;
 
   const double wps = static_cast<double>(training.global_batch_size * training.seq_len) / seconds /
                      Layout::of(*config_).world_size();
   const double flops = wps * static_cast<double>(scale_.flops_per_token);
   const double mfu = 100 * flops / scale_.peak_flops;
   const double memory_gib = totals.memory_bytes / 0x1p30;
-  const nlohmann::ordered_json row{{"step", step},
-                                   {"loss", totals.loss},
-                                   {"grad_norm", totals.grad_norm},
-                                   {"lr", learning_rate(*config_, step)},
-                                   {"tokens_seen", progress.tokens_seen},
-                                   {"step_seconds", seconds},
-                                   {"wps", wps},
-                                   {"tflops", flops / 1e12},
-                                   {"mfu", mfu},
-                                   {"memory_gib", memory_gib},
-                                   {"data_wait_seconds", totals.data_seconds},
-                                   {"comm_wait_seconds", totals.communication_seconds}};
+  nlohmann::ordered_json row{{"step", step},
+                             {"loss", totals.loss},
+                             {"grad_norm", totals.grad_norm},
+                             {"lr", learning_rate(*config_, step)},
+                             {"tokens_seen", progress.tokens_seen},
+                             {"step_seconds", seconds},
+                             {"wps", wps},
+                             {"tflops", flops / 1e12},
+                             {"mfu", mfu},
+                             {"memory_gib", memory_gib},
+                             {"data_wait_seconds", totals.data_seconds},
+                             {"comm_wait_seconds", totals.communication_seconds}};
+  std::string by_set;
+  if (!validation.empty()) row["val_loss"] = mean_loss(validation);
+  for (const SetLoss& set : validation) {
+    if (set.name.empty()) continue;
+    row["val_loss/" + set.name] = set.loss;
+    by_set += concat("  ", set.name, ": ", fixed(set.loss, 4));
+  }
   const std::string line = row.dump() + "\n";
   file_.write(file_size_, line);
   file_size_ += std::ssize(line);
@@ -84,6 +92,9 @@ void Metrics::record(const Progress& progress, const StepTotals& totals, double 
             "  tflops: ", fixed(flops / 1e12, 2), "  mfu: ", fixed(mfu, 2),
             "%  progress: ", 100 * step / training.steps,
             "%  left: ", duration(typical_seconds_ * static_cast<double>(training.steps - step)));
+  if (validation.empty()) return;
+  log_.info("validated step ", step, "  ",
+            log_.highlighted("val_loss: " + fixed(mean_loss(validation), 4)), by_set);
 }
 
 }  // namespace meshtrain::trainer

@@ -6,6 +6,7 @@
 #include "diagnostics/log.h"
 #include "trainer/restore.h"
 #include "trainer/tensorboard.h"
+#include "trainer/validation.h"
 
 namespace meshtrain::trainer {
 
@@ -22,8 +23,9 @@ class Metrics {
   /// Keeps the lines of metrics.jsonl up to `last_step`, which is done already.
   Metrics(const Config& config, Scale scale, int64_t last_step, Log log);
 
-  /// Call it for every step. It writes those that are due.
-  void record(const Progress& progress, const StepTotals& totals, double seconds);
+  /// Call it for every step. It writes those that are due, and those that validated.
+  void record(const Progress& progress, const StepTotals& totals, double seconds,
+              const std::vector<SetLoss>& validation);
 
  private:
   const Config* config_;

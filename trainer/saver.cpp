@@ -23,7 +23,8 @@ checkpoint::Snapshot Saver::snapshot_of(const Progress& progress, bool model_onl
       .run = {.step = progress.step,
               .tokens_seen = progress.tokens_seen,
               .layout = Layout::of(job_->config).describe(),
-              .config = to_toml(job_->config)},
+              .config = to_toml(job_->config),
+              .data = job_->data_fingerprint},
       .parts = checkpoint::share_of(engine_->state_dict(parts, StateUse::kSave)),
       .attachments = job_->tokenizer};
   if (model_only) {

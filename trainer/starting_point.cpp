@@ -47,6 +47,7 @@ void describe_checkpoint(StartingPoint& start) {
   if (!start.restores_progress()) return;
   start.saved_config = saved;
   start.tokens_seen = reader.manifest().run.tokens_seen;
+  start.data_fingerprint = reader.manifest().run.data;
 }
 
 StartingPoint from_checkpoints(Kind kind, std::vector<io::Path> paths, const Log& log) {

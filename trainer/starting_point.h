@@ -6,7 +6,7 @@
 
 #include "checkpoint/folder.h"
 #include "checkpoint/reader.h"
-#include "data/tokenizer.h"
+#include "data/tokenizers/tokenizer.h"
 #include "trainer/model_sizes.h"
 
 namespace meshtrain::trainer {
@@ -36,6 +36,7 @@ struct StartingPoint {
   // Where progress is restored.
   std::optional<Config> saved_config;
   int64_t tokens_seen = 0;
+  std::string data_fingerprint;
 };
 
 StartingPoint find_starting_point(const Config& config, const Log& log);

@@ -2,14 +2,33 @@
 
 #include <cmath>
 
+#include "data/prefetcher.h"
 #include "diagnostics/stopwatch.h"
 #include "trainer/config/format.h"
 #include "trainer/hardware.h"
 #include "trainer/metrics.h"
 #include "trainer/saver.h"
+#include "trainer/validation.h"
 
 namespace meshtrain::trainer {
 namespace {
+
+void describe_data(const Job& job, const Log& log) {
+  const Config::Training& training = job.config.training;
+  const std::vector<double> epochs =
+      job.samples.epochs(std::min(training.steps, INT64_MAX / training.global_batch_size) *
+                         training.global_batch_size);
+  for (size_t i = 0; i < job.sources.size(); ++i) {
+    const Dataset& source = job.sources[i];
+    log.info("data: ", source.summary, source.weight ? concat(", weight ", *source.weight) : "",
+             ", ", fixed(epochs[i], 2), " epochs");
+  }
+  for (const Dataset& set : job.validation) {
+    log.info("validation: ", set.summary, "; ",
+             with_commas(validated_samples(job.config, set.corpus)), " samples every ",
+             job.config.validation.freq, " steps");
+  }
+}
 
 void describe(const Job& job, const Engine& engine, const Log& log) {
   const Config& config = job.config;
@@ -18,11 +37,7 @@ void describe(const Job& job, const Engine& engine, const Log& log) {
   log.info("job: ", config.job.description, ", writing to ", config.job.dump_folder);
   log.info("model: ", config.model.name, config.model.flavor.empty() ? "" : " ",
            config.model.flavor, ", ", with_commas(engine.model().parameter_count()), " parameters");
-  const double epochs = static_cast<double>(training.steps) *
-                        static_cast<double>(training.global_batch_size) /
-                        static_cast<double>(job.corpus.samples());
-  log.info("data: ", training.dataset_path, ", ", job.corpus.format(), ", ",
-           with_commas(job.corpus.tokens()), " tokens, ", fixed(epochs, 2), " epochs");
+  describe_data(job, log);
   const Layout layout = Layout::of(config);
   const int64_t passes =
       training.global_batch_size / training.local_batch_size / layout.data_parallel();
@@ -68,6 +83,10 @@ class Run {
         everyone_(world.everyone(concat(parallel::kSlowGroup, " start and end"))),
         hardware_(set_up_hardware(job.config, ranks_on_this_machine, everyone_, log)),
         engine_(job.config, world, hardware_.compute_dtype),
+        prefetcher_(
+            [&job](int64_t position, std::span<int64_t> into) { job.samples.read(position, into); },
+            job.config.training.seq_len + 1, job.config.training.global_batch_size,
+            engine_.step_batches().own_samples()),
         saver_(job, engine_,
                job.config.checkpoint.enable
                    ? world.everyone(concat(parallel::kSlowGroup, " checkpoints"))
@@ -129,14 +148,19 @@ class Run {
     const Stopwatch stopwatch;
     const int64_t first = next_sample(job_->config, progress_.tokens_seen);
     const StepTotals totals = engine_.compute_gradients(
-        [&](int64_t sample, std::span<int64_t> into) { job_->corpus.read(first + sample, into); },
+        [&](int64_t sample, std::span<int64_t> into) { prefetcher_.read(first, sample, into); },
         stop_signal);
     const bool finite = std::isfinite(totals.loss + totals.grad_norm);
     if (finite) engine_.update(number, totals);
     progress_ = {.step = number, .tokens_seen = progress_.tokens_seen + engine_.tokens_per_step()};
-    if (metrics_) metrics_->record(progress_, totals, stopwatch.seconds());
-
+    const double seconds = stopwatch.seconds();
     if (traced) write_trace();
+
+    // A request to stop does not put it off, or the resumed run would lack this step's loss.
+    const bool validates = finite && number % job_->config.validation.freq == 0;
+    const auto losses =
+        validates ? validate(*job_, engine_, world_->rank()) : std::vector<SetLoss>();
+    if (metrics_) metrics_->record(progress_, totals, seconds, losses);
     if (!finite) {
       saver_.finish();
       everyone_.barrier();
@@ -171,6 +195,7 @@ class Run {
   parallel::Group everyone_;
   Hardware hardware_;
   Engine engine_;
+  data::Prefetcher prefetcher_;
   Saver saver_;
   Progress progress_;
   int64_t saved_step_ = -1;

@@ -32,6 +32,32 @@ struct CompareOptions {
 };
 int run_compare(const CompareOptions& options);
 
+/// How `tokenize` and `eval` read documents.
+struct DocumentFlags {
+  std::string tokenizer;
+  std::string text_field = "text";
+  bool skip_bad_documents = false;
+};
+
+struct TokenizeOptions : DocumentFlags {
+  std::vector<std::string> inputs;
+  std::string output;
+  std::optional<int> train_vocab;
+  std::optional<int> threads;
+};
+int run_tokenize(const TokenizeOptions& options);
+
+struct EvalOptions : DocumentFlags {
+  std::string checkpoint;
+  std::string data;
+  std::optional<int64_t> seq_len;
+  std::optional<int64_t> samples;
+  std::string token_dtype = "auto";
+  std::string token_cache;
+  bool json = false;
+};
+int run_eval(const EvalOptions& options);
+
 struct InspectOptions {
   std::string checkpoint;
   bool verify = false;

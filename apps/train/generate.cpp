@@ -2,7 +2,7 @@
 #include <nlohmann/json.hpp>
 
 #include "apps/train/commands.h"
-#include "data/text.h"
+#include "data/utf8.h"
 #include "device/cpu.h"
 #include "device/threads.h"
 #include "trainer/generator.h"
@@ -13,14 +13,29 @@ namespace {
 
 using Json = nlohmann::json;
 
+/// Null if the checkpoint has none, or if a prompt of ids does without one that cannot be run.
+std::unique_ptr<data::Tokenizer> load_tokenizer(const GenerateOptions& options,
+                                                checkpoint::Reader& reader) {
+  if (!options.tokenizer.empty()) {
+    return data::Tokenizer::load(data::read_tokenizer_files(options.tokenizer), options.tokenizer);
+  }
+  const data::TokenizerFiles files = reader.attachments();
+  const bool optional = files.empty() || !options.prompt_ids.empty();
+  return (optional ? data::Tokenizer::load_if_supported : data::Tokenizer::load)(
+      files, reader.folder().string());
+}
+
 std::vector<int> prompt_ids(const GenerateOptions& options, const data::Tokenizer* tokenizer,
                             int64_t vocab_size) {
   std::vector<int> ids = options.prompt_ids;
   if (ids.empty()) {
     if (tokenizer == nullptr) {
       throw InputError(options.checkpoint,
-                       " has no byte or sentencepiece tokenizer to read a prompt "
-                       "with. Name one with --tokenizer, or give --prompt-ids");
+                       " has no tokenizer to read a prompt with. Name one with --tokenizer, or "
+                       "give --prompt-ids");
+    }
+    if (data::valid_utf8_length(options.prompt) < options.prompt.size()) {
+      throw InputError("--prompt is not UTF-8");
     }
     ids = tokenizer->encode(options.prompt);
     // As in training: a document follows its start token, or else the end of the one before.
@@ -61,10 +76,7 @@ void append_rows(Json& rows, const at::Tensor& logits) {
 int run_generate(const GenerateOptions& options) {
   checkpoint::Reader reader(checkpoint::find_checkpoint(options.checkpoint));
   const trainer::Config config = trainer::saved_config(reader);
-  const auto tokenizer =
-      options.tokenizer.empty()
-          ? data::Tokenizer::load(reader.attachments(), reader.folder().string())
-          : data::Tokenizer::load(data::read_tokenizer_files(options.tokenizer), options.tokenizer);
+  const auto tokenizer = load_tokenizer(options, reader);
   const int64_t vocab_size = trainer::sizes_of(config.model).vocab_size;
   std::vector<int> ids = prompt_ids(options, tokenizer.get(), vocab_size);
   // A model's vocabulary may be padded with ids that stand for nothing.

@@ -19,7 +19,9 @@ class CommandLine {
     app_.require_subcommand(0, 1);
     add_train();
     add_compare();
+    add_tokenize();
     add_inspect();
+    add_eval();
     add_export();
     add_generate();
   }
@@ -101,6 +103,66 @@ class CommandLine {
     command->add_flag("--json", compare_.json, "Print the result as JSON");
   }
 
+  static void add_document_flags(CLI::App& command, DocumentFlags& flags,
+                                 const std::string& usual_tokenizer) {
+    command.add_option(
+        "--tokenizer", flags.tokenizer,
+        "A sentencepiece model, a tokenizer.json, or a folder with one [" + usual_tokenizer + "]");
+    command
+        .add_option("--text-field,--text_field", flags.text_field,
+                    "The field of JSON Lines or Parquet that holds a document")
+        ->capture_default_str();
+    command.add_flag("--skip-bad-documents,--skip_bad_documents", flags.skip_bad_documents,
+                     "Count a document that cannot be read and go on");
+  }
+
+  void add_tokenize() {
+    CLI::App* command = add(
+        "tokenize", "Turn documents into a file of token ids",
+        "Examples:\n  meshtrain tokenize c4/en --output c4.bin --tokenizer gpt2/tokenizer.json\n"
+        "  meshtrain tokenize 'books/**/*.txt' --output books.bin --train-vocab 8000\n",
+        run_tokenize, tokenize_);
+    command
+        ->add_option("inputs", tokenize_.inputs,
+                     "Files, folders or globs of text, JSON Lines or Parquet")
+        ->required();
+    command->add_option("--output,-o", tokenize_.output, "The .bin to write")->required();
+    add_document_flags(*command, tokenize_, "bytes");
+    command
+        ->add_option("--train-vocab,--train_vocab", tokenize_.train_vocab,
+                     "First train a sentencepiece model of this many tokens")
+        ->check(CLI::Range(1, 1 << 24))
+        ->excludes("--tokenizer");
+    command
+        ->add_option("--threads", tokenize_.threads, "The output does not depend on it [all cores]")
+        ->check(CLI::Range(1, 1024));
+  }
+
+  void add_eval() {
+    CLI::App* command =
+        add("eval", "Measure a checkpoint's loss and perplexity",
+            "Example:\n  meshtrain eval outputs/demo --data held-out.jsonl\n", run_eval, eval_);
+    command->add_option("checkpoint", eval_.checkpoint, kCheckpointHelp)->required();
+    command
+        ->add_option("--data", eval_.data,
+                     "A file, a folder or a glob of documents or of token files")
+        ->required();
+    command
+        ->add_option("--seq-len,--seq_len", eval_.seq_len,
+                     "[the run's validation.seq_len if it validated, else its training.seq_len]")
+        ->check(CLI::Range(1, 1 << 24));
+    command->add_option("--samples", eval_.samples, "Take only this many, from the start")
+        ->check(CLI::Range(1, 1 << 30));
+    add_document_flags(*command, eval_, "the checkpoint's");
+    command
+        ->add_option("--token-dtype,--token_dtype", eval_.token_dtype,
+                     "The width of the ids in a raw .bin")
+        ->check(CLI::IsMember({"auto", "uint16", "uint32"}));
+    command->add_option("--token-cache,--token_cache", eval_.token_cache,
+                        "As training.token_cache");
+    command->add_flag("--json", eval_.json, "Print the result as JSON");
+  }
+
   void add_inspect() {
     CLI::App* command =
         add("inspect", "Show a checkpoint's step, mesh, config and tensors",
@@ -134,7 +196,7 @@ class CommandLine {
         ->allow_extra_args(false)
         ->excludes(prompt);
     command->add_option("--tokenizer", generate_.tokenizer,
-                        "A sentencepiece model, if the checkpoint has none");
+                        "A sentencepiece model or a tokenizer.json [the checkpoint's]");
     command
         ->add_option("--max-new-tokens,--max_new_tokens", generate_.max_new_tokens,
                      "It also stops at the end token")
@@ -159,7 +221,9 @@ class CommandLine {
   std::function<int()> command_;
   TrainOptions train_;
   CompareOptions compare_;
+  TokenizeOptions tokenize_;
   InspectOptions inspect_;
+  EvalOptions eval_;
   ExportOptions export_;
   GenerateOptions generate_;
 };

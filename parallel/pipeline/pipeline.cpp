@@ -46,13 +46,13 @@ std::vector<UnitRange> PipelinePlan::stages_of(int pipeline_rank) const {
 }
 
 Pipeline::Pipeline(PipelinePlan plan, const nn::Model& model, ShardedModel& sharded, World& world,
-                   const DeviceMesh& mesh, Shape stream_shape)
+                   const DeviceMesh& mesh, int token_parts)
     : plan_(std::move(plan)),
-      evaluation_(forward_only(plan_.schedule)),
       sharded_(&sharded),
       trace_(world.trace()),
       rank_(mesh.index_of(world.rank())),
-      stream_shape_(std::move(stream_shape)) {
+      token_parts_(token_parts),
+      stream_width_(model.stream_width()) {
   const std::vector<int> ranks = mesh.ranks_with(world.rank());
   connect_channels(world, ranks);
   connect_tied_weights(model, world, ranks);
@@ -96,7 +96,8 @@ at::Tensor Pipeline::train(const std::vector<nn::MicroBatch>& batches, bool last
 }
 
 at::Tensor Pipeline::evaluate(const std::vector<nn::MicroBatch>& batches) {
-  return run(evaluation_, batches, nn::Gradients::kOff, Reduce::kLater);
+  return run(forward_schedule(plan_.schedule, static_cast<int>(batches.size())), batches,
+             nn::Gradients::kOff, Reduce::kLater);
 }
 
 at::Tensor Pipeline::run(const Schedule& schedule, const std::vector<nn::MicroBatch>& batches,
@@ -151,7 +152,8 @@ void Pipeline::transfer(const Action& action, Pass& pass) {
                              .exchange({{.tensor = tensor, .peer = 1}}, {});
     return;
   }
-  const at::Tensor tensor = at::empty(stream_shape_, sharded_->compute());
+  const int64_t tokens = pass.batches->at(action.micro_batch).tokens.numel() / token_parts_;
+  const at::Tensor tensor = at::empty({tokens, stream_width_}, sharded_->compute());
   pass.parcels[action] = {.tensor = tensor,
                           .arrival = channels_.at({other, rank_, action.moves_gradient()})
                                          .exchange({}, {{.tensor = tensor, .peer = 0}})};

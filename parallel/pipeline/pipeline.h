@@ -20,9 +20,10 @@ struct PipelinePlan {
 /// The interpreter of schedules. A run without a pipeline is its case of one stage.
 class Pipeline {
  public:
-  /// `mesh` has one dimension. `stream_shape` is that of the tensor between two stages.
+  /// `mesh` has one dimension. Between stages, a micro-batch's tokens are split over
+  /// `token_parts` ranks.
   Pipeline(PipelinePlan plan, const nn::Model& model, ShardedModel& sharded, World& world,
-           const DeviceMesh& mesh, Shape stream_shape);
+           const DeviceMesh& mesh, int token_parts);
 
   // These take one pass's micro-batches. They return the sum of their losses as a float64 scalar,
   // which is zero on ranks without the last stage.
@@ -49,11 +50,11 @@ class Pipeline {
   void connect_tied_weights(const nn::Model& model, World& world, const std::vector<int>& ranks);
 
   PipelinePlan plan_;
-  Schedule evaluation_;
   ShardedModel* sharded_;
   Trace trace_;
   int rank_;
-  Shape stream_shape_;
+  int token_parts_;
+  int64_t stream_width_;
   /// By sender, receiver, and whether it carries gradients. The sender is rank 0 of each.
   std::map<std::tuple<int, int, bool>, Group> channels_;
   std::vector<std::pair<at::Tensor, Group>> tied_gradients_;

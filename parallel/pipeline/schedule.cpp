@@ -179,9 +179,14 @@ Schedule make_schedule(ScheduleKind kind, int ranks, int stages_per_rank, int mi
   return schedule;
 }
 
-Schedule forward_only(Schedule schedule) {
-  for (Actions& actions : schedule.actions) {
-    std::erase_if(actions, [](const Action& action) { return action.kind != Kind::kForward; });
+Schedule forward_schedule(const Schedule& training, int micro_batches) {
+  Schedule schedule{.micro_batches = micro_batches,
+                    .rank_of_stage = training.rank_of_stage,
+                    .actions = std::vector<Actions>(training.actions.size())};
+  for (int stage = 0; stage < schedule.stages(); ++stage) {
+    for (int batch = 0; batch < micro_batches; ++batch) {
+      schedule.actions[schedule.rank_of_stage[stage]].push_back({Kind::kForward, stage, batch});
+    }
   }
   schedule.actions = with_transfers(schedule);
   return schedule;

@@ -52,7 +52,7 @@ struct Schedule {
 /// number.
 Schedule make_schedule(ScheduleKind kind, int ranks, int stages_per_rank, int micro_batches);
 
-/// The same without backward.
-Schedule forward_only(Schedule schedule);
+/// Forward only, on the same stages, for any number of micro-batches.
+Schedule forward_schedule(const Schedule& training, int micro_batches);
 
 }  // namespace meshtrain::parallel

@@ -84,22 +84,25 @@ TEST_F(Train, WarnsOnceOfATorchtitanKeyThatAsksForSomething) {
 }
 
 TEST_F(Train, OneRanksErrorEndsAllWithThatError) {
-  std::vector<uint16_t> ids(2401, 1);
-  ids[(24 * 25) + 5] = 999;  // in the second sample of step 3
+  std::vector<uint16_t> ids(5'000'001, 1);  // too many to be checked whole at the start
+  ids[(24 * 49) + 5] = 999;                 // in the second sample of step 5
   const Arguments data{"--training.dataset_path", folder.write("bad.bin", bytes_of(ids))};
   EXPECT_TRUE(ends_with_error(
       run(train("run", "--nproc 2 --training.no_shuffle --comm.train_timeout_seconds=1000") + data),
-      2, {"rank 1: ", "bad.bin", "id 999", "offset 605"}));
+      2, {"rank 1: ", "bad.bin", "id 999", "offset 1181"}));
 }
 
 TEST_F(Train, RanksDivideTheCoresUnlessTheyOutnumberThem) {
   const size_t cores = device::allowed_cores().size();
   if (cores < 2) GTEST_SKIP() << "there is one core";
   const auto affinities = [&](int ranks) {
-    Program program(train(concat("on-", ranks), concat("--training.steps=1000000 --checkpoint.no_enable --nproc ", ranks)));
+    Program program(
+        train(concat("on-", ranks),
+              concat("--training.steps=1000000 --checkpoint.no_enable --nproc ", ranks)));
     program.wait_for_output("step: 1");
     std::vector<cpu_set_t> sets;
-    for (const pid_t rank : program.ranks()) sched_getaffinity(rank, sizeof(cpu_set_t), &sets.emplace_back());
+    for (const pid_t rank : program.ranks())
+      sched_getaffinity(rank, sizeof(cpu_set_t), &sets.emplace_back());
     return sets;
   };
   const std::vector<cpu_set_t> two = affinities(2);

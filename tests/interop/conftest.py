@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -25,11 +26,18 @@ class Workspace:
         self.tokens.astype("<u2").tofile(folder / "tokens.bin")
         (folder / "config.toml").write_text(CONFIG)
 
-    def run(self, *arguments):
+    def finish(self, status, arguments):
         command = [PROGRAM, *map(str, arguments)]
-        result = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, timeout=600)
-        assert result.returncode == 0, result.stderr
-        return result.stdout
+        environment = os.environ | {"MESHTRAIN_CACHE": str(self.folder / "cache")}
+        result = subprocess.run(command, cwd=self.folder, env=environment, capture_output=True, text=True, timeout=600)
+        assert result.returncode == status, result.stderr
+        return result
+
+    def run(self, *arguments):
+        return self.finish(0, arguments).stdout
+
+    def refusal(self, *arguments):
+        return self.finish(2, arguments).stderr
 
     def train(self, flags, *more, name="run"):
         fixed = ["--training.dataset_path=tokens.bin", f"--job.dump_folder={name}"]

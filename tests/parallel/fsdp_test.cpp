@@ -30,7 +30,8 @@ std::vector<double> train_briefly(const Config& config, World& world, at::Scalar
   std::vector<double> logged;
   for (int step = 1; step <= 3; ++step) {
     const auto read = reader_of(random_samples(config, step));
-    const double validation = validate_in_between ? engine.evaluate(read) : NAN;
+    const double validation =
+        validate_in_between ? engine.evaluate(engine.step_batches(), read) : NAN;
     const trainer::StepTotals totals = engine.compute_gradients(read);
     EXPECT_TRUE(!validate_in_between || std::abs(validation - totals.loss) < 1e-12);
     for (const parallel::ShardedParameter& parameter : engine.sharded().parameters()) {

@@ -60,9 +60,9 @@ TEST(Simulator, FindsDeadlocksMisorderedMessagesAndMissingWork) {
   EXPECT_TRUE(fails(spoiled(0, {Kind::kForward, 0, 0}, {Kind::kBackward, 0, 0}), {"deadlock"}));
   EXPECT_TRUE(fails(spoiled(1, {Kind::kReceiveActivation, 1, 0}, {Kind::kReceiveActivation, 1, 1}),
                     {"order"}));
-  EXPECT_TRUE(
-      fails([] { simulate(parallel::forward_only(make_schedule(ScheduleKind::k1F1B, 2, 1, 2))); },
-            {"once on each stage"}));
+  EXPECT_TRUE(fails(
+      [] { simulate(parallel::forward_schedule(make_schedule(ScheduleKind::k1F1B, 2, 1, 2), 2)); },
+      {"once on each stage"}));
 }
 
 TEST(Partition, BalancesByCostWithTheHeadIncluded) {

@@ -84,6 +84,7 @@ Program::Program(Arguments arguments, int64_t file_size_limit) {
   std::ranges::transform(arguments, argv.begin(), [](std::string& word) { return word.data(); });
   const io::Descriptor out(::creat((folder_ / "out").c_str(), 0600));
   const io::Descriptor err(::creat((folder_ / "err").c_str(), 0600));
+  ::setenv("MESHTRAIN_CACHE", folder_.path().c_str(), 1);  // tests leave nothing in the user's
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);  // ranks that lose their launcher come to us
   pid_ = ::fork();
   if (pid_ < 0) throw Error("cannot start a process");

@@ -62,9 +62,21 @@ TEST(Config, TheResolvedFileReadsBackTheSame) {
   Config config = small_config("pp=2,tp=2");
   config.job.description = "a \"b\" \\ \n\t\x01 \xC3\xA9 # [x]";
   config.optimizer.lr = 0.1 + 0.2;
+  config.training.sources = {{.name = config.job.description, .path = "a", .weight = 0.1},
+                             {.path = "b", .text_field = "c"}};
   config.training.max_norm = INFINITY;
   EXPECT_TRUE(trainer::differences(config, parse(trainer::to_toml(config))).empty());
   EXPECT_FALSE(trainer::differences(config, Config()).empty());
+}
+
+TEST(Config, SourcesAreTablesWhoseKeysAreCheckedToo) {
+  const std::string table = "[[training.sources]]\npath = 'a'\n";
+  EXPECT_EQ(parse(table + "weight = 3\n" + table).training.sources,
+            (Config::Sources{{.path = "a", .weight = 3}, {.path = "a"}}));
+  EXPECT_TRUE(refuses([&] { parse(table + table + "wieght = 3"); }, {"table 2", "mean weight"}));
+  EXPECT_TRUE(refuses([&] { parse(table + "weight = -1"); }, {"training.sources.weight is -1"}));
+  EXPECT_TRUE(refuses([] { parse("[[validation.sets]]\nname = 'a'"); }, {"no path"}));
+  EXPECT_TRUE(refuses([] { parse("training.sources = ['a']"); }, {"list of tables"}));
 }
 
 TEST(Config, TheReferencePageIsCurrent) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 // Each key is declared here, once, as KEY(type, name, default, rule, help). Parsing, overrides,
 // validation, --help and the resolved config.toml all follow from that. An empty string is unset.
@@ -18,7 +19,7 @@
   KEY(Text, name, "llama3", nonempty(), "The family: llama3 or qwen3") \
   KEY(Text, flavor, "", any(), "A named set of sizes, such as debugmodel or 8B. Sizes beside it override it") \
   KEY(Text, hf_assets_path, "", any(), "A Hugging Face folder with the tokenizer's files") \
-  KEY(Text, tokenizer_path, "", any(), "A sentencepiece model. Text without one is read as bytes") \
+  KEY(Text, tokenizer_path, "", any(), "A sentencepiece model, a tokenizer.json, or a folder with one. Text without one is read as bytes") \
   KEY(MaybeInt, dim, {}, count(), "The width of the residual stream") \
   KEY(MaybeInt, n_layers, {}, count(), "The number of blocks") \
   KEY(MaybeInt, n_heads, {}, count(), "The number of query heads") \
@@ -35,7 +36,11 @@
   KEY(MaybeInt, eos_id, {}, at_least(0), "The token that ends a document; by default the tokenizer's")
 
 #define MESHTRAIN_KEYS_training(KEY) \
-  KEY(Text, dataset_path, "", any(), "A UTF-8 text file, or a .bin of raw token ids") \
+  KEY(Text, dataset_path, "", any(), "A file, a folder or a glob of documents or of token files") \
+  KEY(Sources, sources, {}, any(), "Several such paths to mix, in place of dataset_path. Without weights they are mixed by size") \
+  KEY(Text, text_field, "text", nonempty(), "The field of JSON Lines or Parquet that holds a document") \
+  KEY(bool, skip_bad_documents, false, any(), "Count a document that cannot be read and go on, instead of stopping") \
+  KEY(Text, token_cache, "", any(), "The folder for tokenized documents; by default ~/.cache/meshtrain/tokens") \
   KEY(int64_t, local_batch_size, 8, count(), "The samples that a data-parallel rank takes at a time") \
   KEY(int64_t, global_batch_size, -1, count_or_auto(), "The samples of a step. -1 is local_batch_size times the data-parallel degree, or the value of the checkpoint that is resumed") \
   KEY(int64_t, seq_len, 2048, between(1, 1 << 24), "The tokens of a sample") \
@@ -44,7 +49,7 @@
   KEY(Text, mixed_precision_param, "bfloat16", one_of({"bfloat16", "float32"}), "The dtype to compute in. Weights, gradients and moments are kept in float32") \
   KEY(Text, mixed_precision_reduce, "float32", one_of({"float32"}), "The dtype that gradients are summed in") \
   KEY(bool, shuffle, true, any(), "Take each epoch's samples in an order that depends on debug.seed") \
-  KEY(Text, token_dtype, "auto", one_of({"auto", "uint16", "uint32"}), "The width of the ids in a .bin")
+  KEY(Text, token_dtype, "auto", one_of({"auto", "uint16", "uint32"}), "The width of the ids in a raw .bin")
 
 #define MESHTRAIN_KEYS_optimizer(KEY) \
   KEY(Text, name, "AdamW", one_of({"AdamW"}), "The optimizer") \
@@ -94,6 +99,15 @@
   KEY(bool, last_save_in_hf, false, any(), "Also export the last checkpoint, to hf-step-N beside it") \
   KEY(Text, export_dtype, "float32", one_of({"float32", "bfloat16", "float16"}), "The dtype of last_save_model_only and last_save_in_hf")
 
+#define MESHTRAIN_KEYS_validation(KEY) \
+  KEY(bool, enable, false, any(), "Measure the loss on held-out data while training") \
+  KEY(Text, dataset_path, "", any(), "As training.dataset_path") \
+  KEY(Sources, sets, {}, any(), "Several named sets, in place of dataset_path. They take no weight") \
+  KEY(int64_t, local_batch_size, 8, count(), "The samples that a data-parallel rank takes at a time") \
+  KEY(int64_t, seq_len, 2048, between(1, 1 << 24), "The tokens of a sample") \
+  KEY(int64_t, freq, 10, at_least(1), "The steps between validations") \
+  KEY(int64_t, steps, -1, count_or_auto(), "Take this many times training.global_batch_size samples from the start of each set; -1 takes all")
+
 #define MESHTRAIN_KEYS_metrics(KEY) \
   KEY(int64_t, log_freq, 10, at_least(1), "The steps between log lines. The first and last step are logged too") \
   KEY(bool, enable_tensorboard, false, any(), "Also write the metrics as TensorBoard events") \
@@ -125,6 +139,7 @@
   SECTION(Parallelism, parallelism) \
   SECTION(ActivationCheckpoint, activation_checkpoint) \
   SECTION(Checkpoint, checkpoint) \
+  SECTION(Validation, validation) \
   SECTION(Metrics, metrics) \
   SECTION(Profiling, profiling) \
   SECTION(Comm, comm) \
@@ -139,6 +154,17 @@ struct Config {
   using MaybeInt = std::optional<int64_t>;
   using MaybeReal = std::optional<double>;
   using MaybeBool = std::optional<bool>;
+
+  /// A table of `training.sources` or `validation.sets`. Only the path must be given.
+  struct Source {
+    bool operator==(const Source&) const = default;
+
+    Text name;
+    Text path;
+    MaybeReal weight;
+    Text text_field;
+  };
+  using Sources = std::vector<Source>;
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names and types
 #define MESHTRAIN_FIELD(Type, name, initial, rule, help) Type name = initial;

@@ -36,7 +36,7 @@ constexpr const char* kTable = R"(
 [fault_tolerance] enable=false process_group process_group_timeout_ms replica_id group_size
     min_replica_size semi_sync_method
 [experimental] custom_import="" custom_args_module=""
-[validation] enable=false dataset dataset_path local_batch_size seq_len freq steps
+[validation] dataset
 [validation.dataloader] num_workers persistent_workers? pin_memory? prefetch_factor
 [debug] deterministic_warn_only? moe_force_load_balance=false
 )";

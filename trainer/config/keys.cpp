@@ -58,7 +58,10 @@ bool assign(int64_t& field, const Value& value, const Rule& rule) {
 }
 
 bool assign(std::string& field, const Value& value, const Rule& rule) {
-  if (std::holds_alternative<bool>(value) || std::holds_alternative<double>(value)) return false;
+  if (std::holds_alternative<bool>(value) || std::holds_alternative<double>(value) ||
+      std::holds_alternative<Config::Sources>(value)) {
+    return false;
+  }
   const auto* given = std::get_if<std::string>(&value);
   const std::string text = given != nullptr ? *given : format_value(value);
   for (const std::string& choice : rule.choices) {
@@ -68,6 +71,13 @@ bool assign(std::string& field, const Value& value, const Rule& rule) {
   }
   if (!rule.choices.empty() || (rule.nonempty && text.empty())) return false;
   field = text;
+  return true;
+}
+
+bool assign(Config::Sources& field, const Value& value, const Rule& /*rule*/) {
+  const auto* sources = std::get_if<Config::Sources>(&value);
+  if (sources == nullptr && !std::holds_alternative<std::monostate>(value)) return false;
+  field = sources == nullptr ? Config::Sources() : *sources;
   return true;
 }
 
@@ -103,6 +113,19 @@ std::string quote(const std::string& text) {
   return result + "\"";
 }
 
+std::string format_sources(Config::Sources sources) {
+  std::vector<std::string> tables;
+  for (Config::Source& source : sources) {
+    std::vector<std::string> entries;
+    for (const Key& key : keys_of(source, "")) {
+      const std::string value = format_value(key.get());
+      if (!value.empty() && value != "\"\"") entries.push_back(key.name + " = " + value);
+    }
+    tables.push_back("{" + join(entries) + "}");
+  }
+  return "[" + join(tables) + "]";
+}
+
 }  // namespace
 
 std::string format_value(const Value& value) {
@@ -110,6 +133,7 @@ std::string format_value(const Value& value) {
   if (const auto* whole = std::get_if<int64_t>(&value)) return std::to_string(*whole);
   if (const auto* real = std::get_if<double>(&value)) return exact(*real);
   if (const auto* text = std::get_if<std::string>(&value)) return quote(*text);
+  if (const auto* sources = std::get_if<Config::Sources>(&value)) return format_sources(*sources);
   return "";
 }
 
@@ -119,6 +143,7 @@ bool Key::is_boolean() const {
 
 std::string Key::expectation() const {
   if (is_boolean()) return "true or false";
+  if (is_sources()) return "a list of tables with path, name, weight and text_field";
   if (!rule.choices.empty())
     return concat(rule.choices.size() > 1 ? "one of " : "", join(rule.choices));
   const bool whole =
@@ -151,6 +176,16 @@ std::vector<Key> keys_of(Config& config) {
   }
   MESHTRAIN_SECTIONS(MESHTRAIN_SECTION)
   return keys;
+}
+
+std::vector<Key> keys_of(Config::Source& source, const std::string& list) {
+  return {{.section = list, .name = "name", .field = &source.name},
+          {.section = list, .name = "path", .rule = nonempty(), .field = &source.path},
+          {.section = list,
+           .name = "weight",
+           .rule = between(0, int64_t{1} << 53),
+           .field = &source.weight},
+          {.section = list, .name = "text_field", .field = &source.text_field}};
 }
 
 }  // namespace meshtrain::trainer

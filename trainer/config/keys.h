@@ -11,7 +11,7 @@
 namespace meshtrain::trainer {
 
 /// A value as the user gave it. The empty one unsets a key.
-using Value = std::variant<std::monostate, bool, int64_t, double, std::string>;
+using Value = std::variant<std::monostate, bool, int64_t, double, std::string, Config::Sources>;
 
 /// As TOML.
 std::string format_value(const Value& value);
@@ -31,6 +31,7 @@ struct Key {
   [[nodiscard]] std::string full_name() const { return section + "." + name; }
   [[nodiscard]] bool is_boolean() const;
   [[nodiscard]] bool is_text() const { return std::holds_alternative<std::string*>(field); }
+  [[nodiscard]] bool is_sources() const { return std::holds_alternative<Config::Sources*>(field); }
   /// As in "a whole number, at least 1".
   [[nodiscard]] std::string expectation() const;
   [[nodiscard]] Value get() const;
@@ -42,11 +43,13 @@ struct Key {
   Rule rule;
   std::string help;
   std::variant<bool*, int64_t*, double*, std::string*, Config::MaybeBool*, Config::MaybeInt*,
-               Config::MaybeReal*>
+               Config::MaybeReal*, Config::Sources*>
       field;
 };
 
 /// In the order of their declaration.
 std::vector<Key> keys_of(Config& config);
+/// Those of one table in the list named `list`.
+std::vector<Key> keys_of(Config::Source& source, const std::string& list);
 
 }  // namespace meshtrain::trainer

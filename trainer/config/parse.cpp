@@ -58,9 +58,10 @@ class KnownKeys {
 
 /// One assignment, from the file or the command line.
 struct Setting {
-  std::optional<Value> value;  ///< nothing for arrays and dates, which no key takes
+  std::optional<Value> value;  ///< nothing for arrays and dates
   std::string spelling;
   std::string place;
+  const toml::array* array = nullptr;
 };
 using Settings = std::map<std::string, Setting>;
 
@@ -86,7 +87,8 @@ void collect(const toml::table& table, const std::string& prefix, const std::str
     const std::string other = empty_array ? "[]" : concat("a TOML ", node.type());
     settings[name] = {.value = value,
                       .spelling = value ? format_value(*value) : other,
-                      .place = concat(origin, ":", node.source().begin.line)};
+                      .place = concat(origin, ":", node.source().begin.line),
+                      .array = node.as_array()};
   }
 }
 
@@ -98,6 +100,49 @@ toml::table parse_toml(std::string_view text, const std::string& origin) {
     throw InputError(origin, ":", error.source().begin.line, ":", error.source().begin.column,
                      ": this is not valid TOML. ", error.description());
   }
+}
+
+void apply(const Key& key, const Setting& setting) {
+  if (setting.value && key.set(*setting.value)) return;
+  throw InputError(setting.place, ": ", key.full_name(), " is ", setting.spelling, "; it must be ",
+                   key.expectation());
+}
+
+Config::Source source_of(const toml::table& table, const std::string& list,
+                         const std::string& place) {
+  Config::Source source;
+  const std::vector<Key> keys = keys_of(source, list);
+  Settings settings;
+  collect(table, "", "", settings);
+  for (auto& [name, setting] : settings) {
+    setting.place = place;
+    const auto key = std::ranges::find(keys, name, &Key::name);
+    if (key == keys.end()) {
+      std::vector<std::string> names(keys.size());
+      std::ranges::transform(keys, names.begin(), &Key::name);
+      const auto guess = nearest(name, names);
+      throw InputError(place, ": unknown key ", name, " in ", list, ". ",
+                       guess ? "Did you mean " + *guess + "?" : "Its keys are " + join(names));
+    }
+    apply(*key, setting);
+  }
+  if (source.path.empty()) throw InputError(place, ": a table of ", list, " has no path");
+  return source;
+}
+
+/// Nothing unless it is an array of tables. On the command line that is spelt as in TOML.
+std::optional<Value> sources_of(const Setting& setting, const std::string& list) {
+  const bool typed = setting.array == nullptr && setting.spelling.starts_with('[');
+  const toml::table parsed = parse_toml(typed ? "list = " + setting.spelling : "", "--" + list);
+  const toml::array* array = typed ? parsed["list"].as_array() : setting.array;
+  if (array == nullptr) return setting.value;
+  Config::Sources sources;
+  for (const toml::node& node : *array) {
+    if (!node.is_table()) return std::nullopt;
+    sources.push_back(
+        source_of(*node.as_table(), list, concat(setting.place, ", table ", sources.size() + 1)));
+  }
+  return sources;
 }
 
 template <class Number>
@@ -164,7 +209,8 @@ Config parse_config(std::string_view toml, const std::string& origin,
   Config config;
   const KnownKeys known(config);
   Settings settings;
-  collect(parse_toml(toml, origin), "", origin, settings);
+  const toml::table table = parse_toml(toml, origin);
+  collect(table, "", origin, settings);
   for (const auto& [name, word] : overrides) {
     const Key* key = known.find(name);
     const Value value = value_of_word(word, key != nullptr && key->is_text());
@@ -173,11 +219,11 @@ Config parse_config(std::string_view toml, const std::string& origin,
                       .spelling = as_typed ? word : format_value(value),
                       .place = "the command line"};
   }
-  for (const auto& [name, setting] : settings) {
+  for (auto& [name, setting] : settings) {
     if (const Key* key = known.find(name)) {
-      if (setting.value && key->set(*setting.value)) continue;
-      throw InputError(setting.place, ": ", name, " is ", setting.spelling, "; it must be ",
-                       key->expectation());
+      if (key->is_sources()) setting.value = sources_of(setting, name);
+      apply(*key, setting);
+      continue;
     }
     const IgnoredKey* ignored = known.find_ignored(name);
     if (ignored == nullptr) known.refuse_unknown(name, setting.place);

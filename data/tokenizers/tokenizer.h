@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "diagnostics/error.h"
 #include "io/file.h"
 
 namespace meshtrain::data {
@@ -16,15 +17,33 @@ namespace meshtrain::data {
 /// in which a tokenizer travels in checkpoints and exports.
 using TokenizerFiles = std::map<std::string, std::string>;
 
-/// From a sentencepiece model, or from the tokenizer files of a folder, which may have none.
+constexpr const char* kSentencePieceModel = "tokenizer.model";
+constexpr const char* kTokenizerJson = "tokenizer.json";
+
+/// From a sentencepiece model, a tokenizer.json with the settings beside it, or a folder, which may
+/// have no such files.
 TokenizerFiles read_tokenizer_files(const io::Path& path);
+/// Makes the folder hold these, and no other tokenizer's.
+void write_tokenizer_files(const TokenizerFiles& files, const io::Path& folder);
 /// Bytes as ids 0-255, with 256 to end a document, described as Hugging Face reads it.
 TokenizerFiles byte_tokenizer_files();
+/// Whether they have a model in common. Their other files may differ.
+bool same_tokenizer(const TokenizerFiles& first, const TokenizerFiles& second);
 
+/// The files hold no tokenizer that we can run. The message names what stands in the way.
+class UnsupportedTokenizer : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+/// Threads may share one.
 class Tokenizer {
  public:
-  /// Null if the files are of a kind that we cannot run. `origin` names them in errors.
+  /// `origin` names the files in errors.
   static std::unique_ptr<Tokenizer> load(const TokenizerFiles& files, const std::string& origin);
+  /// Null in place of UnsupportedTokenizer. Such files can still travel with a model.
+  static std::unique_ptr<Tokenizer> load_if_supported(const TokenizerFiles& files,
+                                                      const std::string& origin);
 
   Tokenizer() = default;
   Tokenizer(const Tokenizer&) = delete;
@@ -36,7 +55,8 @@ class Tokenizer {
   /// What stands before and after each document.
   [[nodiscard]] virtual std::optional<int64_t> bos_id() const = 0;
   [[nodiscard]] virtual std::optional<int64_t> eos_id() const = 0;
-  /// Adds neither of those.
+  /// Adds neither of those, and takes the spelling of a special token as text. `text` is valid
+  /// UTF-8.
   [[nodiscard]] virtual std::vector<int> encode(std::string_view text) const = 0;
   [[nodiscard]] virtual std::string decode(const std::vector<int>& ids) const = 0;
 };

@@ -1,0 +1,83 @@
+#include "data/documents/documents.h"
+
+#include <algorithm>
+
+#include "data/documents/byte_stream.h"
+#include "data/documents/formats.h"
+#include "data/utf8.h"
+#include "diagnostics/error.h"
+
+namespace meshtrain::data {
+namespace {
+
+using Reader = void (*)(const io::Path&, DocumentSink&);
+
+/// By the name where that says something, and otherwise by the first bytes.
+Reader reader_for(const io::Path& path, const DocumentOptions& options) {
+  const bool compressed = io::has_extension(path, {".gz", ".gzip", ".zst", ".zstd"});
+  const io::Path name = compressed ? path.stem() : path.filename();
+  if (io::has_extension(name, {".txt", ".text", ".md"})) return read_plain_text;
+  if (io::has_extension(name, {".jsonl", ".json", ".ndjson", ".jsonlines"})) return read_json_lines;
+  if (io::has_extension(name, {".parquet", ".pq"})) return read_parquet;
+  std::string start;
+  ByteStream(path).fill(start, size_t{1} << 20);
+  if (start.starts_with("PAR1\x15")) return read_parquet;
+  constexpr size_t kTarMagicOffset = 257;
+  if (start.find("ustar", kTarMagicOffset) == kTarMagicOffset && start[kTarMagicOffset - 1] == 0) {
+    throw InputError(path.string(), " is a tar archive. Unpack it, and name the folder");
+  }
+  return starts_as_json_lines(start, options.text_field) ? read_json_lines : read_plain_text;
+}
+
+}  // namespace
+
+void DocumentSink::add(std::string_view text, bool ends_document) {
+  do {
+    const std::string_view piece = first_piece(text, kLargestPassage);
+    text.remove_prefix(piece.size());
+    const bool last = ends_document && text.empty();
+    take_({.text = piece, .context = context_, .ends_document = last});
+    context_ = last ? "" : last_characters(piece, 2);
+  } while (!text.empty());
+  if (ends_document) ++counts_.documents;
+}
+
+void DocumentSink::reject(const std::string& fault) {
+  if (!options_.skip_bad) {
+    throw InputError(fault,
+                     ". To skip such documents, use --skip-bad-documents, or "
+                     "training.skip_bad_documents in a config");
+  }
+  if (counts_.skipped++ == 0) counts_.first_skipped = fault;
+}
+
+std::string text_field_advice(const std::vector<std::string>& fields) {
+  constexpr size_t kMostShown = 12;
+  std::vector<std::string> shown;
+  for (size_t i = 0; i < std::min(kMostShown, fields.size()); ++i) {
+    shown.push_back(concat('"', first_piece(fields[i], 64), '"'));
+  }
+  return concat("It has ", shown.empty() ? "no fields" : join(shown),
+                "; --text-field, or training.text_field in a config, names the one with the text");
+}
+
+std::string too_large() {
+  return concat("the record is larger than the limit of ", byte_size(kLargestRecord),
+                ". A plain text file may have any size");
+}
+
+DocumentCounts read_documents(const std::vector<io::Path>& files, const DocumentOptions& options,
+                              const std::string& activity, const TakePassage& take) {
+  DocumentSink sink(options, take, activity, io::total_size(files));
+  for (const io::Path& file : files) {
+    reader_for(file, options)(file, sink);
+    sink.end_file(io::File::open(file).size());
+  }
+  const DocumentCounts& counts = sink.counts();
+  if (counts.documents > 0) return counts;
+  if (counts.skipped > 0) throw InputError("every document is bad. First, ", counts.first_skipped);
+  throw InputError(files.at(0).string(), files.size() > 1 ? " and the files after it have" : " has",
+                   " no documents");
+}
+
+}  // namespace meshtrain::data

@@ -1,0 +1,47 @@
+#pragma once
+
+#include "data/documents/documents.h"
+#include "diagnostics/progress_bar.h"
+
+// What the readers of the three formats share.
+namespace meshtrain::data {
+
+/// Takes documents from a reader, counts them, and hands them on in passages.
+class DocumentSink {
+ public:
+  DocumentSink(DocumentOptions options, TakePassage take, const std::string& activity,
+               int64_t total_bytes)
+      : options_(std::move(options)), take_(std::move(take)), progress_(activity, total_bytes) {}
+
+  [[nodiscard]] const DocumentOptions& options() const { return options_; }
+  [[nodiscard]] const DocumentCounts& counts() const { return counts_; }
+
+  /// A whole document, or the next part of one.
+  void add(std::string_view text, bool ends_document = true);
+  /// Counts a bad document if those are skipped, and throws otherwise.
+  void reject(const std::string& fault);
+  void report_position(int64_t in_file) { progress_.show(earlier_bytes_ + in_file); }
+  void end_file(int64_t size) { earlier_bytes_ += size; }
+
+ private:
+  DocumentOptions options_;
+  TakePassage take_;
+  ProgressBar progress_;
+  DocumentCounts counts_;
+  std::string context_;
+  int64_t earlier_bytes_ = 0;
+};
+
+/// How to go on after a record without the field, which has `fields` instead.
+std::string text_field_advice(const std::vector<std::string>& fields);
+/// What is wrong with a record beyond `kLargestRecord`.
+std::string too_large();
+
+void read_plain_text(const io::Path& path, DocumentSink& sink);
+void read_json_lines(const io::Path& path, DocumentSink& sink);
+void read_parquet(const io::Path& path, DocumentSink& sink);
+
+/// Whether the first line is a JSON object with that field.
+bool starts_as_json_lines(std::string_view text, const std::string& text_field);
+
+}  // namespace meshtrain::data

@@ -1,0 +1,65 @@
+#include <algorithm>
+#include <optional>
+
+#include "data/documents/byte_stream.h"
+#include "data/documents/formats.h"
+#include "data/utf8.h"
+#include "diagnostics/text.h"
+
+namespace meshtrain::data {
+namespace {
+
+constexpr const char* kAdvice = "Save text as UTF-8; a file of token ids needs the ending .bin";
+
+/// Small ids, and UTF-16 without a mark, are valid UTF-8 in which every other byte is zero.
+bool is_mostly_binary(std::string_view text) {
+  const std::string_view start = text.substr(0, 4096);
+  return std::ranges::count(start, '\0') > std::ssize(start) / 4;
+}
+
+/// Gives `take` each piece, whether it is the last, and the position in the file. Returns the
+/// fault that stopped it, if any.
+template <class Take>
+std::optional<std::string> for_each_piece(const io::Path& path, const Take& take) {
+  ByteStream stream(path);
+  std::string buffer;
+  stream.fill(buffer, kLargestPassage + 1);
+  if (io::is_utf16(buffer)) return concat(path.string(), " is UTF-16 text. Save it as UTF-8");
+  if (is_mostly_binary(buffer)) {
+    return concat(path.string(), " is full of zero bytes, so it is not UTF-8 text. ", kAdvice);
+  }
+  size_t offset = buffer.size() - io::without_byte_order_mark(buffer).size();
+  buffer.erase(0, offset);
+  int64_t line = 1;
+  do {
+    stream.fill(buffer, kLargestPassage + 1);
+    const std::string_view piece = first_piece(buffer, kLargestPassage);
+    const size_t valid = valid_utf8_length(piece);
+    offset += valid;
+    line += std::ranges::count(piece.substr(0, valid), '\n');
+    if (valid < piece.size()) {
+      return concat(path.string(), " is not UTF-8 at byte ", offset, " (line ", line, "). ",
+                    kAdvice);
+    }
+    take(piece, piece.size() == buffer.size(), stream.position());
+    buffer.erase(0, piece.size());
+  } while (!buffer.empty());
+  return std::nullopt;
+}
+
+}  // namespace
+
+void read_plain_text(const io::Path& path, DocumentSink& sink) {
+  std::optional<std::string> fault;
+  // What has been handed on cannot be taken back, so a file that may be skipped is checked first.
+  if (sink.options().skip_bad) fault = for_each_piece(path, [](std::string_view, bool, int64_t) {});
+  if (!fault) {
+    fault = for_each_piece(path, [&](std::string_view piece, bool last, int64_t position) {
+      sink.add(piece, last);
+      sink.report_position(position);
+    });
+  }
+  if (fault) sink.reject(*fault);
+}
+
+}  // namespace meshtrain::data

@@ -1,0 +1,71 @@
+#include "data/mixture.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "io/hash.h"
+
+namespace meshtrain::data {
+namespace {
+
+constexpr int kFractionBits = 53;
+
+}  // namespace
+
+int64_t Interleaving::Share::of_first(int64_t positions) const {
+  return static_cast<int64_t>(((static_cast<__uint128_t>(positions) * size) + phase) >>
+                              kFractionBits);
+}
+
+Interleaving::Interleaving(const std::vector<double>& weights, std::optional<uint64_t> seed) {
+  for (auto weight = weights.begin(); weight != weights.end(); ++weight) {
+    const double share = *weight / std::accumulate(weight, weights.end(), 0.0);
+    const uint64_t drawn =
+        seed ? io::hash("turn " + std::to_string(shares_.size()), *seed) : uint64_t{1} << 63;
+    shares_.push_back({.size = static_cast<uint64_t>(std::ldexp(share, kFractionBits)),
+                       .phase = drawn >> (64 - kFractionBits)});
+  }
+}
+
+// The last source's share is the whole, so the search ends there at the latest.
+Interleaving::Turn Interleaving::turn_at(int64_t position) const {
+  for (size_t source = 0;; ++source) {
+    const int64_t earlier = shares_.at(source).of_first(position);
+    if (shares_[source].of_first(position + 1) > earlier) {
+      return {.source = source, .earlier_turns = earlier};
+    }
+    position -= earlier;
+  }
+}
+
+std::vector<int64_t> Interleaving::counts(int64_t positions) const {
+  std::vector<int64_t> counts;
+  counts.reserve(shares_.size());
+  for (const Share& share : shares_) positions -= counts.emplace_back(share.of_first(positions));
+  return counts;
+}
+
+Mixture::Mixture(std::vector<Corpus> sources, const std::vector<double>& weights,
+                 std::optional<uint64_t> seed)
+    : sources_(std::move(sources)), interleaving_(weights, seed) {
+  for (const Corpus& source : sources_) {
+    orders_.emplace_back(source.samples(), seed);
+    if (seed) seed = io::hash("next source", *seed);
+  }
+}
+
+void Mixture::read(int64_t position, std::span<int64_t> into) const {
+  const auto [source, earlier_turns] = interleaving_.turn_at(position);
+  sources_[source].read(orders_[source].sample_at(earlier_turns), into);
+}
+
+std::vector<double> Mixture::epochs(int64_t positions) const {
+  std::vector<double> epochs;
+  for (const int64_t count : interleaving_.counts(positions)) {
+    epochs.push_back(static_cast<double>(count) /
+                     static_cast<double>(sources_[epochs.size()].samples()));
+  }
+  return epochs;
+}
+
+}  // namespace meshtrain::data

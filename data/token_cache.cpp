@@ -1,0 +1,81 @@
+#include "data/token_cache.h"
+
+#include <unistd.h>
+
+#include <cstdlib>
+#include <limits>
+
+#include "io/hash.h"
+
+namespace meshtrain::data {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Raise it when the same documents come to give other ids.
+constexpr uint64_t kRevision = 1;
+
+/// Small inputs are known by their contents. Large ones would take too long to read at each start.
+std::string cache_key(const std::vector<io::Path>& files, const DocumentOptions& options,
+                      const TokenizerFiles& tokenizer) {
+  constexpr int64_t kMostHashedBytes = int64_t{64} << 20;
+  const bool by_content = io::total_size(files) <= kMostHashedBytes;
+  uint64_t key = io::hash(concat(options.skip_bad, options.text_field), kRevision);
+  for (const io::Path& file : files) {
+    key = io::hash(file.filename().string(), key);  // its ending chooses the format
+    key = by_content ? io::hash(io::MappedFile(file).bytes(), key)
+                     : io::hash(concat(fs::canonical(file), fs::file_size(file), " ",
+                                       fs::last_write_time(file).time_since_epoch().count()),
+                                key);
+  }
+  for (const auto& [name, contents] : tokenizer) key = io::hash(contents, io::hash(name, key));
+  return io::to_hex(key);
+}
+
+/// Nothing for an entry that is unfinished or spoiled, which is then made again.
+std::optional<TokenDescription> whole_entry(const io::Path& path) {
+  try {
+    std::optional<TokenDescription> description = TokenDescription::read(path);
+    if (description &&
+        description->tokens == io::File::open(path).size() / description->type.bytes) {
+      return description;
+    }
+    return std::nullopt;
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace
+
+std::optional<io::Path> usual_token_cache() {
+  for (const auto& [variable, below] : {std::pair{"MESHTRAIN_CACHE", "tokens"},
+                                        {"XDG_CACHE_HOME", "meshtrain/tokens"},
+                                        {"HOME", ".cache/meshtrain/tokens"}}) {
+    const char* base = std::getenv(variable);
+    if (base == nullptr || *base == '\0') continue;
+    const io::Path folder = io::Path(base) / below;
+    std::error_code ignored;
+    fs::create_directories(folder, ignored);
+    if (::access(folder.c_str(), W_OK) == 0) return folder;
+  }
+  return std::nullopt;
+}
+
+CachedTokens tokenize_once(const std::vector<io::Path>& files, const DocumentOptions& options,
+                           const TokenizerFiles& tokenizer_files, const Tokenizer& tokenizer,
+                           int threads, const io::Path& cache) {
+  const std::string key = cache_key(files, options, tokenizer_files);
+  const io::Path path = cache / (key + ".bin");
+  std::optional<TokenDescription> description = whole_entry(path);
+  if (description) return {.path = path, .description = *description};
+  io::make_folder(cache);
+  // Without locks several processes do the same work, and each publishes the same whole file.
+  const io::File turn = io::File::update(cache / (key + ".lock"));
+  if (turn.lock(std::numeric_limits<double>::infinity())) description = whole_entry(path);
+  return {.path = path,
+          .description =
+              description ? *description : tokenize(files, options, tokenizer, threads, path)};
+}
+
+}  // namespace meshtrain::data

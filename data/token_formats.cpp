@@ -1,0 +1,174 @@
+#include "data/token_formats.h"
+
+#include <algorithm>
+#include <bit>
+#include <charconv>
+#include <cstring>
+#include <map>
+#include <regex>
+
+#include "diagnostics/error.h"
+
+namespace meshtrain::data {
+namespace {
+
+using namespace std::string_view_literals;
+
+static_assert(std::endian::native == std::endian::little);
+
+constexpr std::string_view kNumpyMagic = "\x93NUMPY";
+constexpr std::string_view kMegatronMagic = "MMIDIDX\0\0"sv;
+constexpr int32_t kLlmCMagicGpt2 = 20240520;
+constexpr int32_t kLlmCMagicLlama3 = 20240801;
+
+class Header {
+ public:
+  Header(io::Path path, std::string_view bytes) : path_(std::move(path)), bytes_(bytes) {}
+
+  [[nodiscard]] std::string_view text(size_t offset, size_t size) const {
+    if (offset > bytes_.size() || size > bytes_.size() - offset) refuse("is cut short");
+    return bytes_.substr(offset, size);
+  }
+
+  template <class Number>
+  [[nodiscard]] Number at(size_t offset) const {
+    Number number = 0;
+    std::memcpy(&number, text(offset, sizeof(Number)).data(), sizeof(Number));
+    return number;
+  }
+
+  template <class... Parts>
+  [[noreturn]] void refuse(const Parts&... parts) const {
+    throw InputError(path_.string(), " ", parts...);
+  }
+
+  /// `count` is a double, in which a product of sizes cannot overflow.
+  [[nodiscard]] TokenLayout holding(double count, TokenLayout layout) const {
+    const auto size = std::ssize(bytes_);
+    if ((count * static_cast<double>(layout.type.bytes)) !=
+        static_cast<double>(size - layout.offset)) {
+      refuse("has ", with_commas(size), " bytes, which does not fit the ", fixed(count, 0), " ",
+             layout.type.name(), " ids that ", layout.maker, " gives. It may be cut short");
+    }
+    return layout;
+  }
+
+ private:
+  io::Path path_;
+  std::string_view bytes_;
+};
+
+bool has_llm_c_magic(std::string_view bytes) {
+  if (bytes.size() < sizeof(int32_t)) return false;
+  const auto magic = Header({}, bytes).at<int32_t>(0);
+  return magic == kLlmCMagicGpt2 || magic == kLlmCMagicLlama3;
+}
+
+/// 256 int32: the magic number, the version and the count of ids.
+TokenLayout llm_c_layout(const Header& file) {
+  const bool gpt2 = file.at<int32_t>(0) == kLlmCMagicGpt2;
+  const auto version = file.at<int32_t>(4);
+  if (version != (gpt2 ? 1 : 7)) file.refuse("has llm.c's header in the unknown version ", version);
+  return file.holding(file.at<uint32_t>(8), {.maker = "llm.c's header",
+                                             .type = gpt2 ? kUint16 : kUint32,
+                                             .offset = 256 * sizeof(int32_t)});
+}
+
+/// The magic, a version, the length of a Python dict, and that dict.
+TokenLayout numpy_layout(const Header& file) {
+  constexpr size_t kLongestDict = 4096;
+  const int version = file.at<uint8_t>(6);
+  if (version < 1 || version > 3) file.refuse("is in NumPy's unknown format version ", version);
+  const size_t begin = version == 1 ? 10 : 12;
+  const size_t length = version == 1 ? file.at<uint16_t>(8) : file.at<uint32_t>(8);
+  const std::string dict(file.text(begin, length).substr(0, kLongestDict));
+  const auto value_of = [&](const std::string& key, const std::string& value) {
+    std::smatch found;
+    std::regex_search(dict, found, std::regex("['\"]" + key + "['\"] *: *" + value));
+    if (found.empty()) file.refuse("has a NumPy header without a plain '", key, "'");
+    return found.str(1);
+  };
+  const std::string type = value_of("descr", "['\"]([^'\"]*)['\"]");
+  if (!std::regex_match(type, std::regex("[<>|=][iu][1248]"))) {
+    file.refuse("is a NumPy array of '", type, "'. Token ids must be integers");
+  }
+  std::string shape = value_of("shape", R"(\(([\d, ]*)\))");
+  std::ranges::replace(shape, ',', ' ');
+  std::istringstream sizes(shape);
+  double count = 1;
+  int long_sides = 0;
+  for (double size = 0; sizes >> size; count *= size) long_sides += size > 1 ? 1 : 0;
+  if (long_sides > 1 && value_of("fortran_order", "(True|False)") == "True") {
+    file.refuse("is a NumPy array in Fortran order. Save numpy.ascontiguousarray of it");
+  }
+  return file.holding(
+      count,
+      {.maker = "NumPy's header",
+       .type = {.bytes = type[2] - '0', .is_signed = type[1] == 'i', .big_endian = type[0] == '>'},
+       .offset = static_cast<int64_t>(begin + length)});
+}
+
+/// The magic, a version, a type, the counts of sequences and of documents, then each sequence's
+/// length, each one's byte offset, and each document's first sequence. Sequences lie end to end, so
+/// only the last is looked at, however many there are.
+TokenLayout megatron_layout(const io::Path& index_path, const Header& ids) {
+  constexpr size_t kLengths = 34;
+  const std::map<int, IdType> types{{1, {1, false}}, {2, {1, true}}, {3, {2, true}},
+                                    {4, {4, true}},  {5, {8, true}}, {8, kUint16}};
+  const io::MappedFile mapped(index_path);
+  const Header index(index_path, mapped.bytes());
+  if (index.text(0, kMegatronMagic.size()) != kMegatronMagic || index.at<uint64_t>(9) != 1) {
+    index.refuse("is not an index of Megatron's (MMIDIDX, version 1)");
+  }
+  const int code = index.at<uint8_t>(17);
+  if (!types.contains(code)) index.refuse("gives the type code ", code, ", which is no integer");
+  const IdType type = types.at(code);
+  const auto sequences = index.at<uint64_t>(18);
+  const auto documents = index.at<uint64_t>(26);
+  const size_t size = mapped.bytes().size();
+  if (sequences > size || documents > size ||
+      kLengths + (12 * sequences) + (8 * documents) > size) {
+    index.refuse("is cut short");
+  }
+  double count = 0;
+  if (sequences > 0) {
+    const auto last_offset = index.at<int64_t>(kLengths + (12 * sequences) - 8);
+    count = (static_cast<double>(last_offset) / static_cast<double>(type.bytes)) +
+            index.at<int32_t>(kLengths + (4 * (sequences - 1)));
+  }
+  return ids.holding(count, {.maker = "Megatron's index", .type = type});
+}
+
+/// Either letter case, but the file's own first.
+io::Path beside(io::Path path, const char* lower, const char* upper) {
+  const bool in_lower = path.extension() == lowercase(path.extension().string());
+  const io::Path usual = path.replace_extension(in_lower ? lower : upper);
+  path.replace_extension(in_lower ? upper : lower);
+  return !std::filesystem::exists(usual) && std::filesystem::exists(path) ? path : usual;
+}
+
+}  // namespace
+
+std::string IdType::name() const { return concat(is_signed ? "int" : "uint", 8 * bytes); }
+
+bool is_token_file(const io::Path& path) {
+  if (io::has_extension(path, {".bin", ".npy", ".idx"})) return true;
+  const io::File file = io::File::open(path);
+  const std::string start = file.read(0, std::min<int64_t>(file.size(), 8));
+  return start.starts_with(kNumpyMagic) || has_llm_c_magic(start);
+}
+
+io::Path file_with_ids(const io::Path& path) {
+  return io::has_extension(path, {".idx"}) ? beside(path, ".bin", ".BIN") : path;
+}
+
+std::optional<TokenLayout> declared_layout(const io::Path& path, std::string_view bytes) {
+  const Header file(path, bytes);
+  if (bytes.starts_with(kNumpyMagic)) return numpy_layout(file);
+  if (has_llm_c_magic(bytes)) return llm_c_layout(file);
+  const io::Path index = beside(path, ".idx", ".IDX");
+  if (!io::has_extension(path, {".bin"}) || !std::filesystem::exists(index)) return std::nullopt;
+  return megatron_layout(index, file);
+}
+
+}  // namespace meshtrain::data

@@ -1,0 +1,94 @@
+#include "data/tokenizers/train_vocabulary.h"
+
+#include <sentencepiece_trainer.h>
+
+#include <regex>
+
+#include "data/utf8.h"
+
+namespace meshtrain::data {
+namespace {
+
+/// The trainer's time and memory grow with its input, and a vocabulary gains little beyond this.
+constexpr size_t kSampleBytes = size_t{32} << 20;
+constexpr size_t kLongestLine = 4096;
+
+/// Every Nth line, where N doubles whenever they outgrow `kSampleBytes`.
+class LineSample {
+ public:
+  void add(std::string_view text) {
+    while (!text.empty()) {
+      const std::string_view ahead = text.substr(0, kLongestLine + 1);
+      const std::string_view line = first_piece(ahead.substr(0, ahead.find('\n')), kLongestLine);
+      text.remove_prefix(std::max<size_t>(1, line.size()));
+      if (line.empty() || seen_++ % stride_ != 0) continue;
+      bytes_ += lines_.emplace_back(line).size() + sizeof(std::string);
+      if (bytes_ > kSampleBytes) halve();
+    }
+  }
+  [[nodiscard]] const std::vector<std::string>& lines() const { return lines_; }
+
+ private:
+  void halve() {
+    std::vector<std::string> all = std::exchange(lines_, {});
+    bytes_ = 0;
+    for (size_t i = 0; i < all.size(); i += 2) {
+      bytes_ += lines_.emplace_back(std::move(all[i])).size() + sizeof(std::string);
+    }
+    stride_ *= 2;
+  }
+
+  std::vector<std::string> lines_;
+  size_t bytes_ = 0;
+  size_t seen_ = 0;
+  size_t stride_ = 1;
+};
+
+class LineIterator final : public sentencepiece::SentenceIterator {
+ public:
+  explicit LineIterator(const std::vector<std::string>& lines) : lines_(&lines) {}
+
+  [[nodiscard]] bool done() const override { return index_ == lines_->size(); }
+  void Next() override { ++index_; }
+  [[nodiscard]] const std::string& value() const override { return lines_->at(index_); }
+  [[nodiscard]] sentencepiece::util::Status status() const override { return {}; }
+
+ private:
+  const std::vector<std::string>* lines_;
+  size_t index_ = 0;
+};
+
+/// The library's messages hold source lines and flags that the user never gave.
+std::string explain(const std::string& message) {
+  std::smatch found;
+  if (std::regex_search(message, found, std::regex(R"(value <= (\d+))"))) {
+    return "this text gives at most " + found.str(1) + " tokens";
+  }
+  if (std::regex_search(message, found, std::regex(R"(required_chars\. \d+ vs (\d+))"))) {
+    return "the bytes and this text's characters alone need " + found.str(1) + " tokens";
+  }
+  return message;
+}
+
+}  // namespace
+
+TokenizerFiles train_vocabulary(const std::vector<io::Path>& files, const DocumentOptions& options,
+                                int size) {
+  LineSample sample;
+  read_documents(files, options, "sampling",
+                 [&](const Passage& passage) { sample.add(passage.text); });
+  if (sample.lines().empty()) throw InputError("there is no text to train a vocabulary on");
+  const std::string settings = concat(
+      "--model_type=bpe --vocab_size=", size,
+      " --byte_fallback=true --split_digits=true --normalization_rule_name=identity"
+      " --remove_extra_whitespaces=false --allow_whitespace_only_pieces=true --minloglevel=2");
+  LineIterator lines(sample.lines());
+  std::string model;
+  const auto status = sentencepiece::SentencePieceTrainer::Train(settings, &lines, &model);
+  if (!status.ok()) {
+    throw InputError("--train-vocab is ", size, ", but ", explain(status.ToString()));
+  }
+  return {{kSentencePieceModel, model}};
+}
+
+}  // namespace meshtrain::data

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "diagnostics/stopwatch.h"
+
+namespace meshtrain {
+
+/// Shows work on a number of bytes, on standard error. On a terminal it is one line that is redrawn
+/// and at last erased; in a log file it is a line every half minute.
+class ProgressBar {
+ public:
+  ProgressBar(std::string title, int64_t total_bytes);
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
+  ~ProgressBar();
+
+  void show(int64_t done_bytes);
+
+ private:
+  std::string title_;
+  int64_t total_bytes_;
+  bool on_terminal_;
+  Stopwatch running_;
+  double next_drawing_;
+};
+
+}  // namespace meshtrain

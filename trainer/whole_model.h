@@ -1,0 +1,23 @@
+#pragma once
+
+#include <memory>
+
+#include "checkpoint/reader.h"
+#include "nn/model.h"
+#include "nn/tape.h"
+
+namespace meshtrain::trainer {
+
+/// A checkpoint's model in one process, in float32, to run forward only.
+class WholeModel {
+ public:
+  explicit WholeModel(checkpoint::Reader& reader);
+
+  /// The sum of the losses as a scalar, or, for a batch without targets, the logits.
+  [[nodiscard]] at::Tensor forward(const nn::MicroBatch& batch) const;
+
+ private:
+  std::unique_ptr<nn::Model> model_;
+};
+
+}  // namespace meshtrain::trainer
