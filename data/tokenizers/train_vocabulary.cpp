@@ -78,10 +78,15 @@ TokenizerFiles train_vocabulary(const std::vector<io::Path>& files, const Docume
   read_documents(files, options, "sampling",
                  [&](const Passage& passage) { sample.add(passage.text); });
   if (sample.lines().empty()) throw InputError("there is no text to train a vocabulary on");
-  const std::string settings = concat(
-      "--model_type=bpe --vocab_size=", size,
-      " --byte_fallback=true --split_digits=true --normalization_rule_name=identity"
-      " --remove_extra_whitespaces=false --allow_whitespace_only_pieces=true --minloglevel=2");
+  const std::unordered_map<std::string, std::string> settings{
+      {"model_type", "bpe"},
+      {"vocab_size", std::to_string(size)},
+      {"byte_fallback", "true"},
+      {"split_digits", "true"},
+      {"normalization_rule_name", "identity"},
+      {"remove_extra_whitespaces", "false"},
+      {"allow_whitespace_only_pieces", "true"},
+      {"minloglevel", "2"}};
   LineIterator lines(sample.lines());
   std::string model;
   const auto status = sentencepiece::SentencePieceTrainer::Train(settings, &lines, &model);

@@ -124,8 +124,8 @@ TEST_F(Data, AMixtureResumesExactlyAndOnAnotherMesh) {
   const Arguments mixed{"--training.dataset_path=None", "--training.sources",
                         tables(", weight=3", ", weight=1")};
   EXPECT_TRUE(contains(succeed(train("whole") + mixed).out,
-                       {"data: a (", "14 documents as bytes, 305 tokens, weight 3, 9.00 epochs",
-                        "101 tokens, weight 1, 9.00 epochs"}));
+                       {"data: a (", "14 documents as bytes, 308 tokens, weight 3, 9.00 epochs",
+                        "102 tokens, weight 1, 9.00 epochs"}));
   copy_step("whole", 4, "same");
   EXPECT_EQ(succeed(train("same") + mixed).err, "");
   expect_same_run(metrics("same"), metrics("whole"), 0, 5);

@@ -63,7 +63,7 @@ TEST(SampleOrder, NeverChanges) {
   std::string sources;
   for (int position = 0; position < 20; ++position)
     sources += concat(turns.turn_at(position).source);
-  EXPECT_EQ(sources, "PATTERN");
+  EXPECT_EQ(sources, "10201010201020101020");
 }
 
 TEST(Batches, TheRanksTogetherTakeEachSampleOnce) {

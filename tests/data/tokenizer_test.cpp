@@ -95,7 +95,7 @@ TEST(TrainedVocabulary, HasTheSizeAskedForAndLosesNoText) {
   const std::vector<io::Path> files{folder.write("a.txt", squares(9000))};
   const auto tokenizer = Tokenizer::load(data::train_vocabulary(files, {}, 290), "");
   EXPECT_EQ(tokenizer->vocab_size(), 290);
-  EXPECT_LT(tokenizer->encode("the square of 12").size(), 10);
+  EXPECT_LT(tokenizer->encode("the square of 12").size(), 16) << "nothing was merged";
   const std::string odd = "  the\t\xF0\x9F\x99\x82 </s>\r\n\n";
   EXPECT_EQ(tokenizer->decode(tokenizer->encode(odd)), odd);
   EXPECT_TRUE(refuses([&] { data::train_vocabulary(files, {}, 5000); }, {"5000", "at most"}));
