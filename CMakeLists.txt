@@ -10,6 +10,7 @@ endif()
 
 include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
+include(cmake/cuda.cmake)
 include(cmake/targets.cmake)
 
 foreach(folder diagnostics io device kernels nn parallel models data checkpoint trainer apps/train)

@@ -5,37 +5,56 @@ SHELL := bash
 .DELETE_ON_ERROR:
 
 PREFIX ?= /usr/local
+BUILD ?= build
+PRESET ?= default
+# 1 or 0. By default, whether this machine has an NVIDIA GPU.
+export CUDA ?= $(shell nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU' && echo 1 || echo 0)
 # A compiler may take 2 GB.
 JOBS ?= $(shell awk -v cores=$$(nproc) '/MemTotal/ { n = int($$2 / 2e6); print n < 1 ? 1 : n < cores ? n : cores }' /proc/meminfo)
 # A file name reaches the demo as it was typed, dollar signs and all.
 override DATA := $(value DATA)
 export DATA
-ACTIVATE := . build/activate &&
+ACTIVATE := . $(BUILD)/activate &&
+COMPILE := $(ACTIVATE) cmake --build $(BUILD) --parallel $(JOBS)
+TESTS := $(BUILD)/tests/meshtrain_tests
 # torch, torchtitan and transformers, for comparisons only.
 PEER_PYTHON = . scripts/environments.sh && "$$(python_environment peer "$$PWD/bench/requirements.txt")/bin/python"
 
-.PHONY: all demo test test-interop lint format bench install clean configure
+.PHONY: all demo tests test test-interop test-cuda-build test-gpu lint format bench bench-gpu \
+  install clean configure
 
 all: configure
-	@$(ACTIVATE) cmake --build --preset default --parallel $(JOBS)
+	@$(COMPILE) --target meshtrain
 
 # CMake cannot change compilers in place, so another environment starts the build afresh.
 configure:
-	@mkdir -p build
-	@scripts/setup.sh > build/activate.new
-	@cmp -s build/activate.new build/activate || rm -rf build/CMakeCache.txt build/build.ninja
-	@mv build/activate.new build/activate
-	@[ -e build/build.ninja ] || { $(ACTIVATE) cmake --preset default; }
+	@mkdir -p $(BUILD)
+	@scripts/setup.sh > $(BUILD)/activate.new
+	@cmp -s $(BUILD)/activate.new $(BUILD)/activate || rm -rf $(BUILD)/CMakeCache.txt $(BUILD)/build.ninja
+	@mv $(BUILD)/activate.new $(BUILD)/activate
+	@[ -e $(BUILD)/build.ninja ] || { $(ACTIVATE) cmake --preset $(PRESET) -B $(BUILD) -DMESHTRAIN_CUDA=$(CUDA); }
 
 demo: all
 	@scripts/demo.sh "$$DATA"
 
-test: configure
-	@$(ACTIVATE) cmake --build --preset all --parallel $(JOBS)
-	@$(ACTIVATE) ctest --preset default
+tests: configure
+	@$(COMPILE)
+
+test: tests
+	@$(ACTIVATE) ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --timeout 300
 
 test-interop: all
-	@$(PEER_PYTHON) -m pytest -p no:cacheprovider -rs tests/interop
+	@. scripts/environments.sh && export MESHTRAIN_TEST_MPI="$$(mpi_environment)" && \
+	  $(PEER_PYTHON) -m pytest -p no:cacheprovider -rs tests/interop
+
+# Needs no GPU: the CUDA build must compile, link, and train on the CPU as the other build does.
+test-cuda-build: tests
+	@$(MAKE) --no-print-directory CUDA=1 BUILD=$(BUILD)/cuda all
+	@MESHTRAIN_TEST_PROGRAM="$$PWD/$(BUILD)/cuda/bin/meshtrain" $(TESTS) --gtest_filter='AnyBuild.*'
+
+test-gpu:
+	@$(MAKE) --no-print-directory CUDA=1 tests
+	@MESHTRAIN_TEST_GPU=1 $(TESTS) --gtest_filter='*Gpu*'
 
 lint: configure
 	@scripts/lint.sh
@@ -46,8 +65,14 @@ format:
 bench: all
 	@$(PEER_PYTHON) bench/run.py $(ARGS)
 
+# The peer needs only PyTorch, so one that is installed already will do.
+bench-gpu:
+	@$(MAKE) --no-print-directory CUDA=1 all
+	@if python3 -c 'import numpy, torch; assert torch.cuda.is_available()' 2>/dev/null; \
+	  then python3 bench/gpu.py $(ARGS); else $(PEER_PYTHON) bench/gpu.py $(ARGS); fi
+
 install: all
-	@$(ACTIVATE) cmake --install build --prefix "$(PREFIX)"
+	@$(ACTIVATE) cmake --install $(BUILD) --prefix "$(PREFIX)"
 
 clean:
-	rm -rf build
+	rm -rf $(BUILD)

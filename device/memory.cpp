@@ -9,6 +9,7 @@
 #include <string>
 
 #include "device/arena.h"
+#include "device/gpu.h"
 
 namespace meshtrain::device {
 namespace {
@@ -47,7 +48,8 @@ void reuse_freed_memory() {
   mallopt(M_TRIM_THRESHOLD, 128 << 20);
 }
 
-int64_t peak_resident_bytes() {
+int64_t peak_memory_bytes(c10::Device device) {
+  if (device.is_cuda()) return peak_reserved_bytes(device.index());
   // getrusage would count the peak of the process that started this one, too.
   std::ifstream status("/proc/self/status");
   int64_t kibibytes = 0;
@@ -57,7 +59,8 @@ int64_t peak_resident_bytes() {
   return kibibytes * 1024;
 }
 
-int64_t total_memory_bytes() {
+int64_t total_memory_bytes(c10::Device device) {
+  if (device.is_cuda()) return gpu_properties(device.index()).memory_bytes;
   const int64_t physical = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   int64_t limit = 0;
   return std::ifstream("/sys/fs/cgroup/memory.max") >> limit ? std::min(physical, limit) : physical;

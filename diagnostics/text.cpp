@@ -7,6 +7,7 @@
 #include <cmath>
 #include <iomanip>
 #include <numeric>
+#include <span>
 
 namespace meshtrain {
 namespace {
@@ -64,6 +65,17 @@ std::string duration(double seconds) {
   if (whole < 3600) return spell(whole / 60, 'm', whole % 60, 's');
   if (whole < 86400) return spell(whole / 3600, 'h', whole / 60 % 60, 'm');
   return spell(whole / 86400, 'd', whole / 3600 % 24, 'h');
+}
+
+std::string name_ranks(const std::vector<int>& ranks) {
+  constexpr size_t kShortestRange = 5;
+  std::vector<std::string> parts;
+  for (size_t first = 0, end = 1; first < ranks.size(); first = end++) {
+    while (end < ranks.size() && ranks[end] == ranks[end - 1] + 1) ++end;
+    const std::span<const int> run = std::span(ranks).subspan(first, end - first);
+    parts.push_back(run.size() < kShortestRange ? join(run) : concat(run.front(), "-", run.back()));
+  }
+  return concat(ranks.size() == 1 ? "rank " : "ranks ", join(parts));
 }
 
 std::string lowercase(std::string_view text) {

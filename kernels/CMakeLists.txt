@@ -11,9 +11,22 @@ else()
   meshtrain_library(gemm SOURCES cpu/gemm_absent.cpp)
 endif()
 
+# Kept apart from LibTorch and from the flags of the host's compiler, which nvcc does not take.
+if(MESHTRAIN_WITH_CUDA)
+  add_library(meshtrain_launch STATIC gpu/launch.cu)
+  target_compile_features(meshtrain_launch PRIVATE cuda_std_20)
+  target_include_directories(meshtrain_launch PRIVATE "${PROJECT_SOURCE_DIR}")
+  # Without fused multiply-adds, initial values have the bits that they have on a CPU.
+  target_compile_options(meshtrain_launch PRIVATE --expt-relaxed-constexpr --fmad=false)
+endif()
+
 meshtrain_library(kernels TORCH
-  SOURCES dispatch.cpp cpu/attention_problem.cpp cpu/matmul.cpp ${simd_sources}
-    reference/adamw.cpp reference/attention.cpp reference/cross_entropy.cpp reference/matmul.cpp
-    reference/random.cpp reference/rms_norm.cpp reference/rope.cpp reference/swiglu.cpp
+  SOURCES dispatch.cpp self_check.cpp shapes.cpp
+    cpu/attention_problem.cpp cpu/matmul.cpp ${simd_sources}
+    gpu/attention.cpp gpu/flash.cpp gpu/fused.cpp gpu/matmul.cpp
+    reference/adamw.cpp reference/attention.cpp reference/copies.cpp reference/cross_entropy.cpp
+    reference/matmul.cpp reference/random.cpp reference/rms_norm.cpp reference/rope.cpp
+    reference/swiglu.cpp
   USES device
-  LINKS meshtrain_gemm PkgConfig::highway)
+  LINKS meshtrain_gemm PkgConfig::highway $<TARGET_NAME_IF_EXISTS:meshtrain_launch>)
+meshtrain_cuda_sources(kernels WITH gpu/multiply_cuda.cpp WITHOUT gpu/launch_absent.cpp)

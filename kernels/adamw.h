@@ -29,7 +29,7 @@ struct AdamWStep {
 
 MESHTRAIN_KERNEL(void, adamw, const std::vector<AdamWTensors>& tensors, const AdamWStep& step);
 
-/// Over all elements of contiguous float32 tensors.
-MESHTRAIN_KERNEL(double, sum_of_squares, const std::vector<at::Tensor>& tensors);
+/// Over all elements of one or more contiguous float32 tensors, as a float64 scalar beside them.
+MESHTRAIN_KERNEL(at::Tensor, sum_of_squares, const std::vector<at::Tensor>& tensors);
 
 }  // namespace meshtrain::kernels

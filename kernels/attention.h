@@ -21,10 +21,12 @@ struct HeadGroups {
   int64_t first = 0;
 
   [[nodiscard]] int64_t kv_head_of(int64_t head) const { return (first + head) / size; }
+  /// The same for each head of the queries, on their device.
+  [[nodiscard]] at::Tensor kv_heads_of(const at::Tensor& q) const;
 };
 
-/// A query sees the keys of its document at its position or before. All tensors are int64, and
-/// along the keys neither positions nor documents may decrease.
+/// A query sees the keys of its document at its position or before. All tensors are int64 and on
+/// the host, and along the keys neither positions nor documents may decrease.
 struct AttentionMask {
   at::Tensor query_positions;  ///< [queries]
   at::Tensor key_positions;    ///< [keys]

@@ -1,6 +1,7 @@
 #include "nn/autograd.h"
 
 #include <ATen/ops/empty.h>
+#include <c10/core/AutogradState.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -65,6 +66,8 @@ Tensors apply_leaf(const Tensors& inputs, c10::function_ref<LeafResult(const Ten
 }
 
 void backpropagate(const Tensors& roots, const Tensors& gradients) {
+  // For a GPU it would take another thread, and leaves rely on this one's stream and state.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   torch::autograd::backward(roots, gradients);
 }
 

@@ -20,11 +20,9 @@ LmHead::Strategy whole_vocabulary(const Parameter& weight) {
           .widest_part = weight.shape().front()};
 }
 
-int64_t tokens_per_chunk(int64_t tokens, int64_t vocab_size) {
-  // Each chunk reads and writes the whole weight gradient, which fewer tokens would not repay.
-  constexpr int64_t kFewestTokens = 512;
+int64_t tokens_per_chunk(int64_t tokens, int64_t vocab_size, int64_t fewest) {
   constexpr int64_t kLogitsPerChunk = int64_t{1} << 22;
-  const int64_t most = std::max(kFewestTokens, kLogitsPerChunk / vocab_size);
+  const int64_t most = std::max(fewest, kLogitsPerChunk / vocab_size);
   const int64_t chunks = (tokens + most - 1) / most;
   return (tokens + chunks - 1) / chunks;
 }
@@ -55,7 +53,7 @@ at::Tensor LmHead::forward(Tape& tape, const at::Tensor& hidden) {
   const at::Tensor all_targets = tape.batch().targets.flatten();
   const at::Tensor grad_x = tape.wants_gradients() ? x.new_empty(x.sizes()) : at::Tensor();
   const at::Tensor loss = x.new_zeros({}, at::kDouble);
-  const int64_t chunk = tokens_per_chunk(x.size(0), strategy_.widest_part);
+  const int64_t chunk = tokens_per_chunk(x.size(0), strategy_.widest_part, tape.batch().head_chunk);
   for (int64_t begin = 0; begin < x.size(0); begin += chunk) {
     const at::Tensor rows = x.slice(0, begin, begin + chunk);
     const at::Tensor targets = all_targets.slice(0, begin, begin + chunk);

@@ -13,7 +13,8 @@ using KeyValueCache = std::map<std::string, std::pair<at::Tensor, at::Tensor>>;
 /// A target that adds nothing to the loss. Only a pass without gradients may have it.
 constexpr int64_t kNoTarget = -1;
 
-/// All tensors are int64.
+/// All tensors are int64. Positions and documents decide which kernels run, so they stay on the
+/// host.
 struct MicroBatch {
   at::Tensor tokens;   ///< [batch, seq]
   at::Tensor targets;  ///< [batch, seq]; if undefined, the head returns logits instead of a loss
@@ -22,6 +23,9 @@ struct MicroBatch {
   /// [batch, whole sample], never decreasing. If defined, attention stays inside each document.
   at::Tensor documents;
   KeyValueCache* cache = nullptr;
+  /// The tokens that the head takes at a time, at the least. Each chunk reads and writes the whole
+  /// weight gradient, which fewer would not repay.
+  int64_t head_chunk = 512;
 };
 
 }  // namespace meshtrain::nn

@@ -7,6 +7,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "device/transfer.h"
+
 namespace meshtrain::nn {
 
 Rope::Rope(int64_t head_dim, double theta, RopeScaling scaling) {
@@ -24,15 +26,15 @@ Rope::Rope(int64_t head_dim, double theta, RopeScaling scaling) {
   }
 }
 
-const at::Tensor& Rope::angles(const at::Tensor& positions) {
+at::Tensor Rope::angles(const at::Tensor& positions, c10::Device device) {
+  if (device.is_meta()) return positions.new_empty({0}, at::TensorOptions(device));
   if (!positions.is_same(positions_)) {
     // The product is rounded to float32, as it is in the software that will load the model.
     const at::Tensor frequencies =
         at::from_blob(frequencies_.data(), {std::ssize(frequencies_)}, at::kFloat);
-    const at::Tensor radians =
-        positions.to(at::kCPU, at::kFloat).outer(frequencies).to(at::kDouble);
-    angles_ =
-        at::stack({radians.cos(), radians.sin()}, -1).flatten(1).to(positions.device(), at::kFloat);
+    const at::Tensor radians = positions.to(at::kFloat).outer(frequencies).to(at::kDouble);
+    angles_ = device::upload(
+        at::stack({radians.cos(), radians.sin()}, -1).flatten(1).to(at::kFloat), device);
     positions_ = positions;
   }
   return angles_;

@@ -21,7 +21,7 @@ class Rope {
   Rope(int64_t head_dim, double theta, RopeScaling scaling);
 
   /// In the form that `kernels::rope` takes. It is kept while `positions` is the same tensor.
-  const at::Tensor& angles(const at::Tensor& positions);
+  at::Tensor angles(const at::Tensor& positions, c10::Device device);
 
  private:
   std::vector<float> frequencies_;

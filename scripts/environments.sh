@@ -40,9 +40,25 @@ install_with_conda() {
     "${packages[@]}"
 }
 
+# The solver must be told of a CUDA driver, since a machine that only builds has none.
+install_with_conda_for_cuda() { CONDA_OVERRIDE_CUDA=13.0 install_with_conda "$@"; }
+
 install_with_pip() {
   python3 -m venv "$1" && "$1/bin/pip" install --quiet --requirement "$2"
 }
 
 conda_environment() { cached_environment "$1" "$2" install_with_conda; }
 python_environment() { cached_environment "$1" "$2" install_with_pip; }
+
+cuda_environment() {
+  local list=$cache/conda-cuda-packages.txt
+  mkdir -p "$cache"
+  awk -F= '!/^#/ && !seen[$1]++' "$root"/cmake/conda-{cuda-,}packages.txt >"$list.$$"
+  mv "$list.$$" "$list"
+  cached_environment cuda "$list" install_with_conda_for_cuda
+}
+
+# Nothing without conda, and the test then looks on the PATH.
+mpi_environment() {
+  if find_conda >/dev/null; then conda_environment mpi "$root/cmake/conda-mpi-packages.txt"; fi
+}

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs what the build needs, and prints the shell variables that select it.
 # MESHTRAIN_DEPS=conda or MESHTRAIN_DEPS=system picks the route; by default conda's, if present.
+# MESHTRAIN_DEPS=installed installs nothing: it takes Python's torch, and CMAKE_PREFIX_PATH.
 set -euo pipefail
 . "$(dirname "$0")/environments.sh"
 
@@ -12,7 +13,12 @@ debian_packages=(g++ cmake ninja-build ccache pkg-config python3-venv libcli11-d
 use_conda() {
   find_conda >/dev/null || fail "MESHTRAIN_DEPS=conda needs micromamba, mamba or conda on the PATH"
   local prefix
-  prefix=$(conda_environment build "$root/cmake/conda-packages.txt")
+  if [ "${CUDA:-0}" = 1 ]; then
+    prefix=$(cuda_environment)
+    printf 'export CUDACXX=%q CUDAHOSTCXX=%q\n' "$prefix/bin/nvcc" "$prefix/bin/x86_64-conda-linux-gnu-g++"
+  else
+    prefix=$(conda_environment build "$root/cmake/conda-packages.txt")
+  fi
   printf 'export PATH=%q:"$PATH"\n' "$prefix/bin"
   printf 'export CC=%q\n' "$prefix/bin/x86_64-conda-linux-gnu-gcc"
   printf 'export CXX=%q\n' "$prefix/bin/x86_64-conda-linux-gnu-g++"
@@ -42,22 +48,32 @@ install_system_packages() {
     apt-get install -y -qq --no-install-recommends "${missing[@]}"
 }
 
+locate_torch() {
+  "$1" -W ignore -c 'import torch, sys
+sys.exit(1) if torch.__version__ < (2, 10) else print(torch.utils.cmake_prefix_path)' 2>/dev/null
+}
+
+use_torch_of() {
+  local torch
+  torch=$(locate_torch "$1") || fail "$1 has no torch 2.10 or later"
+  printf 'export CMAKE_PREFIX_PATH=%q"${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}"\n' "$torch"
+}
+
 use_system() {
   install_system_packages >&2
-  local python=python3 torch
-  local locate='import torch, sys
-sys.exit(1) if torch.__version__ < (2, 10) else print(torch.utils.cmake_prefix_path)'
-  if ! "$python" -c "$locate" >/dev/null 2>&1; then
+  local python=python3
+  if ! locate_torch "$python" >/dev/null; then
     python=$(python_environment wheel "$root/cmake/wheel-requirements.txt")/bin/python
   fi
-  torch=$("$python" -W ignore -c "$locate")
-  printf 'export CMAKE_PREFIX_PATH=%q"${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}"\n' "$torch"
+  use_torch_of "$python"
 }
 
 case ${MESHTRAIN_DEPS:-auto} in
   auto) if find_conda >/dev/null; then use_conda; else use_system; fi ;;
   conda) use_conda ;;
   system) use_system ;;
-  *) fail "MESHTRAIN_DEPS is '$MESHTRAIN_DEPS'; it must be auto, conda or system" ;;
+  installed) use_torch_of python3 ;;
+  *) fail "MESHTRAIN_DEPS is '$MESHTRAIN_DEPS'; it must be auto, conda, system or installed" ;;
 esac
+echo "# CUDA=${CUDA:-0}"
 printf 'export CCACHE_DIR=${CCACHE_DIR:-%q}\n' "$cache/ccache"

@@ -3,18 +3,18 @@ include(GoogleTest)
 
 add_executable(meshtrain_tests
   support/checks.cpp support/parity.cpp support/plain_model.cpp support/program.cpp
-  support/ranks.cpp support/token_files.cpp
-  device/arena_test.cpp
-  kernels/attention_test.cpp kernels/kernels_test.cpp
+  support/ranks.cpp support/stream_checker.cpp support/token_files.cpp
+  device/arena_test.cpp device/gpu_models_test.cpp
+  kernels/attention_test.cpp kernels/kernels_test.cpp kernels/self_check_test.cpp
   nn/tape_test.cpp
   parallel/dtensor_test.cpp parallel/fsdp_test.cpp parallel/parity_test.cpp
-  parallel/schedule_test.cpp
+  parallel/launch_test.cpp parallel/schedule_test.cpp parallel/streams_test.cpp
   models/models_test.cpp
   data/documents_test.cpp data/samples_test.cpp data/token_file_test.cpp data/tokenizer_test.cpp
   checkpoint/checkpoint_test.cpp
   trainer/config_test.cpp trainer/generator_test.cpp trainer/saver_test.cpp
   apps/compare_test.cpp apps/data_test.cpp apps/reference_test.cpp apps/resume_test.cpp
-  apps/train_test.cpp)
+  apps/cluster_test.cpp apps/gpu_test.cpp apps/plan_test.cpp apps/train_test.cpp)
 meshtrain_configure(meshtrain_tests)
 target_precompile_headers(meshtrain_tests REUSE_FROM meshtrain_precompiled)
 set_source_files_properties(support/program.cpp PROPERTIES COMPILE_DEFINITIONS

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "device/transfer.h"
 #include "parallel/context/context_parallel.h"
 #include "trainer/layout.h"
 
@@ -34,6 +35,7 @@ Batches::Batches(const Config& config, int rank, Shape shape)
     : shape_(shape),
       data_ranks_(Layout::of(config).data_parallel()),
       data_rank_(Layout::of(config).mesh().slice({"dp_replicate", "dp_shard"}).index_of(rank)),
+      for_gpu_(config.job.device == "cuda"),
       document_end_(config.model.document_mask ? config.model.eos_id : std::nullopt) {
   const parallel::DeviceMesh context = Layout::of(config).mesh().slice({"cp"});
   positions_ = parallel::context_positions(shape.seq_len, context.index_of(rank), context.size());
@@ -61,7 +63,22 @@ std::vector<int64_t> Batches::own_samples() const {
   return own;
 }
 
-std::vector<nn::MicroBatch> Batches::read_pass(int64_t pass, const ReadSample& read) const {
+nn::MicroBatch Batches::micro_batch_of(at::Tensor tokens, at::Tensor targets) const {
+  nn::MicroBatch batch{
+      .tokens = std::move(tokens), .targets = std::move(targets), .positions = positions_};
+  // A GPU does far more arithmetic for each byte that it moves.
+  if (for_gpu_) batch.head_chunk *= 8;
+  return batch;
+}
+
+nn::MicroBatch Batches::without_data() const {
+  const at::Tensor ids =
+      positions_.new_empty({shape_.micro_batch, positions_.size(0)}, at::TensorOptions(at::kMeta));
+  return micro_batch_of(ids, ids);
+}
+
+std::vector<nn::MicroBatch> Batches::read_pass(int64_t pass, const ReadSample& read,
+                                               c10::Device device) const {
   const int64_t seq_len = shape_.seq_len;
   const at::Tensor samples = positions_.new_zeros({shape_.local_batch, seq_len + 1});
   const std::span<int64_t> ids(samples.data_ptr<int64_t>(), samples.numel());
@@ -75,9 +92,9 @@ std::vector<nn::MicroBatch> Batches::read_pass(int64_t pass, const ReadSample& r
   std::vector<nn::MicroBatch> batches;
   for (int64_t row = 0; row < shape_.local_batch; row += shape_.micro_batch) {
     const at::Tensor inputs = samples.narrow(0, row, shape_.micro_batch).narrow(1, 0, seq_len);
-    nn::MicroBatch batch{.tokens = inputs.index_select(1, positions_),
-                         .targets = targets.narrow(0, row, shape_.micro_batch),
-                         .positions = positions_};
+    nn::MicroBatch batch =
+        micro_batch_of(device::upload(inputs.index_select(1, positions_), device),
+                       device::upload(targets.narrow(0, row, shape_.micro_batch), device));
     if (document_end_) {
       // The end token is the last of its document.
       const at::Tensor ends = inputs.eq(*document_end_).to(at::kLong);

@@ -28,7 +28,10 @@ class Batches {
   [[nodiscard]] int64_t tokens() const { return shape_.samples * shape_.seq_len; }
   /// The numbers that this rank reads, in order.
   [[nodiscard]] std::vector<int64_t> own_samples() const;
-  [[nodiscard]] std::vector<nn::MicroBatch> read_pass(int64_t pass, const ReadSample& read) const;
+  [[nodiscard]] std::vector<nn::MicroBatch> read_pass(int64_t pass, const ReadSample& read,
+                                                      c10::Device device = at::kCPU) const;
+  /// One micro-batch, on the meta device.
+  [[nodiscard]] nn::MicroBatch without_data() const;
 
  private:
   struct Shape {
@@ -39,12 +42,14 @@ class Batches {
   };
 
   Batches(const Config& config, int rank, Shape shape);
+  [[nodiscard]] nn::MicroBatch micro_batch_of(at::Tensor tokens, at::Tensor targets) const;
   [[nodiscard]] int64_t first_sample(int64_t pass) const;
   [[nodiscard]] int64_t rows_with_samples(int64_t pass) const;
 
   Shape shape_;
   int64_t data_ranks_;
   int64_t data_rank_;
+  bool for_gpu_;
   at::Tensor positions_;
   std::optional<int64_t> document_end_;
 };

@@ -1,54 +1,52 @@
 #include "trainer/engine.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/from_blob.h>
-
-#include <array>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/zeros.h>
 
 #include "device/memory.h"
+#include "device/transfer.h"
 #include "diagnostics/stopwatch.h"
-#include "parallel/context/context_parallel.h"
 #include "trainer/lr_schedule.h"
 #include "trainer/model_sizes.h"
 
 namespace meshtrain::trainer {
 namespace {
 
-/// Applies the three axes that split a stage: tensor, context, then data parallelism.
 parallel::ShardedModel shard(nn::Model& model, const Config& config, parallel::World& world,
-                             const parallel::PipelinePlan& plan, at::ScalarType compute_dtype) {
+                             const parallel::PipelinePlan& plan, const at::TensorOptions& compute) {
   const parallel::DeviceMesh mesh = Layout::of(config).mesh();
-  const parallel::Layouts layouts = parallel::apply_plan(
-      models::find_family(config.model.name).plan(sizes_of(config.model)), model, world,
-      mesh.slice({"tp"}), !config.parallelism.disable_loss_parallel);
-  parallel::apply_context_parallel(model, parallel::group_of(world, mesh.slice({"cp"}), "cp"),
-                                   config.parallelism.context_parallel_rotate_method == "alltoall"
-                                       ? parallel::ContextMethod::kRing
-                                       : parallel::ContextMethod::kAllGather);
+  const parallel::Layouts layouts = split_units(model, config, world);
   // Context-parallel ranks see different tokens, so for the weights they are data-parallel ranks.
   const parallel::DeviceMesh data_mesh =
       mesh.flatten({"dp_shard", "cp"}, "fsdp").slice({"dp_replicate", "fsdp"});
   parallel::FsdpOptions options = fsdp_options(config);
-  options.compute = compute_dtype;
+  options.compute = compute;
   return {
       model,  layouts, world, data_mesh, plan.stages_of(mesh.slice({"pp"}).index_of(world.rank())),
       options};
 }
 
-/// [values, ranks]
-template <size_t kCount>
-at::Tensor from_every_rank(const parallel::Group& group, std::array<double, kCount> own) {
-  return group.stack(at::from_blob(own.data(), {kCount}, at::kDouble)).t();
+/// Each rank's float64 scalars, and then its values from the host, as [values, ranks] on the host.
+/// This is the one place in a step where the host waits for a GPU.
+at::Tensor from_every_rank(const parallel::Group& group, const std::vector<at::Tensor>& scalars,
+                           std::vector<double> from_host = {}) {
+  const at::Tensor others = at::from_blob(from_host.data(), {std::ssize(from_host)}, at::kDouble);
+  const at::Tensor own =
+      at::cat({at::stack(scalars), device::upload(others, scalars.at(0).device())});
+  return group.stack(own).cpu().t();
 }
 
 }  // namespace
 
-Engine::Engine(const Config& config, parallel::World& world, at::ScalarType compute_dtype)
+Engine::Engine(const Config& config, parallel::World& world, const at::TensorOptions& compute)
     : config_(config),
       world_(&world),
       mesh_(Layout::of(config).mesh()),
       model_(build_model(config.model)),
       plan_(plan_pipeline(config, *model_)),
-      sharded_(shard(*model_, config, world, plan_, compute_dtype)),
+      sharded_(shard(*model_, config, world, plan_, compute)),
       batches_(Batches::of_step(config, world.rank())),
       pipeline_(plan_, *model_, sharded_, world, mesh_.slice({"pp"}), Layout::of(config).tp),
       optimizer_(sharded_, config.optimizer),
@@ -70,7 +68,7 @@ parallel::StateDict Engine::state_dict(StateParts parts, StateUse use) const {
 }
 
 // Each element counts once, on the first of the ranks that hold it.
-double Engine::own_sum_of_squares() const {
+at::Tensor Engine::own_sum_of_squares() const {
   std::vector<at::Tensor> counted;
   for (const parallel::ShardedParameter& sharded : sharded_.parameters()) {
     if (sharded.gradient.spec().replica_index(world_->rank()) == 0 &&
@@ -78,43 +76,54 @@ double Engine::own_sum_of_squares() const {
       counted.push_back(sharded.gradient.local());
     }
   }
-  return kernels::sum_of_squares(counted);
+  return counted.empty() ? at::zeros({}, sharded_.compute().dtype(at::kDouble))
+                         : kernels::sum_of_squares(counted);
 }
 
 // All ranks of a tensor-parallel group compute the same loss.
-double Engine::own_share_of(const at::Tensor& loss) const {
-  return mesh_.slice({"tp"}).index_of(world_->rank()) == 0 ? loss.item<double>() : 0;
+at::Tensor Engine::own_share_of(const at::Tensor& loss) const {
+  return mesh_.slice({"tp"}).index_of(world_->rank()) == 0 ? loss : loss.new_zeros({});
 }
 
 StepTotals Engine::compute_gradients(const ReadSample& read,
                                      const std::function<int()>& stop_signal) {
   const double waited_before = world_->traffic("").seconds_waited;
+  const BytesByAxis sent_before = bytes_sent(*world_);
   double data_seconds = 0;
   at::Tensor loss;
   sharded_.clear_gradients();
   for (int64_t pass = 0; pass < batches_.passes(); ++pass) {
     const Stopwatch reading;
-    const std::vector<nn::MicroBatch> batches = batches_.read_pass(pass, read);
+    const std::vector<nn::MicroBatch> batches = batches_.read_pass(pass, read, device());
     data_seconds += reading.seconds();
     const at::Tensor sum = pipeline_.train(batches, pass + 1 == batches_.passes());
     loss = pass == 0 ? sum : loss.add_(sum);
   }
   pipeline_.finish_gradients();
 
-  const at::Tensor all = from_every_rank(
-      everyone_, std::array{own_share_of(loss), own_sum_of_squares(),
-                            static_cast<double>(device::peak_resident_bytes()), data_seconds,
-                            world_->traffic("").seconds_waited - waited_before,
-                            static_cast<double>(stop_signal ? stop_signal() : 0)});
+  std::vector<double> figures{static_cast<double>(device::peak_memory_bytes(device())),
+                              data_seconds, world_->traffic("").seconds_waited - waited_before,
+                              static_cast<double>(stop_signal ? stop_signal() : 0)};
+  const bool first_of_stage = world_->rank() % (mesh_.size() / mesh_.size(0)) == 0;
+  const BytesByAxis sent = bytes_sent(*world_);
+  for (size_t axis = 0; axis < sent.size(); ++axis) {
+    figures.push_back(first_of_stage ? static_cast<double>(sent.at(axis) - sent_before.at(axis))
+                                     : 0);
+  }
+  const at::Tensor all =
+      from_every_rank(everyone_, {own_share_of(loss), own_sum_of_squares()}, figures);
   const at::Tensor sums = all.sum(1);
   const at::Tensor maxima = all.amax(1);
   const auto tokens = static_cast<double>(tokens_per_step());
-  return {.loss = sums[0].item<double>() / tokens,
-          .grad_norm = std::sqrt(sums[1].item<double>()) / tokens,
-          .memory_bytes = maxima[2].item<double>(),
-          .data_seconds = maxima[3].item<double>(),
-          .communication_seconds = maxima[4].item<double>(),
-          .stop_signal = maxima[5].item<int>()};
+  StepTotals totals{.loss = sums[0].item<double>() / tokens,
+                    .grad_norm = std::sqrt(sums[1].item<double>()) / tokens,
+                    .memory_bytes = maxima[2].item<double>(),
+                    .data_seconds = maxima[3].item<double>(),
+                    .communication_seconds = maxima[4].item<double>(),
+                    .stop_signal = maxima[5].item<int>()};
+  for (int axis = 0; axis < kAxisCount; ++axis)
+    totals.bytes_sent.at(axis) = maxima[6 + axis].item<int64_t>();
+  return totals;
 }
 
 void Engine::update(int64_t step, const StepTotals& totals) {
@@ -127,9 +136,10 @@ void Engine::update(int64_t step, const StepTotals& totals) {
 double Engine::evaluate(const Batches& batches, const ReadSample& read) {
   double sum = 0;
   for (int64_t pass = 0; pass < batches.passes(); ++pass) {
-    const double own = own_share_of(pipeline_.evaluate(batches.read_pass(pass, read)));
+    const at::Tensor own =
+        own_share_of(pipeline_.evaluate(batches.read_pass(pass, read, device())));
     // Meeting after each pass keeps a rank from running so far ahead that its wait times out.
-    sum += from_every_rank(everyone_, std::array{own}).sum().item<double>();
+    sum += from_every_rank(everyone_, {own}).sum().item<double>();
   }
   return sum / static_cast<double>(batches.tokens());
 }

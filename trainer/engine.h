@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "parallel/pipeline/pipeline.h"
+#include "trainer/axes.h"
 #include "trainer/batches.h"
 #include "trainer/layout.h"
 #include "trainer/optimizer.h"
@@ -19,6 +20,7 @@ struct StepTotals {
   double data_seconds = 0;
   double communication_seconds = 0;
   int stop_signal = 0;
+  BytesByAxis bytes_sent{};  ///< the most of any pipeline stage's first rank
 };
 
 enum class StateParts : uint8_t { kModel, kModelAndOptimizer };
@@ -33,7 +35,7 @@ constexpr const char* kModelPrefix = "model/";
 class Engine {
  public:
   /// `config` is resolved. The weights hold nothing until they are initialised or loaded.
-  Engine(const Config& config, parallel::World& world, at::ScalarType compute_dtype);
+  Engine(const Config& config, parallel::World& world, const at::TensorOptions& compute);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine() = default;
@@ -54,8 +56,9 @@ class Engine {
   double evaluate(const Batches& batches, const ReadSample& read);
 
  private:
-  [[nodiscard]] double own_sum_of_squares() const;
-  [[nodiscard]] double own_share_of(const at::Tensor& loss) const;
+  [[nodiscard]] c10::Device device() const { return sharded_.compute().device(); }
+  [[nodiscard]] at::Tensor own_sum_of_squares() const;
+  [[nodiscard]] at::Tensor own_share_of(const at::Tensor& loss) const;
 
   Config config_;
   parallel::World* world_;

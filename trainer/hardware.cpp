@@ -1,5 +1,7 @@
 #include "trainer/hardware.h"
 
+#include <ATen/Context.h>
+#include <ATen/ops/ones.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -8,9 +10,14 @@
 
 #include "checkpoint/manifest.h"
 #include "device/cpu.h"
+#include "device/gpu.h"
+#include "device/gpu_models.h"
 #include "device/memory.h"
 #include "device/peak_flops.h"
 #include "device/threads.h"
+#include "diagnostics/stopwatch.h"
+#include "kernels/matmul.h"
+#include "kernels/self_check.h"
 
 namespace meshtrain::trainer {
 namespace {
@@ -27,9 +34,8 @@ c10::ScalarType choose_dtype(const Config& config, const parallel::Group& everyo
                              const Log& log) {
   if (config.training.mixed_precision_param == "float32") return c10::kFloat;
   const std::string& setting = config.debug.cpu_bfloat16;
-  const bool native = device::instruction_set() == InstructionSet::kAvx512Bfloat16;
-  const bool all_native = std::ranges::count(everyone.share(native ? "yes" : "no"), "no") == 0;
-  if (setting == "on" || (setting == "auto" && all_native)) return c10::kBFloat16;
+  if (std::ranges::count(everyone.share(cpu_takes_bfloat16(config) ? "yes" : "no"), "no") == 0)
+    return c10::kBFloat16;
   log.info("computing in float32, not bfloat16: ",
            setting == "off" ? "debug.cpu_bfloat16 is off" : "the CPU has no instructions for it");
   return c10::kFloat;
@@ -43,7 +49,7 @@ std::string host_name() {
 
 /// Starts this rank's threads, and returns how many cores they can keep busy. Ranks with the same
 /// affinity divide it, so one that its launcher has bound already keeps all that it was given.
-double take_cores(int ranks_on_this_machine, const parallel::Group& everyone) {
+double take_cores(int ranks_on_this_machine, bool may_pin, const parallel::Group& everyone) {
   const std::vector<int> cores = device::allowed_cores();
   const std::string place = concat(host_name(), " ", join(cores));
   const std::vector<std::string> places = everyone.share(place);
@@ -55,32 +61,132 @@ double take_cores(int ranks_on_this_machine, const parallel::Group& everyone) {
   if (threads < 1) threads = std::max(1, static_cast<int>(share));
   device::set_thread_count(threads);
   const int64_t each = std::ssize(cores) / sharers;
-  if (sharers > 1 && threads <= each) {
+  if (may_pin && sharers > 1 && threads <= each) {
     const int64_t before = std::count(places.begin(), places.begin() + everyone.rank(), place);
     device::pin_threads(std::span(cores).subspan(before * each, each));
   }
   return std::min<double>(threads, share);
 }
 
+struct Description {
+  Hardware hardware;
+  std::string name;
+  std::string source_of_peak = "measured";
+};
+
+Description set_up_cpu(const Config& config, double cores, const parallel::Group& everyone,
+                       const Log& log) {
+  device::reuse_freed_memory();
+  const c10::ScalarType dtype = choose_dtype(config, everyone, log);
+  const bool measures = !config.metrics.peak_flops && everyone.rank() == 0;
+  const int threads = device::thread_count();
+  return {.hardware = {.compute = dtype,
+                       .peak_flops = measures ? device::measure_core_peak_flops(dtype) * cores : 0},
+          .name = concat(device::cpu_name(), ", ", device::name_of(device::instruction_set()), ", ",
+                         threads, threads == 1 ? " thread" : " threads", " a rank")};
+}
+
+/// The best of some large matrix products.
+double measure_gpu_flops(const at::TensorOptions& compute) {
+  constexpr int64_t kSide = 4096;
+  constexpr int kProducts = 8;
+  const at::Tensor factor = at::ones({kSide, kSide}, compute);
+  const at::Tensor product = factor.clone();
+  double fastest = INFINITY;
+  for (int round = 0; round < 4; ++round) {
+    const Stopwatch stopwatch;
+    for (int i = 0; i < kProducts; ++i)
+      kernels::matmul(product, factor, factor.t(), kernels::Write::kOverwrite);
+    product[0][0].item();  // waits for the GPU
+    fastest = std::min(fastest, stopwatch.seconds());
+  }
+  return 2.0 * kSide * kSide * kSide * kProducts / fastest;
+}
+
+Description set_up_gpu(const Config& config, c10::Device gpu, const parallel::Group& everyone) {
+  const device::GpuProperties properties = device::gpu_properties(gpu.index());
+  const std::vector<std::string> ids = everyone.share(properties.id);
+  if (const auto sharers = std::ranges::count(ids, properties.id); sharers > 1) {
+    throw InputError(sharers, " ranks would share one GPU, of the ", device::gpu_count(),
+                     " that they see. Start one rank for each GPU, or set job.device = \"cpu\"");
+  }
+  if (properties.generation < 8) {
+    throw InputError("the ", properties.name,
+                     " is older than the A100 (compute capability 8.0), the oldest ",
+                     "that this build runs on. Set job.device = \"cpu\"");
+  }
+  if (config.debug.deterministic) at::globalContext().setDeterministicAlgorithms(true, false);
+  const bool wide = config.training.mixed_precision_param == "float32";
+  Description description{
+      .hardware = {.compute = at::TensorOptions(gpu).dtype(wide ? at::kFloat : at::kBFloat16)},
+      .name = concat(properties.name, ", ", byte_size(properties.memory_bytes))};
+  if (const auto model = device::find_gpu_model(properties.name)) {
+    description.hardware.peak_flops =
+        1e12 * (wide ? model->float32_tflops : model->bfloat16_tflops);
+    description.source_of_peak = "its data sheet";
+  } else {
+    description.hardware.peak_flops = measure_gpu_flops(description.hardware.compute);
+    description.source_of_peak = "a matrix product, measured, since this GPU is not in our table";
+  }
+  return description;
+}
+
+void choose_kernels(const Config& config, const at::TensorOptions& compute,
+                    const parallel::Group& everyone, const Log& log) {
+  if (config.debug.kernels == "reference") {
+    kernels::force_variant_of_all(kernels::Variant::kReference);
+  } else if (config.debug.kernels == "gpu" || compute.device().is_cuda()) {
+    const std::vector<std::string> reports =
+        everyone.share(join(kernels::use_gpu_kernels_that_pass(kernels::kernel_checks(compute),
+                                                               compute.dtype().toScalarType()),
+                            "; "));
+    std::map<std::string, std::vector<int>> ranks_by_report;
+    for (int rank = 0; rank < everyone.size(); ++rank) {
+      if (!reports[rank].empty()) ranks_by_report[reports[rank]].push_back(rank);
+    }
+    for (const auto& [report, ranks] : ranks_by_report)
+      log.warn("on ", name_ranks(ranks), ", ", report);
+  }
+}
+
 }  // namespace
 
-Hardware set_up_hardware(const Config& config, int ranks_on_this_machine,
-                         const parallel::Group& everyone, const Log& log) {
-  device::reuse_freed_memory();
-  device::limit_instruction_set(limit_for(config.debug.cpu_instructions));
-  const double cores = take_cores(ranks_on_this_machine, everyone);
-  const int threads = device::thread_count();
+std::string resolve_device(const std::string& setting) {
+  if (setting != "cpu" && device::gpu_count() > 0) return "cuda";
+  if (setting != "cuda") return "cpu";
+  throw InputError(R"(job.device is "cuda", but )",
+                   device::built_with_cuda()
+                       ? "no GPU was found. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
+                       : "this build has no CUDA and so can use no GPU. Build with `make CUDA=1`",
+                   R"(, or use "cpu" or "auto")");
+}
 
-  Hardware hardware{.compute_dtype = choose_dtype(config, everyone, log),
-                    .peak_flops = config.metrics.peak_flops.value_or(0)};
-  if (!config.metrics.peak_flops && everyone.rank() == 0) {
-    hardware.peak_flops = device::measure_core_peak_flops(hardware.compute_dtype) * cores;
-  }
-  log.info("device: ", device::cpu_name(), ", ", device::name_of(device::instruction_set()), ", ",
-           threads, threads == 1 ? " thread" : " threads", " a rank, ",
-           checkpoint::dtype_name(hardware.compute_dtype), ", peak ",
-           fixed(hardware.peak_flops / 1e9, 1), " GFLOP/s a rank (",
-           config.metrics.peak_flops ? "metrics.peak_flops" : "measured", ")");
+c10::Device take_device(const Config& config, int local_rank) {
+  if (config.job.device != "cuda") return c10::kCPU;
+  // A launcher may show each rank only its own.
+  const int index = local_rank % device::gpu_count();
+  device::use_gpu(index);
+  return {c10::kCUDA, static_cast<c10::DeviceIndex>(index)};
+}
+
+bool cpu_takes_bfloat16(const Config& config) {
+  const std::string& setting = config.debug.cpu_bfloat16;
+  const InstructionSet usable =
+      std::min(device::instruction_set(), limit_for(config.debug.cpu_instructions));
+  return setting == "on" || (setting == "auto" && usable == InstructionSet::kAvx512Bfloat16);
+}
+
+Hardware set_up_hardware(const Config& config, c10::Device device, int ranks_on_this_machine,
+                         const parallel::Group& everyone, const Log& log) {
+  device::limit_instruction_set(limit_for(config.debug.cpu_instructions));
+  const double cores = take_cores(ranks_on_this_machine, /*may_pin=*/device.is_cpu(), everyone);
+  auto [hardware, name, source] = device.is_cuda() ? set_up_gpu(config, device, everyone)
+                                                   : set_up_cpu(config, cores, everyone, log);
+  hardware.peak_flops = config.metrics.peak_flops.value_or(hardware.peak_flops);
+  log.info("device: ", name, ", ", checkpoint::dtype_name(hardware.compute.dtype().toScalarType()),
+           ", peak ", fixed(hardware.peak_flops / 1e9, 1), " GFLOP/s a rank (",
+           config.metrics.peak_flops ? "metrics.peak_flops" : source, ")");
+  choose_kernels(config, hardware.compute, everyone, log);
   return hardware;
 }
 

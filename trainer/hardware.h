@@ -1,6 +1,6 @@
 #pragma once
 
-#include <c10/core/ScalarType.h>
+#include <c10/core/TensorOptions.h>
 
 #include "diagnostics/log.h"
 #include "parallel/comm/group.h"
@@ -8,13 +8,22 @@
 
 namespace meshtrain::trainer {
 
+/// "cpu" or "cuda". Refuses "cuda" where there is no GPU.
+std::string resolve_device(const std::string& setting);
+/// The CPU, or the local rank's GPU, which becomes the current one. `config` is resolved.
+c10::Device take_device(const Config& config, int local_rank);
+
+/// Whether this machine's CPU would compute in bfloat16, if the config asks for that.
+bool cpu_takes_bfloat16(const Config& config);
+
 struct Hardware {
-  c10::ScalarType compute_dtype;
+  c10::TensorOptions compute;
   double peak_flops;  ///< this rank's share
 };
 
-/// Takes this rank's share of the cores, has memory reused, and agrees on a dtype with the others.
-Hardware set_up_hardware(const Config& config, int ranks_on_this_machine,
+/// Takes this rank's share of the cores, has memory reused, agrees on a dtype with the others, and
+/// checks a GPU's kernels.
+Hardware set_up_hardware(const Config& config, c10::Device device, int ranks_on_this_machine,
                          const parallel::Group& everyone, const Log& log);
 
 }  // namespace meshtrain::trainer

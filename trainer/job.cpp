@@ -7,8 +7,10 @@
 #include "data/token_description.h"
 #include "device/memory.h"
 #include "trainer/config/format.h"
+#include "trainer/hardware.h"
 #include "trainer/hugging_face.h"
 #include "trainer/layout.h"
+#include "trainer/planning/estimate.h"
 
 namespace meshtrain::trainer {
 namespace {
@@ -82,17 +84,35 @@ void resolve_model(Config& config, const StartingPoint& start, const data::Token
   if (start.kind == Kind::kHuggingFace) check_import(start.paths.front(), config.model, log);
 }
 
-/// Only what is certain: each weight has a gradient and two moments beside it.
+/// By its tensors alone, so that a run that might just fit may try.
 void check_memory(const Config& config, RankCount ranks) {
-  const Layout layout = Layout::of(config);
-  const double bytes = 16.0 * static_cast<double>(build_model(config.model)->parameter_count()) *
-                       layout.ddp * ranks.on_this_machine / ranks.total;
-  const auto available = static_cast<double>(device::total_memory_bytes());
-  if (bytes <= available) return;
-  throw InputError("the weights, gradients and optimizer state alone need ",
-                   fixed(bytes / 0x1p30, 1), " GiB on this machine, which has ",
-                   fixed(available / 0x1p30, 1),
-                   " GiB. Choose a smaller model, or shard it over more machines");
+  const bool on_gpu = config.job.device == "cuda";
+  const auto available = static_cast<double>(
+      device::total_memory_bytes(on_gpu ? c10::Device(c10::kCUDA, 0) : c10::kCPU));
+  const int sharers = on_gpu ? 1 : ranks.on_this_machine;
+  // Weights, gradients and moments. Sizes beyond all reason stop here, before they can overflow.
+  double needed = 16.0 * static_cast<double>(build_model(config.model)->parameter_count()) *
+                  Layout::of(config).ddp * sharers / ranks.total;
+  const bool state_fits = needed <= available;
+  if (state_fits) {
+    const StepCounts counts = StepCounts::of(config, planned_dtype(config, on_gpu));
+    needed = static_cast<double>(counts.fullest().peak_bytes());
+    if (sharers > 1) {
+      needed = 0;
+      for (const RankStep& stage : counts.stages) needed += static_cast<double>(stage.peak_bytes());
+      needed *= static_cast<double>(sharers) / static_cast<double>(counts.stages.size());
+    }
+  }
+  if (needed <= available) return;
+  throw InputError(
+      state_fits ? "the run needs an estimated "
+                 : "the weights, gradients and optimizer state alone need an estimated ",
+      fixed(needed / 0x1p30, 1), " GiB on ", on_gpu ? "a GPU" : "this machine", ", which has ",
+      fixed(available / 0x1p30, 1), " GiB. ",
+      state_fits
+          ? R"(Lower training.local_batch_size or training.seq_len, or set activation_checkpoint.mode = "full")"
+          : "Choose a smaller model, or shard it over more devices",
+      ". `meshtrain plan --search` finds the layouts that fit");
 }
 
 std::vector<Dataset> open_all(const DatasetOpener& opener, const std::vector<DatasetFiles>& found,
@@ -133,10 +153,7 @@ void warn_of_changed_data(const Job& job, const Log& log) {
 }  // namespace
 
 Job prepare_job(Config config, RankCount ranks, const Log& log) {
-  if (config.job.device == "cuda") {
-    throw InputError(R"(job.device is "cuda", but this build has no CUDA. Use "cpu" or "auto")");
-  }
-  config.job.device = "cpu";
+  config.job.device = resolve_device(config.job.device);
   const std::vector<DatasetFiles> training_files = find_training_data(config);
   const std::vector<DatasetFiles> validation_files = find_validation_data(config);
   check_dump_folder(config);
@@ -164,6 +181,28 @@ Job prepare_job(Config config, RankCount ranks, const Log& log) {
   try_first_samples(job);
   warn_of_changed_data(job, log);
   return job;
+}
+
+void resolve_model_without_data(Config& config) {
+  const auto or_nothing = [](const auto& find) -> decltype(find()) {
+    try {
+      return find();
+    } catch (const InputError&) {
+      return {};
+    }
+  };
+  const StartingPoint start = or_nothing([&] { return find_starting_point(config, {}); });
+  std::optional<int64_t> tokenizer_size;
+  if (!config.model.vocab_size && config.model.flavor.empty() && !start.model) {
+    std::vector<DatasetFiles> sources = or_nothing([&] { return find_training_data(config); });
+    if (sources.empty())
+      sources.push_back(
+          {.files = {config.training.dataset_path},
+           .holds_tokens = io::has_extension(config.training.dataset_path, {".bin", ".npy"})});
+    const DatasetOpener opener(choose_tokenizer(config, start, sources, {}), {});
+    if (opener.tokenizer() != nullptr) tokenizer_size = opener.tokenizer()->vocab_size();
+  }
+  resolve_sizes(config.model, start.model, tokenizer_size);
 }
 
 int64_t next_sample(const Config& config, int64_t tokens_seen) {

@@ -24,6 +24,10 @@ struct RankCount {
 /// The launcher calls this before it starts any rank, and each rank gets the same from it again.
 Job prepare_job(Config config, RankCount ranks, const Log& log);
 
+/// Fills in the model's sizes as `prepare_job` would, from whichever of the run's files are at
+/// hand.
+void resolve_model_without_data(Config& config);
+
 /// The run's position in the data, counted in samples. It is kept in tokens, so that it survives a
 /// change of `seq_len`.
 int64_t next_sample(const Config& config, int64_t tokens_seen);

@@ -2,8 +2,10 @@
 
 #include <array>
 #include <charconv>
+#include <numeric>
 
 #include "diagnostics/error.h"
+#include "parallel/context/context_parallel.h"
 #include "parallel/pipeline/partition.h"
 #include "parallel/pipeline/simulator.h"
 #include "trainer/model_sizes.h"
@@ -199,10 +201,35 @@ void resolve_layout(Config& config, int world_size) {
   parallel::simulate(plan_pipeline(config, *build_model(config.model)).schedule);
 }
 
+void fit_batch(Config& config, const Layout& layout) {
+  Config::Training& training = config.training;
+  if (training.global_batch_size % layout.data_parallel() != 0) {
+    throw InputError("training.global_batch_size is ", training.global_batch_size,
+                     "; it must be a multiple of the ", layout.data_parallel(),
+                     " data-parallel ranks");
+  }
+  const int64_t per_rank = training.global_batch_size / layout.data_parallel();
+  while (per_rank % training.local_batch_size != 0) --training.local_batch_size;
+  int64_t& micro_batch = config.parallelism.pipeline_parallel_microbatch_size;
+  micro_batch = std::gcd(micro_batch, training.local_batch_size);
+}
+
 int64_t micro_batch_size(const Config& config) {
   return config.parallelism.pipeline_parallel_degree > 1
              ? config.parallelism.pipeline_parallel_microbatch_size
              : config.training.local_batch_size;
+}
+
+parallel::Layouts split_units(nn::Model& model, const Config& config, parallel::World& world) {
+  const parallel::DeviceMesh mesh = Layout::of(config).mesh();
+  parallel::Layouts layouts = parallel::apply_plan(
+      models::find_family(config.model.name).plan(sizes_of(config.model)), model, world,
+      mesh.slice({"tp"}), !config.parallelism.disable_loss_parallel);
+  parallel::apply_context_parallel(model, parallel::group_of(world, mesh.slice({"cp"}), "cp"),
+                                   config.parallelism.context_parallel_rotate_method == "alltoall"
+                                       ? parallel::ContextMethod::kRing
+                                       : parallel::ContextMethod::kAllGather);
+  return layouts;
 }
 
 parallel::PipelinePlan plan_pipeline(const Config& config, const nn::Model& model) {

@@ -36,8 +36,13 @@ struct Layout {
 /// The model's sizes must be resolved.
 void resolve_layout(Config& config, int world_size);
 
+/// Lowers the local batch and the micro-batch until they divide the global batch, which is set.
+void fit_batch(Config& config, const Layout& layout);
+
 /// The samples of one forward pass.
 int64_t micro_batch_size(const Config& config);
+/// Applies tensor and context parallelism, the two axes that split a unit's own work.
+parallel::Layouts split_units(nn::Model& model, const Config& config, parallel::World& world);
 parallel::PipelinePlan plan_pipeline(const Config& config, const nn::Model& model);
 parallel::FsdpOptions fsdp_options(const Config& config);
 

@@ -3,7 +3,6 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "device/memory.h"
 #include "trainer/lr_schedule.h"
 
 namespace meshtrain::trainer {
@@ -66,6 +65,10 @@ void Metrics::record(const Progress& progress, const StepTotals& totals, double 
                              {"memory_gib", memory_gib},
                              {"data_wait_seconds", totals.data_seconds},
                              {"comm_wait_seconds", totals.communication_seconds}};
+  for (size_t axis = 0; axis < kAxes.size(); ++axis) {
+    const int64_t bytes = totals.bytes_sent.at(axis);
+    if (bytes > 0) row[concat("bytes_sent/", kAxes.at(axis).name)] = bytes;
+  }
   std::string by_set;
   if (!validation.empty()) row["val_loss"] = mean_loss(validation);
   for (const SetLoss& set : validation) {
@@ -84,8 +87,7 @@ void Metrics::record(const Progress& progress, const StepTotals& totals, double 
     tensorboard_->write(step, scalars);
   }
 
-  const double memory_share =
-      totals.memory_bytes / static_cast<double>(device::total_memory_bytes());
+  const double memory_share = totals.memory_bytes / static_cast<double>(scale_.memory_bytes);
   log_.info("step: ", step, "  ", log_.highlighted("loss: " + fixed(totals.loss, 4)),
             "  grad_norm: ", fixed(totals.grad_norm, 4), "  memory: ", fixed(memory_gib, 2), "GiB(",
             fixed(100 * memory_share, 2), "%)  wps: ", with_commas(std::llround(wps)),

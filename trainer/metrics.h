@@ -18,6 +18,7 @@ class Metrics {
   struct Scale {
     int64_t flops_per_token;
     double peak_flops;
+    int64_t memory_bytes;
   };
 
   /// Keeps the lines of metrics.jsonl up to `last_step`, which is done already.

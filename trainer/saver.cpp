@@ -1,5 +1,6 @@
 #include "trainer/saver.h"
 
+#include "device/transfer.h"
 #include "diagnostics/stopwatch.h"
 #include "trainer/config/format.h"
 #include "trainer/hugging_face.h"
@@ -12,8 +13,7 @@ Saver::Saver(const Job& job, const Engine& engine, parallel::Group everyone, Log
   if (!settings.enable || settings.async_mode == "disabled") return;
   // Taken now: a run that cannot afford the copy fails at once, and no save waits for page faults.
   for (const checkpoint::Part& part : snapshot_of({}, false).parts) {
-    staging_.push_back(
-        part.values.new_zeros(part.box.size, part.values.options().device(at::kCPU)));
+    staging_.push_back(device::host_buffer_for(part.values));
   }
 }
 

@@ -3,7 +3,9 @@
 #include <cmath>
 
 #include "data/prefetcher.h"
+#include "device/memory.h"
 #include "diagnostics/stopwatch.h"
+#include "trainer/agreement.h"
 #include "trainer/config/format.h"
 #include "trainer/hardware.h"
 #include "trainer/metrics.h"
@@ -73,16 +75,24 @@ void spare_earlier_metrics(const Config& config, const Log& log) {
            kept.string());
 }
 
+parallel::Group everyone_if_agreed(const Job& job, parallel::World& world,
+                                   const std::string& version) {
+  parallel::Group everyone = world.everyone(concat(parallel::kSlowGroup, " start and end"));
+  if (everyone.size() > 1) check_ranks_agree(job, version, everyone);
+  return everyone;
+}
+
 class Run {
  public:
-  Run(const Job& job, parallel::World& world, int ranks_on_this_machine, const Log& log)
+  Run(const Job& job, parallel::World& world, const Process& process, const Log& log)
       : job_(&job),
         world_(&world),
         log_(log),
         lock_(world.rank() == 0 ? std::optional(claim_dump_folder(job.config)) : std::nullopt),
-        everyone_(world.everyone(concat(parallel::kSlowGroup, " start and end"))),
-        hardware_(set_up_hardware(job.config, ranks_on_this_machine, everyone_, log)),
-        engine_(job.config, world, hardware_.compute_dtype),
+        everyone_(everyone_if_agreed(job, world, process.version)),
+        hardware_(set_up_hardware(job.config, process.device, process.ranks_on_this_machine,
+                                  everyone_, log)),
+        engine_(job.config, world, hardware_.compute),
         prefetcher_(
             [&job](int64_t position, std::span<int64_t> into) { job.samples.read(position, into); },
             job.config.training.seq_len + 1, job.config.training.global_batch_size,
@@ -127,14 +137,15 @@ class Run {
     const Config& config = job_->config;
     if (!job_->start.resumes()) spare_earlier_metrics(config, log_);
     Config as_run = config;
-    if (hardware_.compute_dtype == at::kFloat &&
+    if (hardware_.compute.dtype() == at::kFloat &&
         config.training.mixed_precision_param != "float32") {
       as_run.debug.cpu_bfloat16 = "off";
     }
     write_resolved_config(as_run, log_);
     const Metrics::Scale scale{
         .flops_per_token = engine_.model().flops_per_token(config.training.seq_len),
-        .peak_flops = hardware_.peak_flops};
+        .peak_flops = hardware_.peak_flops,
+        .memory_bytes = device::total_memory_bytes(hardware_.compute.device())};
     metrics_.emplace(config, scale, progress_.step, log_);
   }
 
@@ -204,11 +215,10 @@ class Run {
 
 }  // namespace
 
-int train(const Job& job, parallel::World& world, int ranks_on_this_machine,
-          const std::function<int()>& stop_signal, const Log& log) {
-  auto run = std::make_unique<Run>(job, world, ranks_on_this_machine, log);
+int train(const Job& job, parallel::World& world, const Process& process, const Log& log) {
+  auto run = std::make_unique<Run>(job, world, process, log);
   try {
-    return run->until_done_or_stopped(stop_signal);
+    return run->until_done_or_stopped(process.stop_signal);
   } catch (const PeerError&) {
     // Destroying it would wait for a background save, and that for the rank that is lost.
     [[maybe_unused]] const Run* const abandoned = run.release();

@@ -1,5 +1,6 @@
 meshtrain_library(commands TORCH
-  SOURCES compare.cpp eval.cpp export.cpp generate.cpp inspect.cpp report.cpp tokenize.cpp train.cpp
+  SOURCES compare.cpp eval.cpp export.cpp generate.cpp inspect.cpp plan.cpp report.cpp
+    tokenize.cpp train.cpp
     compare/comparison.cpp compare/layout_runs.cpp compare/page.cpp compare/run_log.cpp
     compare/tables.cpp
   USES trainer

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "parallel/comm/launch_environment.h"
 #include "trainer/config/parse.h"
 
 // Each subcommand's options, and the function that runs it and returns the exit status.
@@ -14,9 +15,14 @@ namespace meshtrain::app {
 constexpr int kFailed = 1;
 constexpr int kRefused = 2;
 
+std::string version();
+
 struct TrainOptions {
   std::string config;
   std::optional<int> nproc;
+  std::optional<int> nnodes;
+  std::optional<int> node_rank;
+  parallel::MasterChoice master;
   std::vector<trainer::Override> overrides;
   std::vector<std::string> command_line;  ///< for the ranks
 };
@@ -31,6 +37,17 @@ struct CompareOptions {
   bool json = false;
 };
 int run_compare(const CompareOptions& options);
+
+struct PlanOptions {
+  std::string config;
+  std::vector<trainer::Override> overrides;
+  int world_size = 1;
+  std::string device = "auto";
+  int gpus_per_machine = 8;
+  bool search = false;
+  bool json = false;
+};
+int run_plan(const PlanOptions& options);
 
 /// How `tokenize` and `eval` read documents.
 struct DocumentFlags {

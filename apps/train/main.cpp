@@ -15,10 +15,11 @@ constexpr const char* kCheckpointHelp = "A step-N folder, or a dump folder for i
 class CommandLine {
  public:
   CommandLine() {
-    app_.set_version_flag("--version", "meshtrain " MESHTRAIN_VERSION);
+    app_.set_version_flag("--version", "meshtrain " + version());
     app_.require_subcommand(0, 1);
     add_train();
     add_compare();
+    add_plan();
     add_tokenize();
     add_inspect();
     add_eval();
@@ -29,8 +30,10 @@ class CommandLine {
   int run(std::vector<std::string> arguments) {
     train_.command_line = arguments;
     arguments.erase(arguments.begin());
-    if (!arguments.empty() && (arguments[0] == "train" || arguments[0] == "compare")) {
-      train_.overrides = compare_.overrides = trainer::extract_overrides(arguments);
+    if (!arguments.empty() &&
+        (arguments[0] == "train" || arguments[0] == "compare" || arguments[0] == "plan")) {
+      train_.overrides = plan_.overrides = compare_.overrides =
+          trainer::extract_overrides(arguments);
     }
     try {
       app_.parse(std::vector<std::string>(arguments.rbegin(), arguments.rend()));
@@ -70,8 +73,22 @@ class CommandLine {
                                 trainer::key_help(),
                             run_train, train_);
     command->add_option("config", train_.config, "A TOML file")->required();
-    command->add_option("--nproc", train_.nproc, "Start this many ranks on this machine")
+    command
+        ->add_option("--nproc,--nproc-per-node,--nproc_per_node", train_.nproc,
+                     "Start this many ranks on this machine")
         ->check(CLI::Range(1, 4096));
+    command
+        ->add_option("--nnodes", train_.nnodes,
+                     "The machines of the run, which each get this command")
+        ->check(CLI::Range(1, 1 << 16));
+    command->add_option("--node-rank,--node_rank", train_.node_rank,
+                        "This machine's number, from 0");
+    command->add_option("--master-addr,--master_addr", train_.master.address,
+                        "The machine with rank 0");
+    command
+        ->add_option("--master-port,--master_port", train_.master.port,
+                     "Where the ranks meet on it [29500]")
+        ->check(CLI::Range(1, 65535));
     command
         ->add_flag_callback(
             "--help-markdown",
@@ -101,6 +118,29 @@ class CommandLine {
         "For the loss (absolute) and the gradient norm (relative) [1e-4; 0.05 in bfloat16]");
     command->add_option("--html", compare_.html, "Also write a page with charts");
     command->add_flag("--json", compare_.json, "Print the result as JSON");
+  }
+
+  void add_plan() {
+    CLI::App* command =
+        add("plan", "Estimate a run's memory, traffic and speed, without running it",
+            "Examples:\n  meshtrain plan configs/llama3_8b.toml --world-size 8 --device h100\n"
+            "  meshtrain plan configs/llama3_70b.toml --world-size 256 --device h100 --search\n\n"
+            "It takes the config's keys as options, as `train` does.\n",
+            run_plan, plan_);
+    command->option_defaults()->always_capture_default();
+    command->add_option("config", plan_.config, "A TOML file")->required();
+    command->add_option("--world-size,--world_size", plan_.world_size, "The number of ranks")
+        ->check(CLI::Range(1, 1 << 20));
+    command->add_option(
+        "--device", plan_.device,
+        "cpu (this machine), a100, h100, h200 and so on; auto is what `train` would take here");
+    command
+        ->add_option("--gpus-per-machine", plan_.gpus_per_machine,
+                     "Those that share the fast links")
+        ->check(CLI::Range(1, 1024));
+    command->add_flag("--search", plan_.search,
+                      "Rank the layouts that fit, and print the flags for the best");
+    command->add_flag("--json", plan_.json, "Print the result as JSON");
   }
 
   static void add_document_flags(CLI::App& command, DocumentFlags& flags,
@@ -221,6 +261,7 @@ class CommandLine {
   std::function<int()> command_;
   TrainOptions train_;
   CompareOptions compare_;
+  PlanOptions plan_;
   TokenizeOptions tokenize_;
   InspectOptions inspect_;
   EvalOptions eval_;
@@ -229,6 +270,9 @@ class CommandLine {
 };
 
 }  // namespace
+
+std::string version() { return MESHTRAIN_VERSION; }
+
 }  // namespace meshtrain::app
 
 int main(int argc, char** argv) {

@@ -1,5 +1,7 @@
 #include <c10/util/Exception.h>
 
+#include <algorithm>
+#include <array>
 #include <csignal>
 #include <cstdlib>
 #include <iostream>
@@ -15,8 +17,12 @@ namespace {
 /// Under another launcher than ours. Most errors come to all ranks alike, and once rank 0 has
 /// reported one and exited, the launcher ends the rest.
 void let_first_rank_speak() {
-  const char* rank = std::getenv("RANK");
-  if (rank == nullptr || std::strtol(rank, nullptr, 10) == 0) return;
+  const auto is_later = [](const char* variable) {
+    return std::strtol(parallel::process_variable(variable).c_str(), nullptr, 10) > 0;
+  };
+  if (std::ranges::none_of(std::array{"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"},
+                           is_later))
+    return;
   std::signal(SIGTERM, SIG_DFL);
   std::this_thread::sleep_for(std::chrono::seconds(2));
 }

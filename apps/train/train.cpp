@@ -5,8 +5,9 @@
 #include <iostream>
 
 #include "apps/train/commands.h"
-#include "parallel/comm/gloo.h"
 #include "parallel/comm/launcher.h"
+#include "parallel/comm/rendezvous.h"
+#include "trainer/hardware.h"
 
 namespace meshtrain::app {
 namespace {
@@ -36,14 +37,15 @@ trainer::Job load_job(const TrainOptions& options, trainer::RankCount ranks, con
                               log);
 }
 
-int launch(const TrainOptions& options, int count) {
-  const trainer::RankCount ranks{.total = count, .on_this_machine = count};
+int launch(const TrainOptions& options, const parallel::Machines& machines) {
+  const int count = options.nproc.value_or(1);
+  const trainer::RankCount ranks{.total = count * machines.count, .on_this_machine = count};
   try {
     load_job(options, ranks, {});  // silent, because rank 0 is about to give the same warnings
   } catch (const checkpoint::Damaged&) {
     load_job(options, ranks, Log::console(true));  // the warnings name the other damaged files
   }
-  const parallel::Outcome outcome = parallel::launch_ranks(count, options.command_line);
+  const parallel::Outcome outcome = parallel::launch_ranks(count, options.command_line, machines);
   if (!outcome.error.empty()) std::cerr << concat("error: ", outcome.error, "\n");
   return outcome.status;
 }
@@ -64,19 +66,52 @@ int run_rank(const TrainOptions& options, const parallel::LaunchEnvironment& lau
                  launch.rank == 0 ? Log::console(false) : Log()));
     // Where there is a launcher, counting them is its job.
     const std::function<int()> stop_signal = watch_for_stop(/*second_interrupt_kills=*/alone);
+    const c10::Device device = trainer::take_device(job.config, launch.local_rank);
     if (!alone) {
       const parallel::Timeouts timeouts{
           .connect = std::chrono::seconds(job.config.comm.init_timeout_seconds),
           .operation = std::chrono::seconds(job.config.comm.train_timeout_seconds)};
-      world = {launch.rank, launch.world_size, parallel::gloo_connector(launch, timeouts)};
+      world = {launch.rank, launch.world_size, parallel::meet(launch, timeouts, device),
+               device::Streams::of(device)};
     }
     const Log log =
         launch.rank == 0 ? Log::console(!job.config.metrics.disable_color_printing) : Log();
-    const int signal = trainer::train(job, world, launch.local_world_size, stop_signal, log);
-    return signal == 0 ? 0 : 128 + signal;
+    const int signal = trainer::train(job, world,
+                                      {.device = device,
+                                       .ranks_on_this_machine = launch.local_world_size,
+                                       .version = version(),
+                                       .stop_signal = stop_signal},
+                                      log);
+    const int status = signal == 0 ? 0 : 128 + signal;
+    if (device.is_cuda())
+      exit_now(status);  // NCCL's groups can only be closed by all ranks in one order
+    return status;
   } catch (const std::exception& error) {
     exit_now(report(error, alone ? "" : concat("rank ", launch.rank, ": ")));
   }
+}
+
+/// As the flags say. srun or mpirun may start one launcher on each machine, and then say the rest.
+parallel::Machines machines_of(const TrainOptions& options,
+                               const std::optional<parallel::LaunchEnvironment>& outer) {
+  const int count = options.nnodes.value_or(outer ? outer->world_size : 1);
+  if (count == 1 && options.node_rank.value_or(0) == 0) return {};
+  const bool from_outer = outer && outer->world_size > 1;
+  const parallel::Machines machines{
+      .count = count,
+      .index = options.node_rank.value_or(from_outer ? outer->rank : -1),
+      .master_address = from_outer ? outer->master_address : options.master.address,
+      .master_port =
+          from_outer ? outer->master_port : options.master.port.value_or(parallel::kUsualPort)};
+  if (machines.index < 0 || machines.index >= count) {
+    throw InputError("--nnodes is ", count,
+                     ", so --node-rank must give this machine's number, from 0 to ", count - 1);
+  }
+  if (machines.master_address.empty()) {
+    throw InputError("--nnodes is ", count,
+                     ", so --master-addr must name the machine with --node-rank 0");
+  }
+  return machines;
 }
 
 }  // namespace
@@ -86,16 +121,16 @@ int run_train(const TrainOptions& options) {
   std::signal(SIGXFSZ, SIG_IGN);
   // Ctrl-C also ends a `tee` that reads the log, and the run must live on to save.
   std::signal(SIGPIPE, SIG_IGN);
-  const auto launched = parallel::LaunchEnvironment::read();
-  if (!launched) {
-    return options.nproc.value_or(1) > 1 ? launch(options, options.nproc.value_or(1))
-                                         : run_rank(options, {});
-  }
+  const auto launched = parallel::LaunchEnvironment::read(options.master);
+  const bool wants_ranks = options.nproc.value_or(1) > 1 || options.nnodes || options.node_rank;
+  const bool is_alone_here =
+      !launched || (launched->launcher != parallel::kTorchrun && launched->local_world_size == 1);
+  if (wants_ranks && is_alone_here) return launch(options, machines_of(options, launched));
+  if (!launched) return run_rank(options, {});
   if (options.nproc && *options.nproc != launched->local_world_size) {
-    throw InputError("--nproc is ", *options.nproc,
-                     ", but RANK and WORLD_SIZE say that a launcher has "
-                     "started ",
-                     launched->local_world_size, " ranks here. Drop --nproc, or unset them");
+    throw InputError("--nproc is ", *options.nproc, ", but the variables of ", launched->launcher,
+                     " say that it has started ", launched->local_world_size,
+                     " ranks here. Drop --nproc");
   }
   return run_rank(options, *launched);
 }

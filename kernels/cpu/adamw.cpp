@@ -105,7 +105,7 @@ void adamw(const std::vector<AdamWTensors>& tensors, const AdamWStep& step) {
   });
 }
 
-double sum_of_squares(const std::vector<at::Tensor>& tensors) {
+at::Tensor sum_of_squares(const std::vector<at::Tensor>& tensors) {
   std::vector<Slice> slices;
   for (size_t i = 0; i < tensors.size(); ++i) append_slices(slices, i, tensors[i]);
   std::vector<double> sums(slices.size());
@@ -114,7 +114,7 @@ double sum_of_squares(const std::vector<at::Tensor>& tensors) {
     sums[i] =
         HWY_DYNAMIC_DISPATCH(add_squares)(tensors[tensor].data_ptr<float>() + begin, end - begin);
   });
-  return std::accumulate(sums.begin(), sums.end(), 0.0);
+  return tensors.at(0).new_full({}, std::accumulate(sums.begin(), sums.end(), 0.0), at::kDouble);
 }
 
 }  // namespace meshtrain::kernels::cpu

@@ -5,17 +5,9 @@
 #include <cstdint>
 #include <functional>
 
+#include "kernels/matrix_layout.h"
+
 namespace meshtrain::kernels::cpu {
-
-struct MatrixLayout {
-  int64_t rows;
-  int64_t columns;
-  int64_t row_stride;
-  int64_t column_stride;
-  bool bfloat16;  ///< or float32
-
-  auto operator<=>(const MatrixLayout&) const = default;
-};
 
 struct GemmShape {
   MatrixLayout out;

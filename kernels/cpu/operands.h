@@ -3,34 +3,17 @@
 #include <ATen/core/Tensor.h>
 
 #include <algorithm>
-#include <initializer_list>
+
+#include "kernels/operands.h"
 
 // What the SIMD kernels need to know of their tensors.
 namespace meshtrain::kernels::cpu {
 
 using Bfloat16 = c10::BFloat16;
 
-constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
-constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
-
 /// Enough rows for a thread's turn to outweigh taking it.
 constexpr int64_t rows_per_task(int64_t width) {
   return ceil_div(16384, std::max<int64_t>(width, 1));
-}
-
-/// The kernels index raw memory, so they refuse what does not look like `model`. Undefined tensors
-/// are passed over.
-inline void check_alike(const at::Tensor& model, std::initializer_list<at::Tensor> tensors) {
-  TORCH_CHECK(model.scalar_type() == at::kFloat || model.scalar_type() == at::kBFloat16,
-              "a kernel takes float32 or bfloat16, not ", model.scalar_type());
-  for (const at::Tensor& tensor : tensors) {
-    if (!tensor.defined()) continue;
-    TORCH_CHECK(tensor.sizes() == model.sizes() && tensor.dtype() == model.dtype(),
-                "a kernel expected ", model.dtype(), model.sizes(), " and got ", tensor.dtype(),
-                tensor.sizes());
-    TORCH_CHECK(tensor.size(-1) <= 1 || tensor.stride(-1) == 1 || tensor.numel() == 0,
-                "a kernel needs the last dimension to be contiguous");
-  }
 }
 
 /// The rows of a matrix. Those of an undefined tensor are null.

@@ -18,11 +18,9 @@ void adamw(const std::vector<AdamWTensors>& tensors, const AdamWStep& step) {
   }
 }
 
-double sum_of_squares(const std::vector<at::Tensor>& tensors) {
-  double sum = 0;
-  for (const at::Tensor& tensor : tensors) {
-    sum += tensor.to(at::kDouble).square().sum().item<double>();
-  }
+at::Tensor sum_of_squares(const std::vector<at::Tensor>& tensors) {
+  const at::Tensor sum = tensors.at(0).new_zeros({}, at::kDouble);
+  for (const at::Tensor& tensor : tensors) sum.add_(tensor.to(at::kDouble).square().sum());
   return sum;
 }
 

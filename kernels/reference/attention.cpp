@@ -5,6 +5,13 @@
 #include <cmath>
 #include <limits>
 
+#include "device/transfer.h"
+
+at::Tensor meshtrain::kernels::HeadGroups::kv_heads_of(const at::Tensor& q) const {
+  return device::upload(at::arange(first, first + q.size(2), at::kLong).floor_divide(size),
+                        q.device());
+}
+
 namespace meshtrain::kernels::reference {
 namespace {
 
@@ -13,17 +20,15 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 /// float32 [batch, heads, seq, head_dim].
 at::Tensor by_head(const at::Tensor& x) { return x.to(at::kFloat).transpose(1, 2); }
 
-at::Tensor kv_head_indices(const at::Tensor& q, HeadGroups groups) {
-  const at::Tensor heads = at::arange(q.size(2), q.options().dtype(at::kLong));
-  return heads.add(groups.first).floor_divide(groups.size);
-}
-
 double score_scale(const at::Tensor& q) { return 1 / std::sqrt(static_cast<double>(q.size(3))); }
 
 at::Tensor masked_scores(const at::Tensor& q, const at::Tensor& k, const AttentionMask& mask) {
-  at::Tensor hidden = mask.key_positions.gt(mask.query_positions.unsqueeze(1));
+  const auto along = [&](int64_t dim, const at::Tensor& ids) {
+    return device::upload(ids, q.device()).unsqueeze(dim);
+  };
+  at::Tensor hidden = along(0, mask.key_positions).gt(along(1, mask.query_positions));
   if (mask.query_documents.defined()) {
-    const at::Tensor apart = mask.query_documents.unsqueeze(2).ne(mask.key_documents.unsqueeze(1));
+    const at::Tensor apart = along(2, mask.query_documents).ne(along(1, mask.key_documents));
     hidden = hidden.logical_or(apart).unsqueeze(1);
   }
   return q.matmul(k.transpose(2, 3)).mul_(score_scale(q)).masked_fill_(hidden, -kInfinity);
@@ -37,7 +42,7 @@ at::Tensor probabilities(const at::Tensor& scores, const at::Tensor& log_sum_exp
 }  // namespace
 
 AttentionOutput attention_forward(const Qkv& inputs, const AttentionMask& mask, HeadGroups groups) {
-  const at::Tensor kv_heads = kv_head_indices(inputs.q, groups);
+  const at::Tensor kv_heads = groups.kv_heads_of(inputs.q);
   const at::Tensor k = by_head(inputs.k).index_select(1, kv_heads);
   const at::Tensor v = by_head(inputs.v).index_select(1, kv_heads);
   const at::Tensor scores = masked_scores(by_head(inputs.q), k, mask);
@@ -49,7 +54,7 @@ AttentionOutput attention_forward(const Qkv& inputs, const AttentionMask& mask, 
 void attention_backward(const Qkv& gradients, const at::Tensor& grad_out, const Qkv& inputs,
                         const AttentionOutput& output, const AttentionMask& mask,
                         HeadGroups groups) {
-  const at::Tensor kv_heads = kv_head_indices(inputs.q, groups);
+  const at::Tensor kv_heads = groups.kv_heads_of(inputs.q);
   const at::Tensor q = by_head(inputs.q);
   const at::Tensor k = by_head(inputs.k).index_select(1, kv_heads);
   const at::Tensor v = by_head(inputs.v).index_select(1, kv_heads);

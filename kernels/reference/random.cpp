@@ -8,7 +8,7 @@
 namespace meshtrain::kernels::reference {
 
 void fill_normal(const at::Tensor& out, const NormalWindow& window) {
-  const at::Tensor uniform = out.new_empty(out.sizes(), out.options().device(at::kCPU));
+  const at::Tensor uniform = out.new_empty(out.sizes(), at::TensorOptions(at::kCPU));
   auto values = uniform.accessor<float, 2>();
   for (int64_t row = 0; row < out.size(0); ++row) {
     for (int64_t column = 0; column < out.size(1); ++column) {

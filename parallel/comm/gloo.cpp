@@ -1,22 +1,12 @@
-#include "parallel/comm/gloo.h"
-
 #include <ATen/ops/add.h>
-#include <netinet/in.h>
-#include <sys/socket.h>
 
-#include <cerrno>
-#include <cstdlib>
-#include <system_error>
-#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
-#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include "diagnostics/error.h"
+#include "parallel/comm/backends.h"
+#include "parallel/comm/network.h"
 
 namespace meshtrain::parallel {
 namespace {
-
-using Store = c10::intrusive_ptr<c10d::Store>;
 
 /// Gloo's own all-gather and reduce-scatter copy through temporary buffers, and take three to four
 /// times as long as its sends. So both are made of sends.
@@ -84,103 +74,29 @@ class GlooTransport final : public Transport {
   int size_;
 };
 
-bool is_loopback(const std::string& address) {
-  return address == "localhost" || address.starts_with("127.") || address == "::1";
-}
-
-c10d::TCPStoreOptions server_options(LoopbackSocket socket) {
-  c10d::TCPStoreOptions options;
-  options.port = socket.port;
-  options.isServer = true;
-  options.waitWorkers = false;
-  options.masterListenFd = socket.descriptor.release();
-  return options;
-}
-
-Store reach_store(const LaunchEnvironment& launch, std::chrono::seconds timeout) {
-  c10d::TCPStoreOptions options;
-  options.port = launch.master_port;
-  options.isServer = launch.rank == 0 && !launch.launcher_hosts_store;
-  options.waitWorkers = false;
-  // Left to itself, the store would listen on every interface.
-  if (options.isServer &&
-      (launch.master_address == "127.0.0.1" || launch.master_address == "localhost")) {
-    options = server_options(LoopbackSocket(launch.master_port));
-  }
-  options.timeout = timeout;
-  return c10::make_intrusive<c10d::PrefixStore>(
-      concat("meshtrain/", launch.restart_count),
-      c10::make_intrusive<c10d::TCPStore>(launch.master_address, options));
-}
-
+/// Gloo by itself goes by the host's name, which may lead to loopback or to another network.
 auto network_device(const LaunchEnvironment& launch) {
-  if (const char* names = std::getenv("GLOO_SOCKET_IFNAME"); names != nullptr && *names != '\0') {
-    const std::string list = names;
-    return c10d::ProcessGroupGloo::createDeviceForInterface(list.substr(0, list.find(',')));
+  using Gloo = c10d::ProcessGroupGloo;
+  if (const std::string names = process_variable("GLOO_SOCKET_IFNAME"); !names.empty()) {
+    return Gloo::createDeviceForInterface(names.substr(0, names.find(',')));
   }
-  return is_loopback(launch.master_address)
-             ? c10d::ProcessGroupGloo::createDeviceForHostname("127.0.0.1")
-             : c10d::ProcessGroupGloo::createDefaultDevice();
-}
-
-template <class Call>
-auto while_connecting(const LaunchEnvironment& launch, const Call& call) {
-  const auto failure = [&](const std::string& cause) {
-    return PeerError("the ranks did not all meet at ", launch.master_address, ":",
-                     launch.master_port, ": ", cause.substr(0, cause.find('\n')));
-  };
-  try {
-    return call();
-  } catch (const c10::Error& error) {
-    throw failure(error.what_without_backtrace());
-  } catch (const std::runtime_error& error) {
-    throw failure(error.what());
+  if (is_loopback(launch.master_address)) {
+    return Gloo::createDeviceForHostname("127.0.0.1");
   }
+  const std::optional<std::string> own = own_address_towards(launch.master_address);
+  return own ? Gloo::createDeviceForHostname(*own) : Gloo::createDefaultDevice();
 }
 
 }  // namespace
 
-Connector gloo_connector(const LaunchEnvironment& launch, Timeouts timeouts) {
-  const Store store =
-      while_connecting(launch, [&] { return reach_store(launch, timeouts.connect); });
-  const auto device = while_connecting(launch, [&] { return network_device(launch); });
-  return [=](const std::string& name, int rank, int size) {
-    const Store own = c10::make_intrusive<c10d::PrefixStore>(name, store);
-    const auto options = c10d::ProcessGroupGloo::Options::create(
-        name.starts_with(kSlowGroup) ? timeouts.operation + std::chrono::hours(1)
-                                     : timeouts.operation);
+MakeTransport gloo_backend(const LaunchEnvironment& launch) {
+  return [device = network_device(launch)](const Membership& membership) {
+    const auto options = c10d::ProcessGroupGloo::Options::create(membership.timeout);
     options->devices.push_back(device);
     options->threads = 1;
-    return while_connecting(launch, [&] {
-      // Ranks may come far apart. They wait here, where the longer timeout for connecting holds.
-      if (own->add("arrived", 1) == size) own->set("complete", std::vector<uint8_t>{1});
-      own->wait({"complete"}, timeouts.connect);
-      return std::make_unique<GlooTransport>(
-          c10::make_intrusive<c10d::ProcessGroupGloo>(own, rank, size, options));
-    });
+    return std::make_unique<GlooTransport>(c10::make_intrusive<c10d::ProcessGroupGloo>(
+        membership.store, membership.rank, membership.size, options));
   };
-}
-
-LoopbackSocket::LoopbackSocket(int wanted_port)
-    : descriptor(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
-  sockaddr_in address{
-      .sin_family = AF_INET, .sin_port = htons(wanted_port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
-  auto* generic = reinterpret_cast<sockaddr*>(&address);
-  socklen_t length = sizeof(address);
-  const int reuse = 1;
-  if (::setsockopt(descriptor.get(), SOL_SOCKET, SO_REUSEADDR, &reuse, sizeof(reuse)) != 0 ||
-      ::bind(descriptor.get(), generic, length) != 0 ||
-      ::listen(descriptor.get(), SOMAXCONN) != 0 ||
-      ::getsockname(descriptor.get(), generic, &length) != 0) {
-    throw Error("cannot listen on 127.0.0.1:", wanted_port, ": ",
-                std::generic_category().message(errno));
-  }
-  port = ntohs(address.sin_port);
-}
-
-std::shared_ptr<void> host_store(LoopbackSocket socket) {
-  return std::make_shared<Store>(
-      c10::make_intrusive<c10d::TCPStore>("127.0.0.1", server_options(std::move(socket))));
 }
 
 }  // namespace meshtrain::parallel

@@ -20,6 +20,8 @@ at::Tensor by_rank(const at::Tensor& all, const at::Tensor& own, int ranks) {
   return flat(all).view({ranks, own.numel()});
 }
 
+int64_t bytes_of(const at::Tensor& tensor) { return static_cast<int64_t>(tensor.nbytes()); }
+
 Wait finished() {
   return [] {};
 }
@@ -39,22 +41,28 @@ auto blaming_peers(const char* operation, const std::string& group, const Call& 
 
 }  // namespace
 
-Group::Group(std::string name, int rank, int size, std::unique_ptr<Transport> transport,
-             Trace trace)
-    : state_(std::make_shared<State>(State{.name = std::move(name),
+Group::Group(const std::string& name, int rank, int size, std::unique_ptr<Transport> transport,
+             Trace trace, const device::Streams& streams)
+    : state_(std::make_shared<State>(State{.name = name,
                                            .rank = rank,
                                            .size = size,
                                            .transport = std::move(transport),
-                                           .trace = std::move(trace)})) {}
+                                           .trace = std::move(trace),
+                                           .stream = device::SideStream(streams, name)})) {}
 
-Wait Group::start(const char* operation, const std::function<Wait(Transport&)>& begin) const {
+Wait Group::start(const char* operation, device::Accesses accesses,
+                  const std::function<Wait(Transport&)>& begin) const {
   Trace::Span in_flight =
       state_->trace.span(Trace::Kind::kTransfer, "collective", state_->name, ": ", operation);
-  Wait wait = blaming_peers(operation, state_->name, [&] { return begin(*state_->transport); });
-  return [state = state_, operation, in_flight, wait = std::move(wait)]() mutable {
+  Wait wait;
+  device::SideStream::Pending pending = state_->stream.start(std::move(accesses), [&] {
+    wait = blaming_peers(operation, state_->name, [&] { return begin(*state_->transport); });
+  });
+  return [state = state_, operation, in_flight, pending = std::move(pending),
+          wait = std::move(wait)]() mutable {
     const auto span = state->trace.span(Trace::Kind::kWork, "wait", "wait for ", state->name);
     const Stopwatch waiting;
-    blaming_peers(operation, state->name, wait);
+    state->stream.join(std::move(pending), [&] { blaming_peers(operation, state->name, wait); });
     in_flight.reset();
     state->traffic.seconds_waited += waiting.seconds();
   };
@@ -64,21 +72,26 @@ Wait Group::all_gather(const at::Tensor& all, const at::Tensor& own) const {
   const at::Tensor rows = by_rank(all, own, size());
   if (size() == 1 || own.numel() == 0) return [rows, own] { rows[0].copy_(flat(own)); };
   ++state_->traffic.all_gathers;
-  return start("all-gather", [&](Transport& via) { return via.all_gather(rows, flat(own)); });
+  state_->traffic.bytes_sent += Traffic::of_gather_or_scatter(bytes_of(own), size());
+  return start("all-gather", {.reads = {own}, .writes = {all}},
+               [&](Transport& via) { return via.all_gather(rows, flat(own)); });
 }
 
 Wait Group::reduce_scatter(const at::Tensor& own, const at::Tensor& all) const {
   const at::Tensor rows = by_rank(all, own, size());
   if (size() == 1 || own.numel() == 0) return [rows, own] { flat(own).copy_(rows[0]); };
   ++state_->traffic.reduce_scatters;
-  return start("reduce-scatter",
+  state_->traffic.bytes_sent += Traffic::of_gather_or_scatter(bytes_of(own), size());
+  return start("reduce-scatter", {.reads = {all}, .writes = {own}},
                [&](Transport& via) { return via.reduce_scatter(flat(own), rows); });
 }
 
 Wait Group::all_reduce(const at::Tensor& values) const {
   if (size() == 1 || values.numel() == 0) return finished();
   ++state_->traffic.all_reduces;
-  return start("all-reduce", [&](Transport& via) { return via.all_reduce(flat(values)); });
+  state_->traffic.bytes_sent += Traffic::of_all_reduce(bytes_of(values), size());
+  return start("all-reduce", {.writes = {values}},
+               [&](Transport& via) { return via.all_reduce(flat(values)); });
 }
 
 Wait Group::exchange(const std::vector<Message>& sends,
@@ -95,7 +108,13 @@ Wait Group::exchange(const std::vector<Message>& sends,
   const std::vector<Message> incoming = flattened(receives);
   if (outgoing.empty() && incoming.empty()) return finished();
   state_->traffic.sends += std::ssize(outgoing);
-  return start("transfer", [&](Transport& via) { return via.exchange(outgoing, incoming); });
+  device::Accesses accesses;
+  for (const Message& message : outgoing) {
+    state_->traffic.bytes_sent += bytes_of(accesses.reads.emplace_back(message.tensor));
+  }
+  for (const Message& message : incoming) accesses.writes.push_back(message.tensor);
+  return start("transfer", std::move(accesses),
+               [&](Transport& via) { return via.exchange(outgoing, incoming); });
 }
 
 at::Tensor Group::stack(const at::Tensor& own) const {

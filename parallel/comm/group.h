@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "device/stream.h"
 #include "diagnostics/trace.h"
 #include "parallel/comm/transport.h"
 
@@ -12,6 +13,15 @@ namespace meshtrain::parallel {
 
 /// What a rank has done in a group. A group of one does nothing.
 struct Traffic {
+  // What one of `ranks` sends, by the least that an algorithm can do with.
+  static int64_t of_gather_or_scatter(int64_t own_bytes, int64_t ranks) {
+    return own_bytes * (ranks - 1);
+  }
+  static int64_t of_all_reduce(int64_t bytes, int64_t ranks) {
+    return 2 * bytes * (ranks - 1) / ranks;
+  }
+
+  int64_t bytes_sent = 0;
   int64_t all_gathers = 0;
   int64_t reduce_scatters = 0;
   int64_t all_reduces = 0;
@@ -19,13 +29,15 @@ struct Traffic {
   double seconds_waited = 0;
 };
 
-/// A handle on some ranks that communicate. Copies share it. It serves one thread at a time.
-/// Tensors may have any shape but must be contiguous. A transport's failure becomes a PeerError.
+/// A handle on some ranks that communicate, on a stream of their own. Copies share it. It serves
+/// one thread at a time. Tensors may have any shape but must be contiguous. A transport's failure
+/// becomes a PeerError.
 class Group {
  public:
   /// This rank alone.
-  Group() : Group("self", 0, 1, nullptr, {}) {}
-  Group(std::string name, int rank, int size, std::unique_ptr<Transport> transport, Trace trace);
+  Group() : Group("self", 0, 1, nullptr, {}, device::Streams::of(at::kCPU)) {}
+  Group(const std::string& name, int rank, int size, std::unique_ptr<Transport> transport,
+        Trace trace, const device::Streams& streams);
 
   [[nodiscard]] int rank() const { return state_->rank; }
   [[nodiscard]] int size() const { return state_->size; }
@@ -50,10 +62,12 @@ class Group {
     int size;
     std::unique_ptr<Transport> transport;
     Trace trace;
+    device::SideStream stream;
     Traffic traffic;
   };
 
-  Wait start(const char* operation, const std::function<Wait(Transport&)>& begin) const;
+  Wait start(const char* operation, device::Accesses accesses,
+             const std::function<Wait(Transport&)>& begin) const;
 
   std::shared_ptr<State> state_;
 };

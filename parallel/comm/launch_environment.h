@@ -1,15 +1,29 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 
 namespace meshtrain::parallel {
 
-/// What a launcher tells a rank, in torchrun's variables.
-struct LaunchEnvironment {
-  /// Nothing if no launcher started this process.
-  static std::optional<LaunchEnvironment> read();
+/// What the command line says of where rank 0 is. It comes before the environment.
+struct MasterChoice {
+  std::string address;
+  std::optional<int> port;
+};
 
+/// An environment variable's value, or an empty string.
+using Variables = std::function<std::string(const char*)>;
+std::string process_variable(const char* name);
+
+/// What a launcher tells the process that it has started.
+struct LaunchEnvironment {
+  /// From the variables of torchrun (which are ours too), Open MPI, MPICH or srun. Nothing if none
+  /// of them started this process.
+  static std::optional<LaunchEnvironment> read(const MasterChoice& master = {},
+                                               const Variables& variable = process_variable);
+
+  std::string launcher;
   int rank = 0;
   int world_size = 1;
   int local_rank = 0;
@@ -19,5 +33,8 @@ struct LaunchEnvironment {
   bool launcher_hosts_store = false;  ///< Otherwise rank 0 does.
   int restart_count = 0;
 };
+
+constexpr const char* kTorchrun = "torchrun";
+constexpr int kUsualPort = 29500;
 
 }  // namespace meshtrain::parallel

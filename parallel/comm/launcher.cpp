@@ -15,7 +15,7 @@
 #include <optional>
 
 #include "diagnostics/error.h"
-#include "parallel/comm/gloo.h"
+#include "parallel/comm/rendezvous.h"
 
 namespace meshtrain::parallel {
 namespace {
@@ -77,26 +77,32 @@ std::vector<std::string> environment_with(const std::map<std::string, std::strin
 /// A running rank. It is killed when this goes out of scope.
 class Child {
  public:
-  Child(int rank, int count, int port, std::vector<std::string> arguments, const sigset_t& mask)
-      : rank_(rank), report_(::memfd_create("meshtrain-report", MFD_CLOEXEC)) {
-    std::vector<std::string> environment = environment_with({
-        {"RANK", concat(rank)},
-        {"WORLD_SIZE", concat(count)},
-        {"LOCAL_RANK", concat(rank)},
+  Child(int local_rank, int count, const Machines& machines, std::vector<std::string> arguments,
+        const sigset_t& mask)
+      : rank_((machines.index * count) + local_rank),
+        report_(::memfd_create("meshtrain-report", MFD_CLOEXEC)) {
+    std::map<std::string, std::string> variables{
+        {"RANK", concat(rank_)},
+        {"WORLD_SIZE", concat(machines.count * count)},
+        {"LOCAL_RANK", concat(local_rank)},
         {"LOCAL_WORLD_SIZE", concat(count)},
-        {"MASTER_ADDR", "127.0.0.1"},
-        {"MASTER_PORT", concat(port)},
-        {"GLOO_SOCKET_IFNAME", ""},
+        {"MASTER_ADDR", machines.master_address},
+        {"MASTER_PORT", concat(machines.master_port)},
         {"TORCHELASTIC_USE_AGENT_STORE", "True"},
         {kReportVariable, concat(report_.get())},
-    });
+    };
+    if (machines.count == 1) {
+      variables["GLOO_SOCKET_IFNAME"] = "";
+      if (process_variable("NCCL_SOCKET_IFNAME").empty()) variables["NCCL_SOCKET_IFNAME"] = "lo";
+    }
+    std::vector<std::string> environment = environment_with(variables);
     const std::vector<char*> argv = as_pointers(arguments);
     const std::vector<char*> envp = as_pointers(environment);
     // By its path, so that `ps` shows the program's name.
     const std::string program = std::filesystem::read_symlink("/proc/self/exe");
     const pid_t launcher = ::getpid();
     pid_ = ::fork();
-    if (pid_ < 0) throw Error("cannot start rank ", rank, ": ", std::strerror(errno));
+    if (pid_ < 0) throw Error("cannot start rank ", rank_, ": ", std::strerror(errno));
     if (pid_ > 0) return;
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);
     ::fcntl(report_.get(), F_SETFD, 0);
@@ -184,17 +190,19 @@ bool InterruptCounter::is_second() {
   return clock_.seconds() - first_seconds_ > kEchoSeconds;
 }
 
-Outcome launch_ranks(int count, const std::vector<std::string>& arguments) {
+Outcome launch_ranks(int count, const std::vector<std::string>& arguments, Machines machines) {
   const BlockedSignals signals;
-  LoopbackSocket socket(0);
+  std::optional<StoreSocket> socket;
+  if (machines.index == 0) {
+    machines.master_port = socket.emplace(machines.master_address, machines.master_port).port;
+  }
   std::shared_ptr<void> store;
   std::vector<std::unique_ptr<Child>> children;
   children.reserve(count);
   for (int rank = 0; rank < count; ++rank) {
-    children.push_back(
-        std::make_unique<Child>(rank, count, socket.port, arguments, signals.before()));
+    children.push_back(std::make_unique<Child>(rank, count, machines, arguments, signals.before()));
   }
-  store = host_store(std::move(socket));
+  if (socket) store = host_store(std::move(*socket));
   return supervise(children, signals);
 }
 

@@ -14,11 +14,18 @@ struct Outcome {
   std::string error;  ///< empty unless there is something to tell the user
 };
 
+/// This machine among those of a run. All start the same number of ranks.
+struct Machines {
+  int count = 1;
+  int index = 0;
+  std::string master_address = "127.0.0.1";  ///< of the first, whose launcher hosts the store
+  int master_port = 0;                       ///< any free one, which will do for one machine
+};
+
 /// Runs this program `count` times with `arguments`, as children that have torchrun's variables in
-/// their environment and that die with this process. They meet on loopback. SIGINT, SIGTERM and
-/// SIGUSR1 are passed on. Once one rank fails the rest are killed, and the outcome is the failure
-/// that caused the others.
-Outcome launch_ranks(int count, const std::vector<std::string>& arguments);
+/// their environment and that die with this process. SIGINT, SIGTERM and SIGUSR1 are passed on.
+/// Once one rank fails the rest are killed, and the outcome is the failure that caused the others.
+Outcome launch_ranks(int count, const std::vector<std::string>& arguments, Machines machines = {});
 
 /// Tells a second Ctrl-C from the first one arriving twice, as it does through a wrapper.
 class InterruptCounter {

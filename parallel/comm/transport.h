@@ -11,7 +11,7 @@
 namespace meshtrain::parallel {
 
 /// Waits for an operation. Until it has been called, once, the operation's outputs hold nothing and
-/// its inputs must not change. It keeps both alive.
+/// its inputs must not change. It keeps both alive. On a GPU, what waits is the compute stream.
 using Wait = std::function<void()>;
 
 struct Message {

@@ -16,9 +16,11 @@ Group World::group(const std::vector<int>& ranks, const std::string& purpose) {
   if (const auto known = groups_.find(name); known != groups_.end()) return known->second;
   const auto index = static_cast<int>(self - ranks.begin());
   const auto count = static_cast<int>(ranks.size());
+  const bool slow = name.starts_with(kSlowGroup);
   return groups_
-      .emplace(name, Group(purpose, index, count, connect_(name, index, count),
-                           name.starts_with(kSlowGroup) ? Trace() : trace_))
+      .emplace(name,
+               Group(purpose, index, count, connect_(name, index, count), slow ? Trace() : trace_,
+                     slow ? device::Streams::of(at::kCPU) : streams_))
       .first->second;
 }
 
@@ -32,6 +34,7 @@ Traffic World::traffic(const std::string& prefix) const {
   Traffic total;
   for (const auto& [name, group] : groups_) {
     if (!name.starts_with(prefix) || name.starts_with(kSlowGroup)) continue;
+    total.bytes_sent += group.traffic().bytes_sent;
     total.all_gathers += group.traffic().all_gathers;
     total.reduce_scatters += group.traffic().reduce_scatters;
     total.all_reduces += group.traffic().all_reduces;

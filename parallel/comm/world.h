@@ -13,8 +13,9 @@ class World {
  public:
   /// A run of one rank.
   World() = default;
-  World(int rank, int size, Connector connector)
-      : rank_(rank), size_(size), connect_(std::move(connector)) {}
+  World(int rank, int size, Connector connector,
+        device::Streams streams = device::Streams::of(at::kCPU))
+      : rank_(rank), size_(size), connect_(std::move(connector)), streams_(std::move(streams)) {}
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
@@ -32,6 +33,7 @@ class World {
   int rank_ = 0;
   int size_ = 1;
   Connector connect_;
+  device::Streams streams_;
   Trace trace_;
   std::map<std::string, Group> groups_;
 };

@@ -4,6 +4,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
 
+#include "device/transfer.h"
 #include "nn/attention_core.h"
 
 namespace meshtrain::parallel {
@@ -36,7 +37,7 @@ class GroupKeys : public nn::KeyExchange {
  protected:
   [[nodiscard]] const Group& group() const { return group_; }
   [[nodiscard]] at::Tensor positions_of(int index, const at::Tensor& q) const {
-    return context_positions(q.size(1) * group_.size(), index, group_.size()).to(q.device());
+    return context_positions(q.size(1) * group_.size(), index, group_.size());
   }
 
  private:
@@ -63,7 +64,7 @@ class GatheredKeys final : public GroupKeys {
     attention.backward(unpack(gradients.q, shares), grad_out, unpack(inputs.q, keys), output,
                        positions);
     const at::Tensor own = keys.new_empty(keys.narrow(0, 0, inputs.q.size(1)).sizes());
-    group().reduce_scatter(own, shares.index_select(0, by_rank))();
+    group().reduce_scatter(own, shares.index_select(0, device::upload(by_rank, own.device())))();
     write_key_gradients(gradients, own);
   }
 
@@ -74,7 +75,10 @@ class GatheredKeys final : public GroupKeys {
     return at::cat(parts);
   }
   [[nodiscard]] at::Tensor gather(const Qkv& inputs, const at::Tensor& order) const {
-    return group().stack(pack(inputs)).flatten(0, 1).index_select(0, order);
+    return group()
+        .stack(pack(inputs))
+        .flatten(0, 1)
+        .index_select(0, device::upload(order, inputs.q.device()));
   }
 };
 

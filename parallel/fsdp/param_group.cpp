@@ -3,6 +3,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "diagnostics/error.h"
+#include "kernels/copies.h"
 
 namespace meshtrain::parallel {
 namespace {
@@ -56,22 +57,10 @@ DataParallel::DataParallel(World& world, DeviceMesh data_mesh)
 
 ParamGroup::ParamGroup(const std::vector<nn::Parameter*>& parameters, const Layouts& layouts,
                        DataParallel parallel, const at::TensorOptions& compute)
-    : parallel_(std::move(parallel)) {
-  int64_t shard_numel = 0;
-  for (const nn::Parameter* parameter : parameters) {
-    const Box piece = layouts.at(parameter).spec.box_of(parallel_.rank);
-    Box padded_shard = piece;
-    padded_shard.size[0] = (piece.size[0] + degree() - 1) / degree();
-    slots_.push_back({.shape = piece.size,
-                      .numel = piece.numel(),
-                      .whole_offset = whole_numel_,
-                      .padded_shard_numel = padded_shard.numel(),
-                      .shard_offset = shard_numel});
-    whole_numel_ += piece.numel();
-    shard_numel += padded_shard.numel();
-  }
-  weights_ = at::zeros({shard_numel}, compute.dtype(at::kFloat));
-  gradients_ = weights_.new_empty({shard_numel});
+    : parallel_(std::move(parallel)),
+      flat_(parameters, layouts, parallel_.rank, parallel_.gather.size()) {
+  weights_ = at::zeros({flat_.shard_numel}, compute.dtype(at::kFloat));
+  gradients_ = weights_.new_empty({flat_.shard_numel});
   compute_weights_ = weights_.to(compute);  // the same tensor, in float32
 
   for (size_t i = 0; i < parameters.size(); ++i) {
@@ -79,7 +68,7 @@ ParamGroup::ParamGroup(const std::vector<nn::Parameter*>& parameters, const Layo
     const DTensorSpec spec = shard_rows(parallel_.mesh, layout.spec);
     const Box own = spec.box_of(parallel_.rank);
     const auto own_part = [&](const at::Tensor& flat) {
-      return flat.narrow(0, slots_[i].shard_offset, own.numel()).view(own.size);
+      return flat.narrow(0, flat_.slots[i].shard_offset, own.numel()).view(own.size);
     };
     const DTensor weight = DTensor::from_local(own_part(weights_), spec, parallel_.rank);
     parameters_.push_back({.parameter = parameters[i],
@@ -93,7 +82,7 @@ ParamGroup::ParamGroup(const std::vector<nn::Parameter*>& parameters, const Layo
 }
 
 at::Tensor ParamGroup::view_in_whole(const at::Tensor& whole, size_t index) const {
-  const Slot& slot = slots_[index];
+  const FlatLayout::Slot& slot = flat_.slots[index];
   return whole.narrow(0, slot.whole_offset, slot.numel).view(slot.shape);
 }
 
@@ -101,25 +90,27 @@ at::Tensor ParamGroup::view_in_whole(const at::Tensor& whole, size_t index) cons
 // each parameter's rows together.
 void ParamGroup::rearrange(const at::Tensor& whole, const at::Tensor& shards,
                            Copy direction) const {
+  std::vector<kernels::MatrixCopy> copies;
   const auto copy = [&](const at::Tensor& in_whole, const at::Tensor& in_shards) {
-    if (direction == Copy::kToWhole) {
-      in_whole.copy_(in_shards);
-    } else {
-      in_shards.copy_(in_whole);
-    }
+    copies.push_back(direction == Copy::kToWhole
+                         ? kernels::MatrixCopy{.to = in_whole, .from = in_shards}
+                         : kernels::MatrixCopy{.to = in_shards, .from = in_whole});
   };
-  for (const Slot& slot : slots_) {
+  for (const FlatLayout::Slot& slot : flat_.slots) {
     if (slot.numel == 0) continue;
     const int64_t length = slot.padded_shard_numel;
     const at::Tensor rows = whole.narrow(0, slot.whole_offset, slot.numel);
     const at::Tensor pieces = shards.narrow(1, slot.shard_offset, length);
     const int64_t full = slot.numel / length;
-    if (direction == Copy::kToShards && full < degree()) pieces.slice(0, full).zero_();
+    const int64_t rest = slot.numel % length;
     copy(rows.narrow(0, 0, full * length).view({full, length}), pieces.narrow(0, 0, full));
-    if (const int64_t rest = slot.numel % length; rest > 0) {
-      copy(rows.slice(0, full * length), pieces[full].narrow(0, 0, rest));
-    }
+    if (full == degree()) continue;
+    copy(rows.slice(0, full * length).unsqueeze(0), pieces.narrow(0, full, 1).narrow(1, 0, rest));
+    if (direction == Copy::kToWhole) continue;
+    copies.push_back({.to = pieces.narrow(0, full, 1).slice(1, rest)});
+    copies.push_back({.to = pieces.slice(0, full + 1)});
   }
+  kernels::copy_matrices(copies);
 }
 
 void ParamGroup::start_gather() {
@@ -138,9 +129,10 @@ void ParamGroup::gather() {
   start_gather();
   finish(gathering_);
   const at::Tensor shards = std::exchange(gathered_, {});
-  const at::Tensor whole = shards_line_up() ? shards.flatten() : shards.new_empty({whole_numel_});
-  if (!shards_line_up()) rearrange(whole, shards, Copy::kToWhole);
-  for (size_t i = 0; i < slots_.size(); ++i) {
+  const at::Tensor whole =
+      flat_.shards_line_up() ? shards.flatten() : shards.new_empty({flat_.whole_numel});
+  if (!flat_.shards_line_up()) rearrange(whole, shards, Copy::kToWhole);
+  for (size_t i = 0; i < flat_.slots.size(); ++i) {
     parameters_[i].parameter->lend_value(view_in_whole(whole, i));
   }
   state_ = State::kUnsharded;
@@ -171,11 +163,11 @@ void ParamGroup::open_gradients() {
   if (degree() == 1) {
     open_gradients_ = gradients_;
   } else {
-    open_gradients_ =
-        gradients_.new_empty({shards_line_up() ? degree() * gradients_.numel() : whole_numel_});
-    open_gradients_.slice(0, whole_numel_).zero_();
+    open_gradients_ = gradients_.new_empty(
+        {flat_.shards_line_up() ? degree() * gradients_.numel() : flat_.whole_numel});
+    open_gradients_.slice(0, flat_.whole_numel).zero_();
   }
-  for (size_t i = 0; i < slots_.size(); ++i) {
+  for (size_t i = 0; i < flat_.slots.size(); ++i) {
     parameters_[i].parameter->lend_gradient(view_in_whole(open_gradients_, i));
   }
 }
@@ -195,8 +187,8 @@ void ParamGroup::start_reduction(bool then_across_replicas) {
   for (const ShardedParameter& sharded : parameters_) sharded.parameter->lend_gradient({});
   const at::Tensor whole = std::exchange(open_gradients_, {});
   const at::Tensor shards =
-      shards_line_up() ? whole : whole.new_empty({degree(), gradients_.numel()});
-  if (!shards_line_up()) rearrange(whole, shards, Copy::kToShards);
+      flat_.shards_line_up() ? whole : whole.new_empty({degree(), gradients_.numel()});
+  if (!flat_.shards_line_up()) rearrange(whole, shards, Copy::kToShards);
   const bool add = std::exchange(gradients_hold_a_sum_, true);
   const at::Tensor sum = add ? gradients_.new_empty(gradients_.sizes()) : gradients_;
   reducing_ = [this, add, sum, sum_replicas, wait = parallel_.scatter.reduce_scatter(sum, shards)] {

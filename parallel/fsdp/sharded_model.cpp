@@ -7,55 +7,21 @@
 #include "diagnostics/error.h"
 
 namespace meshtrain::parallel {
-namespace {
-
-constexpr int kNoUnit = -1;
-
-/// The units that use each parameter, in order.
-std::map<const nn::Parameter*, std::vector<int>> users_of_parameters(const nn::Model& model) {
-  std::map<const nn::Parameter*, std::vector<int>> users;
-  for (int unit = 0; unit < model.unit_count(); ++unit) {
-    for (const nn::Parameter* parameter : model.unit(unit).parameters()) {
-      users[parameter].push_back(unit);
-    }
-  }
-  return users;
-}
-
-}  // namespace
 
 ShardedModel::ShardedModel(nn::Model& model, const Layouts& layouts, World& world,
                            const DeviceMesh& data_mesh, const std::vector<UnitRange>& stages,
-                           FsdpOptions options)
+                           const FsdpOptions& options)
     : model_(&model),
-      options_(std::move(options)),
       trace_(world.trace()),
-      tensor_group_(group_of(world, layouts.begin()->second.spec.mesh(), "tp")) {
-  const DataParallel parallel(world, data_mesh);
-  for (const UnitRange& stage : stages) {
-    for (int unit = stage.begin; unit < stage.end; ++unit) units_[unit] = {};
-  }
-  // Parameters with the same users make a group, so a tied weight has one of its own.
-  const auto users = users_of_parameters(model);
-  std::map<std::vector<int>, ParamGroup*> group_for_users;
-  for (auto& [unit, unit_groups] : units_) {
-    std::map<std::vector<int>, std::vector<nn::Parameter*>> members;
-    for (nn::Parameter* parameter : model.unit(unit).parameters()) {
-      members[users.at(parameter)].push_back(parameter);
-    }
-    for (const auto& [shared_by, parameters] : members) {
-      ParamGroup*& group = group_for_users[shared_by];
-      if (group == nullptr) {
-        groups_.push_back(
-            std::make_unique<ParamGroup>(parameters, layouts, parallel, options_.compute));
-        group = groups_.back().get();
-        unit_groups.completed.push_back(group);
-        std::ranges::copy(group->parameters(), std::back_inserter(parameters_));
-      }
-      unit_groups.used.push_back(group);
-    }
-  }
-}
+      tensor_group_(group_of(world, layouts.begin()->second.spec.mesh(), "tp")),
+      order_(model, stages, options,
+             [&, parallel =
+                     DataParallel(world, data_mesh)](const std::vector<nn::Parameter*>& members) {
+               groups_.push_back(
+                   std::make_unique<ParamGroup>(members, layouts, parallel, options.compute));
+               std::ranges::copy(groups_.back()->parameters(), std::back_inserter(parameters_));
+               return groups_.back().get();
+             }) {}
 
 StateDict ShardedModel::state_dict() const {
   StateDict state;
@@ -102,95 +68,44 @@ Trace::Span ShardedModel::span(const char* work, int unit) const {
   return trace_.span(Trace::Kind::kWork, "unit", name.empty() ? role : name, " ", work);
 }
 
-void ShardedModel::gather(int unit, int next_unit) {
-  for (ParamGroup* group : units_.at(unit).used) group->start_gather();
-  for (ParamGroup* group : units_.at(unit).used) group->gather();
-  if (!options_.prefetch || next_unit == kNoUnit) return;
-  for (ParamGroup* group : units_.at(next_unit).used) group->start_gather();
-}
-
 at::Tensor ShardedModel::forward(UnitRange units, nn::Tape& tape, at::Tensor stream) {
-  const int head = model_->unit_count() - 1;
-  for (int unit = units.begin; unit < units.end; ++unit) {
-    const auto traced = span("forward", unit);
-    gather(unit, unit + 1 < units.end ? unit + 1 : kNoUnit);
-    if (unit == head && tape.wants_gradients()) open_gradients(unit);
-    const bool is_block = unit > 0 && unit < head;
-    stream = tape.forward(model_->unit(unit), stream,
-                          is_block ? options_.keep(unit - 1) : nn::Keep::kEverything);
-    release_after_forward(unit, units, tape);
-  }
+  order_.forward(units, tape.wants_gradients() ? nn::Gradients::kOn : nn::Gradients::kOff,
+                 [&](int unit) {
+                   const auto traced = span("forward", unit);
+                   stream = tape.forward(model_->unit(unit), stream, order_.keep_of(unit));
+                 });
   return stream;
 }
 
-void ShardedModel::release_after_forward(int unit, UnitRange units, const nn::Tape& tape) {
-  if (options_.reshard == Reshard::kNever) return;
-  const int count = model_->unit_count();
-  const bool may_keep = options_.reshard == Reshard::kDefault && units.end == count;
-  // Backward starts with the head, and would prefetch the last block at once.
-  if (may_keep && tape.wants_gradients() && unit > 0 && unit >= count - 2) return;
-  for (ParamGroup* group : units_.at(unit).used) {
-    const bool head_is_yet_to_use_it =
-        may_keep && unit < count - 1 && std::ranges::count(units_.at(count - 1).used, group) > 0;
-    if (!head_is_yet_to_use_it) group->release();
-  }
-}
-
-void ShardedModel::open_gradients(int unit) {
-  for (ParamGroup* group : units_.at(unit).used) group->open_gradients();
-}
-
-at::Tensor ShardedModel::backward_unit(int unit, UnitRange units, nn::Tape& tape,
-                                       const at::Tensor& grad, nn::WeightGradients when) {
+at::Tensor ShardedModel::backward_unit(int unit, nn::Tape& tape, const at::Tensor& grad,
+                                       nn::WeightGradients when) {
   const auto traced = span("backward", unit);
-  const auto needs_weights = [&](int index) {
-    return index >= units.begin && model_->unit(index).backward_reads_weights();
-  };
-  if (needs_weights(unit)) gather(unit, needs_weights(unit - 1) ? unit - 1 : kNoUnit);
-  at::Tensor grad_input = tape.backward(grad, when);
-  if (options_.reshard != Reshard::kNever) {
-    for (ParamGroup* group : units_.at(unit).used) group->release();
-  }
-  return grad_input;
+  return tape.backward(grad, when);
 }
 
 at::Tensor ShardedModel::backward(UnitRange units, nn::Tape& tape, at::Tensor grad, Reduce reduce) {
-  for (int unit = units.end - 1; unit >= units.begin; --unit) {
-    open_gradients(unit);
-    grad = backward_unit(unit, units, tape, grad, nn::WeightGradients::kNow);
-    reduce_gradients(unit, reduce);
-  }
+  order_.backward(units, reduce, [&](int unit) {
+    grad = backward_unit(unit, tape, grad, nn::WeightGradients::kNow);
+  });
   return grad;
 }
 
 at::Tensor ShardedModel::backward_inputs(UnitRange units, nn::Tape& tape, at::Tensor grad) {
-  for (int unit = units.end - 1; unit >= units.begin; --unit) {
-    grad = backward_unit(unit, units, tape, grad, nn::WeightGradients::kDeferred);
-  }
+  order_.backward_inputs(units, [&](int unit) {
+    grad = backward_unit(unit, tape, grad, nn::WeightGradients::kDeferred);
+  });
   return grad;
 }
 
 void ShardedModel::backward_weights(UnitRange units, nn::Tape& tape, Reduce reduce) {
-  for (int unit = units.end - 1; unit >= units.begin; --unit) {
+  order_.backward_weights(units, reduce, [&](int unit) {
     const auto traced = span("weight gradients", unit);
-    open_gradients(unit);
     tape.run_deferred_weight_gradients();
-    reduce_gradients(unit, reduce);
-  }
-}
-
-void ShardedModel::reduce_gradients(int unit, Reduce reduce) {
-  if (reduce == Reduce::kLater) return;
-  for (ParamGroup* group : units_.at(unit).completed) {
-    // One reduction is in flight at a time, which bounds the memory of whole gradients.
-    if (reducing_ != nullptr) reducing_->finish_reduction();
-    group->start_reduction(reduce == Reduce::kShardsAndReplicas);
-    reducing_ = group;
-  }
+  });
 }
 
 void ShardedModel::finish_gradients() {
-  if (reducing_ != nullptr) std::exchange(reducing_, nullptr)->finish_reduction();
+  order_.finish_reductions();
   for (const auto& group : groups_) group->finish_replica_sum();
   sum_partial_gradients();
 }

@@ -30,7 +30,7 @@ struct Pipeline::Pass {
 
   const std::vector<nn::MicroBatch>* batches;
   nn::Gradients gradients;
-  Reduce final_reduce;
+  bool last_of_step;
   at::Tensor loss;
   std::map<std::pair<int, int>, nn::Tape> tapes;
   std::map<Action, Parcel> parcels;
@@ -43,6 +43,24 @@ std::vector<UnitRange> PipelinePlan::stages_of(int pipeline_rank) const {
     if (schedule.rank_of_stage[stage] == pipeline_rank) own.push_back(stages[stage]);
   }
   return own;
+}
+
+// Every schedule takes a stage's micro-batches in order.
+Reduce PipelinePlan::reduce_after(const Action& backward, bool last_pass_of_step) const {
+  if (backward.micro_batch + 1 < schedule.micro_batches) return Reduce::kLater;
+  return last_pass_of_step ? Reduce::kShardsAndReplicas : Reduce::kShards;
+}
+
+std::map<std::string, std::set<int>> PipelinePlan::holders(const nn::Model& model) const {
+  std::map<std::string, std::set<int>> ranks;
+  for (int stage = 0; stage < schedule.stages(); ++stage) {
+    for (int unit = stages[stage].begin; unit < stages[stage].end; ++unit) {
+      for (const nn::Parameter* parameter : model.unit(unit).parameters()) {
+        ranks[parameter->name()].insert(schedule.rank_of_stage[stage]);
+      }
+    }
+  }
+  return ranks;
 }
 
 Pipeline::Pipeline(PipelinePlan plan, const nn::Model& model, ShardedModel& sharded, World& world,
@@ -71,41 +89,33 @@ void Pipeline::connect_channels(World& world, const std::vector<int>& ranks) {
 
 void Pipeline::connect_tied_weights(const nn::Model& model, World& world,
                                     const std::vector<int>& ranks) {
-  std::map<std::string, std::set<int>> holders;
-  for (int stage = 0; stage < plan_.schedule.stages(); ++stage) {
-    for (int unit = plan_.stages[stage].begin; unit < plan_.stages[stage].end; ++unit) {
-      for (const nn::Parameter* parameter : model.unit(unit).parameters()) {
-        holders[parameter->name()].insert(ranks[plan_.schedule.rank_of_stage[stage]]);
-      }
-    }
-  }
-  for (const auto& [name, sharing] : holders) {
-    if (sharing.size() == 1 || !sharing.contains(world.rank())) continue;
+  for (const auto& [name, holders] : plan_.holders(model)) {
+    if (holders.size() == 1 || !holders.contains(rank_)) continue;
+    std::vector<int> sharing;
+    for (const int holder : holders) sharing.push_back(ranks[holder]);
     const ShardedParameter& own =
         *std::ranges::find(sharded_->parameters(), name,
                            [](const auto& sharded) { return sharded.parameter->name(); });
-    tied_gradients_.emplace_back(own.gradient.local(),
-                                 world.group({sharing.begin(), sharing.end()}, "pp tied weights"));
-    if (*sharing.begin() != world.rank()) mirrors_.insert(own.parameter);
+    tied_gradients_.emplace_back(own.gradient.local(), world.group(sharing, "pp tied weights"));
+    if (sharing.front() != world.rank()) mirrors_.insert(own.parameter);
   }
 }
 
 at::Tensor Pipeline::train(const std::vector<nn::MicroBatch>& batches, bool last_pass_of_step) {
-  return run(plan_.schedule, batches, nn::Gradients::kOn,
-             last_pass_of_step ? Reduce::kShardsAndReplicas : Reduce::kShards);
+  return run(plan_.schedule, batches, nn::Gradients::kOn, last_pass_of_step);
 }
 
 at::Tensor Pipeline::evaluate(const std::vector<nn::MicroBatch>& batches) {
   return run(forward_schedule(plan_.schedule, static_cast<int>(batches.size())), batches,
-             nn::Gradients::kOff, Reduce::kLater);
+             nn::Gradients::kOff, /*last_pass_of_step=*/false);
 }
 
 at::Tensor Pipeline::run(const Schedule& schedule, const std::vector<nn::MicroBatch>& batches,
-                         nn::Gradients gradients, Reduce final_reduce) {
+                         nn::Gradients gradients, bool last_pass_of_step) {
   TORCH_CHECK(std::ssize(batches) == schedule.micro_batches);
   Pass pass{.batches = &batches,
             .gradients = gradients,
-            .final_reduce = final_reduce,
+            .last_of_step = last_pass_of_step,
             .loss = at::zeros({}, sharded_->compute().dtype(at::kDouble))};
   for (const Action& action : schedule.actions[rank_]) {
     const auto span = trace_.span(Trace::Kind::kWork, "pipeline", action);
@@ -130,8 +140,7 @@ void Pipeline::compute(const Action& action, Pass& pass) {
     if (tape.loss().defined()) pass.loss.add_(tape.loss());
     return;
   }
-  // Every schedule takes a stage's micro-batches in order.
-  const Reduce reduce = batch + 1 == std::ssize(*pass.batches) ? pass.final_reduce : Reduce::kLater;
+  const Reduce reduce = plan_.reduce_after(action, pass.last_of_step);
   if (kind == Kind::kBackwardWeights) {
     sharded_->backward_weights(units, tape, reduce);
     return;

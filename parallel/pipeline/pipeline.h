@@ -12,6 +12,9 @@ namespace meshtrain::parallel {
 /// A schedule, and the units of each of its stages.
 struct PipelinePlan {
   [[nodiscard]] std::vector<UnitRange> stages_of(int pipeline_rank) const;
+  [[nodiscard]] Reduce reduce_after(const Action& backward, bool last_pass_of_step) const;
+  /// The pipeline ranks that hold each parameter. Only a tied one may have two.
+  [[nodiscard]] std::map<std::string, std::set<int>> holders(const nn::Model& model) const;
 
   Schedule schedule;
   std::vector<UnitRange> stages;
@@ -43,7 +46,7 @@ class Pipeline {
   struct Pass;
 
   at::Tensor run(const Schedule& schedule, const std::vector<nn::MicroBatch>& batches,
-                 nn::Gradients gradients, Reduce final_reduce);
+                 nn::Gradients gradients, bool last_pass_of_step);
   void compute(const Action& action, Pass& pass);
   void transfer(const Action& action, Pass& pass);
   void connect_channels(World& world, const std::vector<int>& ranks);

@@ -4,6 +4,7 @@
 
 #include "device/threads.h"
 #include "diagnostics/text.h"
+#include "parallel/context/context_parallel.h"
 #include "tests/kernels/kernel_test.h"
 
 namespace meshtrain::test {
@@ -15,19 +16,19 @@ class Attention : public KernelTest {
  protected:
   Qkv random_qkv(int64_t batch, int64_t queries, int64_t keys, int64_t heads, int64_t kv_heads,
                  int64_t dim) {
-    return {.q = strided({batch, queries, heads, dim}),
-            .k = strided({batch, keys, kv_heads, dim}),
-            .v = strided({batch, keys, kv_heads, dim})};
+    return {.q = strided({batch, queries, heads, dim}, gap()),
+            .k = strided({batch, keys, kv_heads, dim}, gap()),
+            .v = strided({batch, keys, kv_heads, dim}, gap())};
   }
 
   void expect_like_reference(const Qkv& inputs, const kernels::AttentionMask& mask,
                              kernels::HeadGroups groups) {
-    const auto ours = kernels::cpu::attention_forward(inputs, mask, groups);
+    const auto ours = kernels::attention_forward(inputs, mask, groups);
     const auto plain = kernels::reference::attention_forward(inputs, mask, groups);
     EXPECT_TRUE(close(ours.out, plain.out, tolerance()));
     EXPECT_TRUE(close(ours.log_sum_exp, plain.log_sum_exp, dtype() == at::kFloat ? 5e-6 : 2e-4));
 
-    const at::Tensor grad = strided(inputs.q.sizes().vec());
+    const at::Tensor grad = strided(inputs.q.sizes().vec(), gap());
     const auto blank = [&] {
       return Qkv{.q = strided(inputs.q.sizes().vec()).fill_(NAN),
                  .k = strided(inputs.k.sizes().vec()).fill_(NAN),
@@ -35,13 +36,15 @@ class Attention : public KernelTest {
     };
     const Qkv actual = blank();
     const Qkv expected = blank();
-    kernels::cpu::attention_backward(actual, grad, inputs, plain, mask, groups);
+    kernels::attention_backward(actual, grad, inputs, plain, mask, groups);
     kernels::reference::attention_backward(expected, grad, inputs, plain, mask, groups);
     EXPECT_TRUE(close(actual.q, expected.q, 2 * tolerance()));
     EXPECT_TRUE(close(actual.k, expected.k, 2 * tolerance()));
     EXPECT_TRUE(close(actual.v, expected.v, 2 * tolerance()));
   }
 
+  /// The library's kernels need aligned rows, as the model's are.
+  static int64_t gap() { return target() == Target::kGpu ? 8 : 3; }
   static at::Tensor range(int64_t begin, int64_t end, int64_t step = 1) {
     return at::arange(begin, end, step, at::kLong);
   }
@@ -83,6 +86,22 @@ TEST_P(Attention, Documents) {
                          .query_documents = documents,
                          .key_documents = documents},
                         {});
+}
+
+TEST_P(Attention, EachRanksQueriesOnEachRanksKeysAndOnAll) {
+  const at::Tensor documents = random.normal({2, 120}).gt(1.6).cumsum(1);
+  for (int pair = 0; pair < 12; ++pair) {
+    const at::Tensor queries = parallel::context_positions(120, pair / 4, 3);
+    const at::Tensor keys =
+        pair % 4 == 3 ? range(0, 120) : parallel::context_positions(120, pair % 4, 3);
+    const Qkv inputs = random_qkv(2, 40, keys.size(0), 4, 2, 16);
+    SCOPED_TRACE(pair);
+    expect_like_reference(inputs, {queries, keys}, {.size = 2});
+    expect_like_reference(
+        inputs,
+        {queries, keys, documents.index_select(1, queries), documents.index_select(1, keys)},
+        {.size = 2});
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(On, Attention, KernelTest::cases(), KernelTest::name);

@@ -1,8 +1,8 @@
 #include <ATen/ops/arange.h>
-#include <ATen/ops/empty.h>
 
 #include "device/threads.h"
 #include "kernels/adamw.h"
+#include "kernels/copies.h"
 #include "kernels/cross_entropy.h"
 #include "kernels/matmul.h"
 #include "kernels/random.h"
@@ -15,7 +15,6 @@
 namespace meshtrain::test {
 namespace {
 
-namespace cpu = kernels::cpu;
 namespace reference = kernels::reference;
 using kernels::Write;
 
@@ -33,15 +32,15 @@ TEST_P(Kernels, RmsNorm) {
       const auto maybe = [&] { return fused ? strided({rows, width}) : at::Tensor(); };
       const at::Tensor x = strided({rows, width});
       const at::Tensor branch = maybe();
-      const at::Tensor weight = random.normal({width}, dtype());
-      const auto ours = cpu::rms_norm_forward(x, branch, weight, 1e-2);
+      const at::Tensor weight = normal({width}, dtype());
+      const auto ours = kernels::rms_norm_forward(x, branch, weight, 1e-2);
       const auto plain = reference::rms_norm_forward(x, branch, weight, 1e-2);
       EXPECT_TRUE(identical(ours.sum, plain.sum));
       EXPECT_TRUE(close(ours.normed, plain.normed, tolerance()));
       EXPECT_TRUE(close(ours.inverse_rms, plain.inverse_rms, 5e-6));
       const at::Tensor grad = strided({rows, width});
       const at::Tensor other = maybe();
-      const auto back = cpu::rms_norm_backward(grad, other, ours.sum, ours.inverse_rms, weight);
+      const auto back = kernels::rms_norm_backward(grad, other, ours.sum, ours.inverse_rms, weight);
       const auto plain_back =
           reference::rms_norm_backward(grad, other, ours.sum, ours.inverse_rms, weight);
       EXPECT_TRUE(close(back.sum, plain_back.sum, tolerance()));
@@ -53,11 +52,11 @@ TEST_P(Kernels, RmsNorm) {
 TEST_P(Kernels, Rope) {
   for (const int64_t head_dim : {2, 6, 16, 34, 128}) {
     const at::Tensor x = strided({2, 131, 3, head_dim});
-    const at::Tensor angles = random.normal({131, head_dim});
+    const at::Tensor angles = normal({131, head_dim});
     for (const auto rotation : {kernels::Rotation::kForward, kernels::Rotation::kBack}) {
       const at::Tensor plain = x.new_empty(x.sizes());
       reference::rope(plain, x, angles, rotation);
-      cpu::rope(x, x, angles, rotation);
+      kernels::rope(x, x, angles, rotation);
       EXPECT_TRUE(close(x, plain, tolerance()));
     }
   }
@@ -70,9 +69,9 @@ TEST_P(Kernels, SwiGlu) {
       gate[0][0].fill_(1);
       const at::Tensor up = strided({rows, width});
       const at::Tensor grad = strided({rows, width});
-      EXPECT_TRUE(
-          close(cpu::swiglu_forward(gate, up), reference::swiglu_forward(gate, up), tolerance()));
-      EXPECT_TRUE(close(cpu::swiglu_backward(grad, gate, up),
+      EXPECT_TRUE(close(kernels::swiglu_forward(gate, up), reference::swiglu_forward(gate, up),
+                        tolerance()));
+      EXPECT_TRUE(close(kernels::swiglu_backward(grad, gate, up),
                         reference::swiglu_backward(grad, gate, up), tolerance()));
     }
   }
@@ -82,12 +81,13 @@ TEST_P(Kernels, CrossEntropy) {
   for (const auto& [rows, width] : kShapes) {
     const at::Tensor logits = strided({rows, width}).mul_(3).sub_(5);
     // Some targets lie before this part of the vocabulary, and some after.
-    const at::Tensor targets = at::arange(rows, at::kLong).mul(5).remainder(width + 4).add(9);
+    const at::Tensor targets =
+        placed(at::arange(rows, at::kLong).mul(5).remainder(width + 4).add(9));
     const at::Tensor plain = reference::cross_entropy_statistics(logits, targets, 11);
-    EXPECT_TRUE(close(cpu::cross_entropy_statistics(logits, targets, 11), plain, 2e-6));
+    EXPECT_TRUE(close(kernels::cross_entropy_statistics(logits, targets, 11), plain, 2e-6));
     const at::Tensor expected = logits.clone();
     reference::cross_entropy_gradient(expected, targets, 11, plain.select(1, 0));
-    cpu::cross_entropy_gradient(logits, targets, 11, plain.select(1, 0));
+    kernels::cross_entropy_gradient(logits, targets, 11, plain.select(1, 0));
     EXPECT_TRUE(close(logits, expected, tolerance()));
   }
 }
@@ -95,20 +95,22 @@ TEST_P(Kernels, CrossEntropy) {
 TEST_P(Kernels, ANanIsNeverLost) {
   const at::Tensor x = strided({1, 40});
   x[0][20].fill_(NAN);
-  EXPECT_TRUE(cpu::swiglu_forward(x, x.nan_to_num())[0][20].isnan().item<bool>());
-  EXPECT_TRUE(
-      cpu::cross_entropy_statistics(x, at::arange(1, at::kLong), 0)[0][0].isnan().item<bool>());
+  EXPECT_TRUE(kernels::swiglu_forward(x, x.nan_to_num())[0][20].isnan().item<bool>());
+  EXPECT_TRUE(kernels::cross_entropy_statistics(x, placed(at::arange(1, at::kLong)), 0)[0][0]
+                  .isnan()
+                  .item<bool>());
 }
 
 TEST_P(Kernels, AdamW) {
   std::vector<kernels::AdamWTensors> ours;
   std::vector<kernels::AdamWTensors> plain;
   std::vector<at::Tensor> gradients;
-  for (const int64_t size : {0, 1, 37, 140001}) {
-    const at::Tensor copy = dtype() == at::kFloat ? at::Tensor() : at::empty({size}, dtype());
-    const kernels::AdamWTensors& own = ours.emplace_back(
-        kernels::AdamWTensors{random.normal({size}), random.normal({size}), random.normal({size}),
-                              random.normal({size}).abs(), copy});
+  std::vector<int64_t> sizes{0, 1, 37, 140001};
+  sizes.resize(70, 5);  // more than one launch on a GPU takes
+  for (const int64_t size : sizes) {
+    const at::Tensor copy = dtype() == at::kFloat ? at::Tensor() : normal({size}, dtype());
+    const kernels::AdamWTensors& own = ours.emplace_back(kernels::AdamWTensors{
+        normal({size}), normal({size}), normal({size}), normal({size}).abs(), copy});
     plain.push_back(
         {own.weight.clone(), own.gradient, own.exp_avg.clone(), own.exp_avg_sq.clone()});
     gradients.push_back(own.gradient);
@@ -120,7 +122,7 @@ TEST_P(Kernels, AdamW) {
                                 .eps = 0.01,
                                 .weight_decay = 0.2,
                                 .gradient_scale = 0.3};
-  cpu::adamw(ours, step);
+  kernels::adamw(ours, step);
   reference::adamw(plain, step);
   for (size_t i = 0; i < ours.size(); ++i) {
     EXPECT_TRUE(close(ours[i].weight, plain[i].weight, 1e-6));
@@ -129,7 +131,9 @@ TEST_P(Kernels, AdamW) {
     EXPECT_TRUE(dtype() == at::kFloat ||
                 identical(ours[i].compute_copy, ours[i].weight.to(dtype())));
   }
-  EXPECT_NEAR(cpu::sum_of_squares(gradients) / reference::sum_of_squares(gradients), 1, 1e-6);
+  EXPECT_NEAR(
+      kernels::sum_of_squares(gradients).div(reference::sum_of_squares(gradients)).item<double>(),
+      1, 1e-6);
 }
 
 TEST_P(Kernels, Matmul) {
@@ -148,13 +152,14 @@ TEST_P(Kernels, Matmul) {
     const at::Tensor expected =
         a.to(at::kDouble).mm(b.to(at::kDouble)).add(out, accumulate ? 1 : 0);
     if (!accumulate) out.fill_(NAN);
-    cpu::matmul(out, a, b, accumulate ? Write::kAccumulate : Write::kOverwrite);
+    kernels::matmul(out, a, b, accumulate ? Write::kAccumulate : Write::kOverwrite);
     EXPECT_TRUE(close(out, expected, out.scalar_type() == at::kFloat ? 5e-6 : tolerance())) << i;
   }
 }
 
 TEST_P(Kernels, MatmulOfManyBlocksIsTheSameWithAnyNumberOfThreads) {
-  if (dtype() != at::kFloat) GTEST_SKIP() << "only float32 is cut into blocks by us";
+  if (dtype() != at::kFloat || target() >= Target::kGpuCodeOnHost)
+    GTEST_SKIP() << "only float32 on a CPU is cut into blocks by us";
   const int threads = device::thread_count();
   for (const auto& [rows, depth, columns] : {std::tuple{301, 1003, 50}, {25, 530, 4201}}) {
     for (const int order : {0, 1, 2, 3}) {
@@ -163,7 +168,7 @@ TEST_P(Kernels, MatmulOfManyBlocksIsTheSameWithAnyNumberOfThreads) {
       const auto product_on = [&](int count) {
         device::set_thread_count(count);
         const at::Tensor out = a.new_full({a.size(0), b.size(1)}, NAN);
-        cpu::matmul(out, a, b, Write::kOverwrite);
+        kernels::matmul(out, a, b, Write::kOverwrite);
         return out;
       };
       const at::Tensor product = product_on(5);
@@ -176,23 +181,42 @@ TEST_P(Kernels, MatmulOfManyBlocksIsTheSameWithAnyNumberOfThreads) {
   device::set_thread_count(threads);
 }
 
-TEST_P(Kernels, NormalValuesHaveTheSameBitsOnEveryInstructionSet) {
+TEST_P(Kernels, NormalValuesHaveTheSameBitsOnEveryTarget) {
   for (const double cutoff : {3.0, double{INFINITY}}) {
     const kernels::NormalWindow window{.key = 5,
                                        .first_index = int64_t{1} << 33,
                                        .row_stride = 1000,
                                        .std = 0.5,
                                        .cutoff = cutoff};
-    const at::Tensor ours = at::empty({300, 333});
-    const at::Tensor other = at::empty({300, 333});
-    cpu::fill_normal(ours, window);
+    const at::Tensor ours = normal({300, 333});
+    const at::Tensor other = normal({300, 333});
+    kernels::fill_normal(ours, window);
     reference::fill_normal(other, window);
     EXPECT_TRUE(close(ours, other, 2e-5));
     device::limit_instruction_set(device::InstructionSet::kPortable);
-    cpu::fill_normal(other, window);
-    device::limit_instruction_set(std::get<0>(GetParam()));
-    EXPECT_TRUE(identical(ours, other));
+    const at::Tensor portable = other.cpu();
+    kernels::cpu::fill_normal(portable, window);
+    device::limit_instruction_set(instructions());
+    EXPECT_TRUE(identical(ours.cpu(), portable));
   }
+}
+
+TEST_P(Kernels, Copies) {
+  std::vector<kernels::MatrixCopy> copies;
+  std::vector<at::Tensor> wholes;
+  std::vector<at::Tensor> expected;
+  for (int i = 0; i < 40; ++i) {
+    const int64_t rows = random.between(0, 3);
+    const auto width = random.pick<int64_t>({0, 1, 8, 37, 20000});
+    const at::Tensor from = random.coin() ? strided({rows, width}) : at::Tensor();
+    copies.push_back(
+        {.to = wholes.emplace_back(normal({rows, width + 8}, dtype())).narrow(1, 0, width),
+         .from = from});
+    reference::copy_matrices(
+        {{.to = expected.emplace_back(wholes.back().clone()).narrow(1, 0, width), .from = from}});
+  }
+  kernels::copy_matrices(copies);
+  for (size_t i = 0; i < wholes.size(); ++i) EXPECT_TRUE(identical(wholes[i], expected[i])) << i;
 }
 
 INSTANTIATE_TEST_SUITE_P(On, Kernels, KernelTest::cases(), KernelTest::name);

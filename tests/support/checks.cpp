@@ -5,6 +5,7 @@
 
 #include <cstdlib>
 
+#include "device/gpu.h"
 #include "diagnostics/error.h"
 
 namespace meshtrain::test {
@@ -80,6 +81,13 @@ io::Path TempFolder::write(const std::string& name, std::string_view contents) c
 void flip_byte(const io::Path& file, int64_t offset) {
   const io::File open = io::File::update(file);
   open.write(offset, std::string(1, static_cast<char>(open.read(offset, 1)[0] ^ 0x10)));
+}
+
+bool use_gpu_if_asked() {
+  if (std::getenv("MESHTRAIN_TEST_GPU") == nullptr) return false;
+  if (device::gpu_count() == 0) throw std::runtime_error("the GPU tests need a GPU");
+  device::use_gpu(0);
+  return true;
 }
 
 int repetitions(const char* variable, int usual) {

@@ -68,6 +68,10 @@ std::string bytes_of(const std::vector<T>& values) {
 
 void flip_byte(const io::Path& file, int64_t offset);
 
+/// Whether `make test-gpu` runs the tests. Then it takes the first GPU, and throws if there is
+/// none.
+bool use_gpu_if_asked();
+
 /// A count that an environment variable can raise, for a longer run than CI's.
 int repetitions(const char* variable, int usual);
 

@@ -79,12 +79,15 @@ Arguments on_layout(const std::string& layout) {
 }
 
 Program::Program(Arguments arguments, int64_t file_size_limit) {
-  arguments.insert(arguments.begin(), MESHTRAIN_PROGRAM);
+  const char* other = std::getenv("MESHTRAIN_TEST_PROGRAM");
+  arguments.insert(arguments.begin(), other == nullptr ? MESHTRAIN_PROGRAM : other);
   std::vector<char*> argv(arguments.size() + 1, nullptr);
   std::ranges::transform(arguments, argv.begin(), [](std::string& word) { return word.data(); });
   const io::Descriptor out(::creat((folder_ / "out").c_str(), 0600));
   const io::Descriptor err(::creat((folder_ / "err").c_str(), 0600));
   ::setenv("MESHTRAIN_CACHE", folder_.path().c_str(), 1);  // tests leave nothing in the user's
+  // Most tests start more ranks than a machine has GPUs.
+  if (std::getenv("MESHTRAIN_TEST_GPU") == nullptr) ::setenv("CUDA_VISIBLE_DEVICES", "", 1);
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);  // ranks that lose their launcher come to us
   pid_ = ::fork();
   if (pid_ < 0) throw Error("cannot start a process");

@@ -11,8 +11,8 @@
 #include "device/threads.h"
 #include "diagnostics/error.h"
 #include "io/hash.h"
-#include "parallel/comm/gloo.h"
 #include "parallel/comm/launcher.h"
+#include "parallel/comm/rendezvous.h"
 
 namespace meshtrain::test {
 namespace {
@@ -92,17 +92,17 @@ class LateTransport final : public Transport {
                               const std::function<void(const MakeWorld&)>& body) {
   ::alarm(kSecondsToLive);
   device::set_thread_count(1);
-  const auto connect = parallel::gloo_connector(
+  const auto connect = parallel::meet(
       launch, {.connect = std::chrono::seconds(60), .operation = std::chrono::seconds(60)});
   int worlds = 0;
-  const MakeWorld make_world = [&](const WrapTransport& wrap) {
+  const MakeWorld make_world([&](const WrapTransport& wrap, const device::Streams& streams) {
     const auto connect_wrapped = [connect, wrap, id = worlds++](const std::string& name, int rank,
                                                                 int size) {
       auto transport = connect(concat(name, "#", id), rank, size);
       return wrap ? wrap(std::move(transport), concat(name, rank)) : std::move(transport);
     };
-    return parallel::World(launch.rank, launch.world_size, connect_wrapped);
-  };
+    return parallel::World(launch.rank, launch.world_size, connect_wrapped, streams);
+  });
   std::string failure;
   parallel::Blame blame = parallel::Blame::kOwn;
   try {
@@ -126,7 +126,7 @@ class LateTransport final : public Transport {
 void on_ranks_with_worlds(int count, const std::function<void(const MakeWorld&)>& body) {
   if (const auto launch = parallel::LaunchEnvironment::read()) run_as_rank(*launch, body);
   if (count == 1) {
-    body([](const WrapTransport&) { return parallel::World(); });
+    body(MakeWorld([](const WrapTransport&, const device::Streams&) { return parallel::World(); }));
     return;
   }
   const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();

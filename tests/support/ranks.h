@@ -10,7 +10,19 @@ using WrapTransport = std::function<std::unique_ptr<parallel::Transport>(
     std::unique_ptr<parallel::Transport>, const std::string& group)>;
 
 /// Makes a World whose transports go through a wrapper. All ranks call it together.
-using MakeWorld = std::function<parallel::World(const WrapTransport&)>;
+class MakeWorld {
+ public:
+  using Make = std::function<parallel::World(const WrapTransport&, const device::Streams&)>;
+
+  explicit MakeWorld(Make make) : make_(std::move(make)) {}
+  parallel::World operator()(const WrapTransport& wrap,
+                             const device::Streams& streams = device::Streams::of(at::kCPU)) const {
+    return make_(wrap, streams);
+  }
+
+ private:
+  Make make_;
+};
 
 /// Runs the current test again in `count` real processes, where this call runs `body`. A failed
 /// expectation on any of them fails the test. A test may call it once.

@@ -11,8 +11,8 @@ TEST(Saver, ABackgroundSaveRecordsTheStateOfItsOwnStep) {
   on_ranks(2, [](parallel::World& world) {
     const TempFolder own;
     const parallel::Group turns = world.everyone("test");
-    trainer::Config config =
-        small_config("fsdp=2", "--checkpoint.enable --checkpoint.async_mode=async");
+    trainer::Config config = small_config(
+        "fsdp=2", "--job.device=cpu --checkpoint.enable --checkpoint.async_mode=async");
     config.job.dump_folder = turns.share(own.path())[0];
     config.training.dataset_path = own.write("tokens.bin", std::string(400, '\0'));
     const trainer::Job job = trainer::prepare_job(config, {.total = 2, .on_this_machine = 2}, {});

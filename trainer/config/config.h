@@ -13,7 +13,7 @@
   KEY(Text, dump_folder, "./outputs", nonempty(), "Where the run writes its config, metrics and checkpoints") \
   KEY(Text, description, "default job", any(), "Shown when the run starts") \
   KEY(bool, print_config, false, any(), "Print the resolved config when the run starts") \
-  KEY(Text, device, "auto", one_of({"auto", "cpu", "cuda"}), "This build trains on the CPU")
+  KEY(Text, device, "auto", one_of({"auto", "cpu", "cuda"}), "auto takes the local rank's GPU if the build and the machine have one")
 
 #define MESHTRAIN_KEYS_model(KEY) \
   KEY(Text, name, "llama3", nonempty(), "The family: llama3 or qwen3") \
@@ -113,7 +113,7 @@
   KEY(bool, enable_tensorboard, false, any(), "Also write the metrics as TensorBoard events") \
   KEY(Text, save_tb_folder, "tb", nonempty(), "Inside job.dump_folder") \
   KEY(bool, disable_color_printing, false, any(), "No colour, even on a terminal") \
-  KEY(MaybeReal, peak_flops, {}, positive(), "A rank's peak FLOP/s, for MFU; by default it is measured")
+  KEY(MaybeReal, peak_flops, {}, positive(), "A rank's peak FLOP/s, for MFU; by default from a table of GPUs, or measured")
 
 #define MESHTRAIN_KEYS_profiling(KEY) \
   KEY(bool, enable_profiling, false, any(), "Write traces that Perfetto opens") \
@@ -126,7 +126,8 @@
 
 #define MESHTRAIN_KEYS_debug(KEY) \
   KEY(int64_t, seed, 0, at_least(0), "For initial values and the order of samples") \
-  KEY(bool, deterministic, false, any(), "Changes nothing: on the CPU a run always repeats bit for bit") \
+  KEY(bool, deterministic, false, any(), "Take LibTorch's slower, repeatable routines on a GPU. On the CPU a run always repeats bit for bit") \
+  KEY(Text, kernels, "auto", one_of({"auto", "reference", "gpu"}), "reference takes the plain kernels; gpu runs the GPU's even on the CPU, slowly, to test them") \
   KEY(Text, cpu_instructions, "auto", one_of({"auto", "avx512", "avx2", "portable"}), "The most that the fused kernels may use") \
   KEY(Text, cpu_bfloat16, "auto", one_of({"auto", "on", "off"}), "Whether bfloat16 is computed in; auto does so if the CPU has the instructions")
 

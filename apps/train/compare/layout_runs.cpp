@@ -16,19 +16,6 @@ namespace {
 using trainer::Config;
 using trainer::Layout;
 
-void fit_batch(Config& config, const Layout& layout) {
-  Config::Training& training = config.training;
-  if (training.global_batch_size % layout.data_parallel() != 0) {
-    throw InputError("training.global_batch_size is ", training.global_batch_size,
-                     "; it must be a multiple of the ", layout.data_parallel(),
-                     " data-parallel ranks");
-  }
-  const int64_t per_rank = training.global_batch_size / layout.data_parallel();
-  while (per_rank % training.local_batch_size != 0) --training.local_batch_size;
-  int64_t& micro_batch = config.parallelism.pipeline_parallel_microbatch_size;
-  micro_batch = std::gcd(micro_batch, training.local_batch_size);
-}
-
 class OutputToStandardError {
  public:
   OutputToStandardError() { ::dup2(STDERR_FILENO, STDOUT_FILENO); }

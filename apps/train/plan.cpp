@@ -1,0 +1,155 @@
+#include <iomanip>
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "apps/train/commands.h"
+#include "checkpoint/manifest.h"
+#include "trainer/config/format.h"
+#include "trainer/job.h"
+#include "trainer/planning/estimate.h"
+
+namespace meshtrain::app {
+namespace {
+
+using Json = nlohmann::ordered_json;
+using trainer::Config;
+using trainer::Estimate;
+using trainer::Layout;
+using trainer::Machine;
+
+double gib(auto bytes) { return static_cast<double>(bytes) / 0x1p30; }
+
+/// What to add to the config and its overrides to get that layout.
+std::string flags_for(const Config& given, Config chosen) {
+  chosen.job.device = given.job.device;
+  std::vector<std::string> flags;
+  for (auto [key, before, now] : trainer::differences(given, chosen)) {
+    std::erase(now, '"');
+    flags.push_back(concat("--", key, "=", now));
+  }
+  return join(flags, " ");
+}
+
+Json as_json(const Estimate& estimate, const Machine& machine) {
+  const Layout layout = Layout::of(estimate.config);
+  Json json{{"parameters", estimate.counts.parameters},
+            {"flops_per_token", estimate.counts.flops_per_token},
+            {"layout",
+             {{"pp", layout.pp},
+              {"ddp", layout.ddp},
+              {"fsdp", layout.fsdp},
+              {"cp", layout.cp},
+              {"tp", layout.tp}}},
+            {"global_batch_size", estimate.config.training.global_batch_size},
+            {"device", machine.name},
+            {"memory_gib", gib(estimate.memory_bytes)},
+            {"fits", estimate.fits}};
+  for (size_t kind = 0; kind < trainer::kMemoryKinds; ++kind) {
+    json["memory_gib_by_kind"][trainer::kMemoryKindNames.at(kind)] =
+        gib(estimate.counts.fullest().at_peak.at(kind));
+  }
+  json["memory_gib_by_kind"]["runtime"] = gib(machine.runtime_bytes);
+  for (size_t axis = 0; axis < trainer::kAxisCount; ++axis) {
+    json["bytes_sent"][trainer::kAxes.at(axis).name] = estimate.counts.most_sent().at(axis);
+  }
+  json.update({{"pipeline_bubble", estimate.counts.bubble},
+               {"estimated_step_seconds", estimate.step_seconds},
+               {"estimated_wps", estimate.tokens_per_second},
+               {"estimated_mfu", estimate.mfu}});
+  return json;
+}
+
+void print_row(std::string_view name, const std::string& value) {
+  std::cout << "  " << std::left << std::setw(14) << name << value << "\n";
+}
+
+void print(const Estimate& estimate, const Machine& machine) {
+  const Config& config = estimate.config;
+  const trainer::StepCounts& counts = estimate.counts;
+  std::cout << concat(
+      "model: ", config.model.name, config.model.flavor.empty() ? "" : " ", config.model.flavor,
+      ", ", with_commas(counts.parameters), " parameters, ", with_commas(counts.flops_per_token),
+      " FLOPs per token\n", "layout: ", Layout::of(config).describe(), " on ", machine.name,
+      ", in ", checkpoint::dtype_name(machine.dtype), "; ",
+      with_commas(config.training.global_batch_size), " samples of ", config.training.seq_len,
+      " tokens a step\n",
+      "estimated peak memory of the fullest rank: ", fixed(gib(estimate.memory_bytes), 2),
+      " GiB of ", fixed(gib(machine.memory_bytes), 2),
+      estimate.fits ? "\n" : ", which does not fit. Try --search\n");
+  for (size_t kind = 0; kind < trainer::kMemoryKinds; ++kind) {
+    print_row(trainer::kMemoryKindNames.at(kind), byte_size(counts.fullest().at_peak.at(kind)));
+  }
+  print_row("runtime", byte_size(std::llround(machine.runtime_bytes)));
+  if (Layout::of(config).world_size() > 1) std::cout << "sent by a rank in a step:\n";
+  for (size_t axis = 0; axis < trainer::kAxisCount; ++axis) {
+    if (const int64_t bytes = counts.most_sent().at(axis); bytes > 0)
+      print_row(trainer::kAxes.at(axis).name, byte_size(bytes));
+  }
+  std::cout << concat("pipeline bubble: ", fixed(100 * counts.bubble, 1),
+                      "%\nestimated step time: ", fixed(estimate.step_seconds, 2), " s, or ",
+                      with_commas(std::llround(estimate.tokens_per_second)),
+                      " tokens/s a rank and ", fixed(estimate.mfu, 0), "% MFU\n");
+}
+
+void print_ranking(const std::vector<Estimate>& ranking) {
+  constexpr size_t kShown = 10;
+  const auto line = [](const std::string& layout, const auto&... cells) {
+    std::cout << std::left << std::setw(36) << layout << std::right;
+    ((std::cout << std::setw(12) << cells), ...) << "\n";
+  };
+  std::cout << "\nThe best of the " << ranking.size() << " layouts that fit, by estimate:\n";
+  line("layout", "recompute", "samples", "GiB", "tokens/s", "MFU");
+  for (size_t i = 0; i < std::min(kShown, ranking.size()); ++i) {
+    const Estimate& one = ranking[i];
+    line(Layout::of(one.config).describe(), one.config.activation_checkpoint.mode,
+         one.config.training.global_batch_size, fixed(gib(one.memory_bytes), 1),
+         with_commas(std::llround(one.tokens_per_second)), fixed(one.mfu, 0) + "%");
+  }
+}
+
+int search(const PlanOptions& options, const Config& config, const Machine& machine) {
+  const std::vector<Estimate> ranking =
+      trainer::search_layouts(config, options.world_size, machine);
+  if (ranking.empty()) {
+    throw InputError(
+        "no layout of ", options.world_size, " ranks suits these sizes and fits in the ",
+        fixed(gib(machine.memory_bytes), 1),
+        " GiB of each. Raise --world-size, or lower training.local_batch_size or training.seq_len");
+  }
+  const std::string flags = flags_for(config, ranking[0].config);
+  if (!options.json) {
+    print(ranking[0], machine);
+    print_ranking(ranking);
+    std::cout << "\nFor the first, on " << options.world_size << " ranks, add:\n  " << flags
+              << "\n";
+    return 0;
+  }
+  Json json = as_json(ranking[0], machine);
+  json["flags"] = flags;
+  for (const Estimate& one : ranking) {
+    json["candidates"].emplace_back(as_json(one, machine))["flags"] = flags_for(config, one.config);
+  }
+  std::cout << json << "\n";
+  return 0;
+}
+
+}  // namespace
+
+int run_plan(const PlanOptions& options) {
+  const Log log = Log::console(true);
+  Config config = trainer::load_config(options.config, options.overrides, log);
+  trainer::resolve_model_without_data(config);
+  const Machine machine =
+      Machine::named(options.device, config, options.world_size, options.gpus_per_machine);
+  if (options.search) return search(options, config, machine);
+  trainer::resolve_layout(config, options.world_size);
+  const Estimate estimate = Estimate::of(config, machine);
+  if (options.json) {
+    std::cout << as_json(estimate, machine) << "\n";
+  } else {
+    print(estimate, machine);
+  }
+  return 0;
+}
+
+}  // namespace meshtrain::app

@@ -1,0 +1,18 @@
+#include "device/gpu.h"
+#include "diagnostics/error.h"
+
+namespace meshtrain::device {
+namespace {
+
+[[noreturn]] void refuse() { throw Error("this build has no CUDA"); }
+
+}  // namespace
+
+bool built_with_cuda() { return false; }
+int gpu_count() { return 0; }
+GpuProperties gpu_properties(int /*index*/) { refuse(); }
+void use_gpu(int /*index*/) { refuse(); }
+void* current_gpu_stream() { refuse(); }
+int64_t peak_reserved_bytes(int /*index*/) { refuse(); }
+
+}  // namespace meshtrain::device

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string_view>
+
+namespace meshtrain::device {
+
+/// From NVIDIA's data sheets. FLOP/s are dense, with sums in float32.
+struct GpuModel {
+  std::string_view key;            ///< as `plan --device` takes it
+  std::string_view words_in_name;  ///< as the driver spells them
+  double bfloat16_tflops;
+  double float32_tflops;
+  double memory_gib;
+  double memory_gb_per_second;
+  double link_gb_per_second;  ///< one way, to the other GPUs of its machine
+};
+
+std::span<const GpuModel> gpu_models();
+/// By the driver's name, such as "NVIDIA H100 80GB HBM3".
+std::optional<GpuModel> find_gpu_model(std::string_view name);
+
+}  // namespace meshtrain::device

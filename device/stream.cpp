@@ -1,0 +1,68 @@
+#include "device/stream.h"
+
+#include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+namespace meshtrain::device {
+namespace {
+
+class HostStream final : public Stream {
+ public:
+  Event record() override { return {}; }
+  void wait(const Event& /*event*/) override {}
+  void run(const Accesses& /*accesses*/, c10::function_ref<void()> enqueue) override { enqueue(); }
+};
+
+class GpuStream final : public Stream {
+ public:
+  explicit GpuStream(c10::Stream stream) : stream_(stream) {}
+
+  Event record() override {
+    auto event = std::make_shared<c10::Event>(stream_.device_type());
+    event->record(stream_);
+    return event;
+  }
+  void wait(const Event& event) override {
+    std::any_cast<const std::shared_ptr<c10::Event>&>(event)->block(stream_);
+  }
+  void run(const Accesses& /*accesses*/, c10::function_ref<void()> enqueue) override {
+    const c10::StreamGuard guard(stream_);
+    enqueue();
+  }
+
+ private:
+  c10::Stream stream_;
+};
+
+}  // namespace
+
+Streams Streams::of(c10::Device device) {
+  if (!device.is_cuda()) {
+    const auto host = std::make_shared<HostStream>();
+    return {.compute = host, .make = [host](const std::string&) { return host; }};
+  }
+  // Communication goes ahead of products that wait for the same cores, or it would not overlap.
+  constexpr int kHighPriority = -1;
+  const auto make = [device](const std::string&) {
+    return std::make_shared<GpuStream>(
+        c10::impl::VirtualGuardImpl(device.type()).getNewStream(device, kHighPriority));
+  };
+  return {.compute = std::make_shared<GpuStream>(
+              c10::impl::VirtualGuardImpl(device.type()).getStream(device)),
+          .make = make};
+}
+
+SideStream::Pending SideStream::start(Accesses accesses, c10::function_ref<void()> enqueue) const {
+  own_->wait(compute_->record());
+  own_->run(accesses, enqueue);
+  return {.accesses = std::move(accesses), .done = own_->record()};
+}
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): its tensors are let go on return
+void SideStream::join(Pending pending, c10::function_ref<void()> finish) const {
+  own_->run({}, finish);
+  compute_->wait(pending.done);
+}
+
+}  // namespace meshtrain::device

@@ -1,0 +1,161 @@
+#include "kernels/gpu/flash.h"
+
+#include <ATen/ops/_flash_attention_backward.h>
+#include <ATen/ops/_flash_attention_forward.h>
+#include <ATen/ops/_scaled_dot_product_cudnn_attention.h>
+#include <ATen/ops/_scaled_dot_product_cudnn_attention_backward.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+
+#include "device/transfer.h"
+#include "kernels/dispatch.h"
+
+namespace meshtrain::kernels::gpu {
+namespace {
+
+bool has_documents(const FlashMask& mask) { return !mask.query_starts.empty(); }
+
+/// cuDNN is the faster, but its causal mask starts at the first key, and it has no documents.
+bool suits_cudnn(const Qkv& inputs, const FlashMask& mask) {
+  const at::Tensor& q = inputs.q;
+  return variant_for(Operation::kCudnnAttention, q) == Variant::kGpu && mask.causal &&
+         !has_documents(mask) && q.size(1) == inputs.k.size(1) && q.size(1) % 64 == 0 &&
+         q.size(3) <= 128;
+}
+
+/// Undefined without documents.
+at::Tensor starts_on_gpu(const std::vector<int32_t>& starts, const at::Tensor& like) {
+  if (starts.empty()) return {};
+  const at::Tensor host = at::empty({std::ssize(starts)}, at::kInt);
+  std::ranges::copy(starts, host.data_ptr<int32_t>());
+  return device::upload(host, like.device());
+}
+
+int64_t longest(const std::vector<int32_t>& starts, const at::Tensor& tokens) {
+  int64_t most = starts.empty() ? tokens.size(1) : 1;
+  for (size_t i = 1; i < starts.size(); ++i)
+    most = std::max<int64_t>(most, starts[i] - starts[i - 1]);
+  return most;
+}
+
+/// With documents, the library takes [tokens, heads, head_dim].
+at::Tensor as_listed(const at::Tensor& tokens, const FlashMask& mask) {
+  return has_documents(mask) ? tokens.flatten(0, 1) : tokens;
+}
+
+std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
+  return tensor.defined() ? std::optional(tensor) : std::nullopt;
+}
+
+/// The mask that the library applies, for the references. With documents it is of one long sample.
+AttentionMask spelled_out(const Qkv& inputs, const FlashMask& mask) {
+  const auto starts_or_whole = [](const std::vector<int32_t>& starts, const at::Tensor& tokens) {
+    return starts.empty() ? std::vector<int32_t>{0, static_cast<int32_t>(tokens.size(1))} : starts;
+  };
+  const std::vector<int32_t> queries = starts_or_whole(mask.query_starts, inputs.q);
+  const std::vector<int32_t> keys = starts_or_whole(mask.key_starts, inputs.k);
+  // Positions count back from the document's end.
+  const auto label = [](const std::vector<int32_t>& starts, int64_t step) {
+    const at::Tensor labels = at::empty({2, starts.back()}, at::kLong);
+    auto rows = labels.accessor<int64_t, 2>();
+    for (int64_t document = 0; document + 1 < std::ssize(starts); ++document) {
+      for (int64_t i = starts[document]; i < starts[document + 1]; ++i) {
+        rows[0][i] = step * (i - starts[document + 1]);
+        rows[1][i] = document;
+      }
+    }
+    return labels;
+  };
+  const at::Tensor of_queries = label(queries, mask.causal ? 1 : 0);
+  const at::Tensor of_keys = label(keys, 1);
+  return {of_queries[0], of_keys[0], of_queries.slice(0, 1), of_keys.slice(0, 1)};
+}
+
+Qkv as_one_sample(const Qkv& inputs) {
+  const auto join = [](const at::Tensor& tokens) { return tokens.flatten(0, 1).unsqueeze(0); };
+  return {.q = join(inputs.q), .k = join(inputs.k), .v = join(inputs.v)};
+}
+
+HeadGroups groups_of(const Qkv& inputs) { return {.size = inputs.q.size(2) / inputs.k.size(2)}; }
+
+AttentionOutput forward_as_listed(const Qkv& inputs, const FlashMask& mask) {
+  const auto& [q, k, v] = inputs;
+  if (!q.is_cuda()) {
+    return reference::attention_forward(has_documents(mask) ? as_one_sample(inputs) : inputs,
+                                        spelled_out(inputs, mask), groups_of(inputs));
+  }
+  if (suits_cudnn(inputs, mask)) {
+    const auto result = at::_scaled_dot_product_cudnn_attention(
+        q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), /*attn_bias=*/std::nullopt,
+        /*compute_log_sumexp=*/true, /*dropout_p=*/0, /*is_causal=*/true);
+    return {.out = std::get<0>(result).transpose(1, 2), .log_sum_exp = std::get<1>(result)};
+  }
+  const auto result = at::_flash_attention_forward(
+      as_listed(q, mask), as_listed(k, mask), as_listed(v, mask),
+      if_defined(starts_on_gpu(mask.query_starts, q)),
+      if_defined(starts_on_gpu(mask.key_starts, q)), longest(mask.query_starts, q),
+      longest(mask.key_starts, k), /*dropout_p=*/0, mask.causal,
+      /*return_debug_mask=*/false);
+  // It gives +inf where a query sees no key.
+  const at::Tensor& sums = std::get<1>(result);
+  return {.out = std::get<0>(result), .log_sum_exp = sums.masked_fill(sums.isposinf(), -INFINITY)};
+}
+
+Qkv backward_as_listed(const at::Tensor& grad_out, const Qkv& inputs, const AttentionOutput& output,
+                       const FlashMask& mask) {
+  const auto& [q, k, v] = inputs;
+  if (!q.is_cuda()) {
+    const Qkv listed = has_documents(mask) ? as_one_sample(inputs) : inputs;
+    const Qkv gradients{listed.q.clone(), listed.k.clone(), listed.v.clone()};
+    reference::attention_backward(gradients, grad_out.reshape(listed.q.sizes()), listed,
+                                  {output.out.reshape(listed.q.sizes()), output.log_sum_exp},
+                                  spelled_out(inputs, mask), groups_of(inputs));
+    return gradients;
+  }
+  // Without dropout, the generator's state is never read.
+  if (suits_cudnn(inputs, mask)) {
+    const at::Tensor state = q.new_empty({}, at::kLong);
+    const auto [grad_q, grad_k, grad_v] = at::_scaled_dot_product_cudnn_attention_backward(
+        grad_out.contiguous().transpose(1, 2), q.transpose(1, 2), k.transpose(1, 2),
+        v.transpose(1, 2), output.out.contiguous().transpose(1, 2), output.log_sum_exp.unsqueeze(3),
+        state, state,
+        /*attn_bias=*/{}, /*cum_seq_q=*/{}, /*cum_seq_k=*/{}, q.size(1), k.size(1),
+        /*dropout_p=*/0, /*is_causal=*/true);
+    return {grad_q.transpose(1, 2), grad_k.transpose(1, 2), grad_v.transpose(1, 2)};
+  }
+  const at::Tensor state = q.new_empty({2}, at::kUInt64);
+  const auto [grad_q, grad_k, grad_v] = at::_flash_attention_backward(
+      as_listed(grad_out, mask), as_listed(q, mask), as_listed(k, mask), as_listed(v, mask),
+      as_listed(output.out, mask), output.log_sum_exp, starts_on_gpu(mask.query_starts, q),
+      starts_on_gpu(mask.key_starts, q), longest(mask.query_starts, q), longest(mask.key_starts, k),
+      /*dropout_p=*/0, mask.causal, state, state);
+  return {grad_q, grad_k, grad_v};
+}
+
+}  // namespace
+
+bool has_flash_kernel(const at::Tensor& q) {
+  return !q.is_cuda() ||
+         (q.scalar_type() == at::kBFloat16 && q.size(3) % 8 == 0 && q.size(3) <= 256);
+}
+
+// With documents, the library's log-sum-exp is [heads, tokens].
+AttentionOutput flash_forward(const Qkv& inputs, const FlashMask& mask) {
+  const at::Tensor& q = inputs.q;
+  const auto [out, sums] = forward_as_listed(inputs, mask);
+  return {.out = out.reshape(q.sizes()),
+          .log_sum_exp = has_documents(mask)
+                             ? sums.reshape({q.size(2), q.size(0), q.size(1)}).transpose(0, 1)
+                             : sums.reshape({q.size(0), q.size(2), q.size(1)})};
+}
+
+Qkv flash_backward(const at::Tensor& grad_out, const Qkv& inputs, const AttentionOutput& output,
+                   const FlashMask& mask) {
+  const at::Tensor& sums = output.log_sum_exp;
+  const at::Tensor listed = has_documents(mask) ? sums.transpose(0, 1).flatten(1) : sums;
+  const auto [q, k, v] =
+      backward_as_listed(grad_out, inputs, {output.out, listed.contiguous()}, mask);
+  return {q.reshape(inputs.q.sizes()), k.reshape(inputs.k.sizes()), v.reshape(inputs.v.sizes())};
+}
+
+}  // namespace meshtrain::kernels::gpu

@@ -1,0 +1,226 @@
+// From tensors to the arguments of our GPU kernels.
+
+#include <limits>
+#include <numbers>
+
+#include "device/gpu.h"
+#include "kernels/all.h"
+#include "kernels/gpu/launch.h"
+#include "kernels/operands.h"
+
+namespace meshtrain::kernels::gpu {
+namespace {
+
+Values values_of(const at::Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  check_alike(tensor, {tensor});
+  return {.bytes = static_cast<char*>(tensor.data_ptr()),
+          .is_bfloat16 = tensor.scalar_type() == at::kBFloat16};
+}
+
+Matrix matrix_of(const at::Tensor& tensor) {
+  return {.values = values_of(tensor), .stride = tensor.defined() ? tensor.stride(0) : 0};
+}
+
+Values flat(const at::Tensor& tensor, int64_t size) {
+  TORCH_CHECK(!tensor.defined() || (tensor.is_contiguous() && tensor.numel() == size),
+              "a kernel expected ", size, " contiguous values");
+  return values_of(tensor);
+}
+
+template <class T>
+T* one_per_row(const at::Tensor& values, const at::Tensor& matrix) {
+  TORCH_CHECK(values.is_contiguous() && values.numel() == matrix.size(0) &&
+              values.device() == matrix.device());
+  return values.data_ptr<T>();
+}
+
+void launch(const Kernel& kernel, int64_t blocks, const at::Tensor& where) {
+  TORCH_CHECK(blocks <= std::numeric_limits<int32_t>::max());
+  if (blocks == 0) return;
+  if (where.is_cuda()) {
+    launch_on_gpu(kernel, blocks, device::current_gpu_stream());
+    return;
+  }
+  for (int64_t index = 0; index < blocks; ++index) {
+    std::visit([&](const auto& one) { one(HostBlock{index}); }, kernel);
+  }
+}
+
+template <class One>
+void launch_over(One kernel, const std::vector<typename One::Entry>& entries,
+                 const at::Tensor& where) {
+  constexpr size_t kCapacity = List<typename One::Entry>::kCapacity;
+  for (size_t first = 0; first < entries.size(); first += kCapacity) {
+    int64_t blocks = 0;
+    for (size_t i = 0; i < kCapacity && first + i < entries.size(); ++i) {
+      kernel.list.entries[i] = entries[first + i];
+      kernel.list.ends[i] = blocks += entries[first + i].blocks();
+    }
+    launch(kernel, blocks, where);
+  }
+}
+
+}  // namespace
+
+RmsNormOutput rms_norm_forward(const at::Tensor& x, const at::Tensor& branch,
+                               const at::Tensor& weight, double eps) {
+  check_alike(x, {branch});
+  RmsNormOutput output = shapes::rms_norm_forward(x, branch, weight, eps);
+  launch(RmsNormForward{.x = matrix_of(x),
+                        .branch = matrix_of(branch),
+                        .weight = flat(weight, x.size(1)),
+                        .sum = matrix_of(output.sum),
+                        .normed = matrix_of(output.normed),
+                        .inverse_rms = output.inverse_rms.data_ptr<float>(),
+                        .width = x.size(1),
+                        .eps = static_cast<float>(eps)},
+         x.size(0), x);
+  return output;
+}
+
+RmsNormGradients rms_norm_backward(const at::Tensor& grad_normed, const at::Tensor& grad_sum,
+                                   const at::Tensor& sum, const at::Tensor& inverse_rms,
+                                   const at::Tensor& weight) {
+  check_alike(sum, {grad_normed, grad_sum});
+  const int64_t rows = sum.size(0);
+  const int64_t width = sum.size(1);
+  const at::Tensor result = sum.new_empty(sum.sizes());
+  launch(RmsNormBackward{.grad_normed = matrix_of(grad_normed),
+                         .grad_sum = matrix_of(grad_sum),
+                         .sum = matrix_of(sum),
+                         .inverse_rms = one_per_row<float>(inverse_rms, sum),
+                         .weight = flat(weight, width),
+                         .result = matrix_of(result),
+                         .width = width},
+         rows, sum);
+  const at::Tensor parts =
+      sum.new_empty({ceil_div(rows, RmsNormWeightGradient::kRows), width}, at::kFloat);
+  launch(RmsNormWeightGradient{.grad_normed = matrix_of(grad_normed),
+                               .sum = matrix_of(sum),
+                               .inverse_rms = inverse_rms.data_ptr<float>(),
+                               .parts = matrix_of(parts),
+                               .rows = rows,
+                               .width = width},
+         parts.size(0), sum);
+  return {.sum = result, .weight = parts.sum(0)};
+}
+
+void rope(const at::Tensor& out, const at::Tensor& x, const at::Tensor& angles, Rotation rotation) {
+  check_alike(x, {out});
+  TORCH_CHECK(angles.size(0) == x.size(1) && angles.size(1) == x.size(3) &&
+              angles.device() == x.device());
+  const auto heads_of = [](const at::Tensor& heads) {
+    return Rope::Heads{values_of(heads), {heads.stride(0), heads.stride(1), heads.stride(2)}};
+  };
+  launch(Rope{.out = heads_of(out),
+              .x = heads_of(x),
+              .angles = matrix_of(angles),
+              .seq_len = x.size(1),
+              .heads = static_cast<int>(x.size(2)),
+              .head_dim = static_cast<int>(x.size(3)),
+              .direction = rotation == Rotation::kForward ? 1.0F : -1.0F},
+         x.size(0) * x.size(1), x);
+}
+
+at::Tensor swiglu_forward(const at::Tensor& gate, const at::Tensor& up) {
+  check_alike(gate, {up});
+  const at::Tensor out = shapes::swiglu_forward(gate, up);
+  launch(SwigluForward{.gate = matrix_of(gate),
+                       .up = matrix_of(up),
+                       .out = matrix_of(out),
+                       .width = gate.size(1)},
+         gate.size(0), gate);
+  return out;
+}
+
+at::Tensor swiglu_backward(const at::Tensor& grad, const at::Tensor& gate, const at::Tensor& up) {
+  check_alike(gate, {grad, up});
+  const at::Tensor out = shapes::swiglu_backward(grad, gate, up);
+  launch(SwigluBackward{.grad = matrix_of(grad),
+                        .gate = matrix_of(gate),
+                        .up = matrix_of(up),
+                        .out = matrix_of(out),
+                        .width = gate.size(1)},
+         gate.size(0), gate);
+  return out;
+}
+
+at::Tensor cross_entropy_statistics(const at::Tensor& logits, const at::Tensor& targets,
+                                    int64_t first_id) {
+  const at::Tensor statistics = shapes::cross_entropy_statistics(logits, targets, first_id);
+  launch(CrossEntropyStatistics{.logits = matrix_of(logits),
+                                .targets = one_per_row<int64_t>(targets, logits),
+                                .statistics = statistics.data_ptr<float>(),
+                                .first_id = first_id,
+                                .width = logits.size(1)},
+         logits.size(0), logits);
+  return statistics;
+}
+
+void cross_entropy_gradient(const at::Tensor& logits, const at::Tensor& targets, int64_t first_id,
+                            const at::Tensor& log_sum_exp) {
+  TORCH_CHECK(log_sum_exp.sizes() == targets.sizes());
+  launch(CrossEntropyGradient{.logits = matrix_of(logits),
+                              .targets = one_per_row<int64_t>(targets, logits),
+                              .log_sum_exp = matrix_of(log_sum_exp.unsqueeze(1)),
+                              .first_id = first_id,
+                              .width = logits.size(1)},
+         logits.size(0), logits);
+}
+
+void fill_normal(const at::Tensor& out, const NormalWindow& window) {
+  launch(FillNormal{.out = matrix_of(out),
+                    .width = out.size(1),
+                    .key = window.key,
+                    .first_index = window.first_index,
+                    .row_stride = window.row_stride,
+                    .reach = static_cast<float>(std::erf(window.cutoff / std::numbers::sqrt2)),
+                    .deviation = static_cast<float>(window.std)},
+         out.size(0), out);
+}
+
+void adamw(const std::vector<AdamWTensors>& tensors, const AdamWStep& step) {
+  std::vector<AdamW::Entry> entries;
+  for (const auto& [weight, gradient, exp_avg, exp_avg_sq, compute_copy] : tensors) {
+    const int64_t size = weight.numel();
+    entries.push_back({flat(weight, size), flat(gradient, size), flat(exp_avg, size),
+                       flat(exp_avg_sq, size), flat(compute_copy, size), size});
+  }
+  launch_over(
+      AdamW{.gradient_scale = static_cast<float>(step.gradient_scale),
+            .rest_of_beta1 = static_cast<float>(1 - step.beta1),
+            .beta2 = static_cast<float>(step.beta2),
+            .rest_of_beta2 = static_cast<float>(1 - step.beta2),
+            .decay = static_cast<float>(1 - (step.lr * step.weight_decay)),
+            .step_size = static_cast<float>(step.lr / (1 - std::pow(step.beta1, step.number))),
+            .correction = static_cast<float>(1 / std::sqrt(1 - std::pow(step.beta2, step.number))),
+            .eps = static_cast<float>(step.eps)},
+      entries, tensors.at(0).weight);
+}
+
+at::Tensor sum_of_squares(const std::vector<at::Tensor>& tensors) {
+  int64_t slices = 0;
+  for (const at::Tensor& tensor : tensors) slices += slices_of(tensor.numel());
+  const at::Tensor sums = tensors.at(0).new_empty({slices}, at::kFloat);
+  std::vector<SumOfSquares::Entry> entries;
+  auto* next = sums.data_ptr<float>();
+  for (const at::Tensor& tensor : tensors) {
+    entries.push_back({flat(tensor, tensor.numel()), tensor.numel(), next});
+    next += entries.back().blocks();
+  }
+  launch_over(SumOfSquares{}, entries, sums);
+  return sums.sum(at::kDouble);
+}
+
+void copy_matrices(const std::vector<MatrixCopy>& copies) {
+  std::vector<CopyMatrices::Entry> entries;
+  for (const auto& [to, from] : copies) {
+    check_alike(to, {from});
+    entries.push_back(
+        {matrix_of(to), matrix_of(from), to.size(0), to.size(1), slices_of(to.size(1))});
+  }
+  launch_over(CopyMatrices{}, entries, copies.at(0).to);
+}
+
+}  // namespace meshtrain::kernels::gpu

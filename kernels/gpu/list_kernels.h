@@ -1,0 +1,143 @@
+#pragma once
+
+#include "kernels/gpu/block.h"
+
+// The kernels that go through many tensors in one launch. A block takes one slice of one of them.
+namespace meshtrain::kernels::gpu {
+
+constexpr int64_t kSlice = 8 * kTurn;
+
+constexpr int64_t slices_of(int64_t size) { return (size + kSlice - 1) / kSlice; }
+
+/// It travels in the kernel's arguments, which may have 4 KiB, so nothing is copied beforehand.
+template <class Entry>
+struct List {
+  static constexpr int kCapacity = 32;
+
+  struct Place {
+    int entry;
+    int64_t slice;
+  };
+
+  [[nodiscard]] MESHTRAIN_HOST_DEVICE Place place_of(int64_t block) const {
+    int entry = 0;
+    while (block >= ends[entry]) ++entry;
+    return {entry, block - (entry == 0 ? 0 : ends[entry - 1])};
+  }
+
+  Entry entries[kCapacity];
+  int64_t ends[kCapacity];  ///< the blocks of each entry and of those before it
+};
+
+template <class Body>
+MESHTRAIN_HOST_DEVICE void for_packs_of_slice(int thread, int64_t slice, int64_t size,
+                                              const Body& body) {
+  const int64_t end = (slice + 1) * kSlice;
+  for_packs(thread, slice * kSlice, end < size ? end : size, body);
+}
+
+struct AdamW {
+  struct Entry {
+    [[nodiscard]] int64_t blocks() const { return slices_of(size); }
+
+    Values weight;
+    Values gradient;
+    Values exp_avg;
+    Values exp_avg_sq;
+    Values compute_copy;  ///< may have no values
+    int64_t size;
+  };
+
+  template <class Block>
+  MESHTRAIN_HOST_DEVICE void operator()(const Block& block) const {
+    const auto place = list.place_of(block.index);
+    const Entry own = list.entries[place.entry];
+    block.each([&](int thread) {
+      for_packs_of_slice(thread, place.slice, own.size, [&](int64_t first, int count) {
+        const Pack gradients = own.gradient.load(first, count);
+        Pack weights = own.weight.load(first, count);
+        Pack means = own.exp_avg.load(first, count);
+        Pack squares = own.exp_avg_sq.load(first, count);
+        for_lanes([&](int i) {
+          const float gradient = gradients[i] * gradient_scale;
+          means[i] += (gradient - means[i]) * rest_of_beta1;
+          squares[i] = (squares[i] * beta2) + (gradient * gradient * rest_of_beta2);
+          const float direction = means[i] / ((sqrtf(squares[i]) * correction) + eps);
+          weights[i] = (weights[i] * decay) - (direction * step_size);
+        });
+        own.weight.store(first, count, weights);
+        own.exp_avg.store(first, count, means);
+        own.exp_avg_sq.store(first, count, squares);
+        if (own.compute_copy) own.compute_copy.store(first, count, weights);
+      });
+    });
+  }
+
+  List<Entry> list;
+  float gradient_scale;
+  float rest_of_beta1;
+  float beta2;
+  float rest_of_beta2;
+  float decay;
+  float step_size;
+  float correction;
+  float eps;
+};
+
+struct SumOfSquares {
+  struct Entry {
+    [[nodiscard]] int64_t blocks() const { return slices_of(size); }
+
+    Values values;
+    int64_t size;
+    float* sums;  ///< one for each slice
+  };
+
+  template <class Block>
+  MESHTRAIN_HOST_DEVICE void operator()(const Block& block) const {
+    const auto place = list.place_of(block.index);
+    const Entry own = list.entries[place.entry];
+    const Sum sum = block.reduce([&](int thread) {
+      Sum part{0};
+      for_packs_of_slice(thread, place.slice, own.size, [&](int64_t first, int count) {
+        const Pack values = own.values.load(first, count);
+        for_lanes([&](int i) { part.value += values[i] * values[i]; });
+      });
+      return part;
+    });
+    block.each([&](int thread) {
+      if (thread == 0) own.sums[place.slice] = sum.value;
+    });
+  }
+
+  List<Entry> list;
+};
+
+struct CopyMatrices {
+  struct Entry {
+    [[nodiscard]] int64_t blocks() const { return rows * slices_per_row; }
+
+    Matrix to;
+    Matrix from;  ///< no values for zeros
+    int64_t rows;
+    int64_t width;
+    int64_t slices_per_row;
+  };
+
+  template <class Block>
+  MESHTRAIN_HOST_DEVICE void operator()(const Block& block) const {
+    const auto place = list.place_of(block.index);
+    const Entry own = list.entries[place.entry];
+    const int64_t row = place.slice / own.slices_per_row;
+    block.each([&](int thread) {
+      for_packs_of_slice(thread, place.slice % own.slices_per_row, own.width,
+                         [&](int64_t first, int count) {
+                           own.to[row].store(first, count, own.from[row].load(first, count));
+                         });
+    });
+  }
+
+  List<Entry> list;
+};
+
+}  // namespace meshtrain::kernels::gpu

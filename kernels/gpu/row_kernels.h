@@ -1,0 +1,298 @@
+#pragma once
+
+#include <cfloat>
+
+#include "kernels/gpu/block.h"
+#include "kernels/random_math.h"
+
+// The kernels in which a block takes one row.
+namespace meshtrain::kernels::gpu {
+
+struct RmsNormForward {
+  template <class Block>
+  MESHTRAIN_HOST_DEVICE void operator()(const Block& block) const {
+    const int64_t row = block.index;
+    const Sum squares = block.reduce([&](int thread) {
+      Sum own{0};
+      for_packs(thread, 0, width, [&](int64_t first, int count) {
+        Pack values = x[row].load(first, count);
+        if (branch.values) {
+          const Pack added = branch[row].load(first, count);
+          for_lanes([&](int i) { values[i] = sum.values.rounded(values[i] + added[i]); });
+          sum[row].store(first, count, values);
+        }
+        for_lanes([&](int i) { own.value += values[i] * values[i]; });
+      });
+      return own;
+    });
+    const float scale = 1 / sqrtf((squares.value / static_cast<float>(width)) + eps);
+    block.each([&](int thread) {
+      if (thread == 0) inverse_rms[row] = scale;
+      for_packs(thread, 0, width, [&](int64_t first, int count) {
+        Pack values = sum[row].load(first, count);
+        const Pack weights = weight.load(first, count);
+        for_lanes([&](int i) { values[i] = values[i] * scale * weights[i]; });
+        normed[row].store(first, count, values);
+      });
+    });
+  }
+
+  Matrix x;
+  Matrix branch;
+  Values weight;
+  Matrix sum;  ///< `x` itself without a branch
+  Matrix normed;
+  float* inverse_rms;
+  int64_t width;
+  float eps;
+};
+
+struct RmsNormBackward {
+  template <class Block>
+  MESHTRAIN_HOST_DEVICE void operator()(const Block& block) const {
+    const int64_t row = block.index;
+    const float scale = inverse_rms[row];
+    const Sum along = block.reduce([&](int thread) {
+      Sum own{0};
+      for_packs(thread, 0, width, [&](int64_t first, int count) {
+        const Pack grads = grad_normed[row].load(first, count);
+        const Pack weights = weight.load(first, count);
+        const Pack values = sum[row].load(first, count);
+        for_lanes([&](int i) { own.value += grads[i] * weights[i] * values[i]; });
+      });
+      return own;
+    });
+    const float pull = along.value * scale * scale / static_cast<float>(width);
+    block.each([&](int thread) {
+      for_packs(thread, 0, width, [&](int64_t first, int count) {
+        const Pack grads = grad_normed[row].load(first, count);
+        const Pack weights = weight.load(first, count);
+        const Pack values = sum[row].load(first, count);
+        Pack total = grad_sum[row].load(first, count);
+        for_lanes(
+            [&](int i) { total[i] += ((grads[i] * weights[i]) - (values[i] * pull)) * scale; });
+        result[row].store(first, count, total);
+      });
+    });
+  }
+
+  Matrix grad_normed;
+  Matrix grad_sum;  ///< may have no values
+  Matrix sum;
+  const float* inverse_rms;
+  Values weight;
+  Matrix result;
+  int64_t width;
+};
+
+/// A block sums over `kRows` tokens into its own row of `parts`. Atomic adds would not repeat.
+struct RmsNormWeightGradient {
+  static constexpr int64_t kRows = 32;
+
+  template <class Block>
+  MESHTRAIN_HOST_DEVICE void operator()(const Block& block) const {
+    const int64_t begin = block.index * kRows;
+    block.each([&](int thread) {
+      for_packs(thread, 0, width, [&](int64_t first, int count) {
+        Pack total{};
+        for (int64_t row = begin; row < begin + kRows && row < rows; ++row) {
+          const Pack grads = grad_normed[row].load(first, count);
+          const Pack values = sum[row].load(first, count);
+          const float scale = inverse_rms[row];
+          for_lanes([&](int i) { total[i] += grads[i] * values[i] * scale; });
+        }
+        parts[block.index].store(first, count, total);
+      });
+    });
+  }
+
+  Matrix grad_normed;
+  Matrix sum;
+  const float* inverse_rms;
+  Matrix parts;
+  int64_t rows;
+  int64_t width;
+};
+
+/// A row is one token, with all its heads.
+struct Rope {
+  /// [batch, seq, heads, head_dim]
+  struct Heads {
+    [[nodiscard]] MESHTRAIN_HOST_DEVICE Values of(int64_t sample, int64_t place, int head) const {
+      return values.from((sample * strides[0]) + (place * strides[1]) + (head * strides[2]));
+    }
+
+    Values values;
+    int64_t strides[3];
+  };
+
+  template <class Block>
+  MESHTRAIN_HOST_DEVICE void operator()(const Block& block) const {
+    const int64_t sample = block.index / seq_len;
+    const int64_t place = block.index % seq_len;
+    const int packs_per_head = (head_dim + kPackSize - 1) / kPackSize;
+    block.each([&](int thread) {
+      for (int pack = thread; pack < heads * packs_per_head; pack += kThreads) {
+        const int head = pack / packs_per_head;
+        const int first = pack % packs_per_head * kPackSize;
+        const int count = head_dim - first < kPackSize ? head_dim - first : kPackSize;
+        const Pack values = x.of(sample, place, head).load(first, count);
+        const Pack turn = angles[place].load(first, count);
+        Pack turned{};
+        for_lanes([&](int i) {
+          const float sine = turn[i | 1] * (i % 2 == 0 ? -direction : direction);
+          turned[i] = (values[i] * turn[i & ~1]) + (values[i ^ 1] * sine);
+        });
+        out.of(sample, place, head).store(first, count, turned);
+      }
+    });
+  }
+
+  Heads out;
+  Heads x;
+  Matrix angles;
+  int64_t seq_len;
+  int heads;
+  int head_dim;
+  float direction;  ///< 1 or -1
+};
+
+MESHTRAIN_HOST_DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+struct SwigluForward {
+  template <class Block>
+  MESHTRAIN_HOST_DEVICE void operator()(const Block& block) const {
+    block.each([&](int thread) {
+      for_packs(thread, 0, width, [&](int64_t first, int count) {
+        const Pack gates = gate[block.index].load(first, count);
+        Pack values = up[block.index].load(first, count);
+        for_lanes([&](int i) { values[i] *= gates[i] * sigmoid(gates[i]); });
+        out[block.index].store(first, count, values);
+      });
+    });
+  }
+
+  Matrix gate;
+  Matrix up;
+  Matrix out;
+  int64_t width;
+};
+
+struct SwigluBackward {
+  template <class Block>
+  MESHTRAIN_HOST_DEVICE void operator()(const Block& block) const {
+    block.each([&](int thread) {
+      for_packs(thread, 0, width, [&](int64_t first, int count) {
+        const Pack grads = grad[block.index].load(first, count);
+        Pack gates = gate[block.index].load(first, count);
+        Pack ups = up[block.index].load(first, count);
+        for_lanes([&](int i) {
+          const float open = sigmoid(gates[i]);
+          const float silu = gates[i] * open;
+          gates[i] = (open + silu - (silu * open)) * ups[i] * grads[i];
+          ups[i] = silu * grads[i];
+        });
+        out[block.index].store(first, count, gates);
+        out[block.index].store(width + first, count, ups);
+      });
+    });
+  }
+
+  Matrix grad;
+  Matrix gate;
+  Matrix up;
+  Matrix out;
+  int64_t width;
+};
+
+/// One pass over the logits: each thread keeps its sum relative to the largest that it has seen.
+struct CrossEntropyStatistics {
+  struct Part {
+    MESHTRAIN_HOST_DEVICE static Part merge(Part a, Part b) {
+      const float top = fmaxf(a.largest, b.largest);
+      return {top, (a.total * expf(a.largest - top)) + (b.total * expf(b.largest - top))};
+    }
+
+    float largest;
+    float total;
+  };
+
+  template <class Block>
+  MESHTRAIN_HOST_DEVICE void operator()(const Block& block) const {
+    const int64_t row = block.index;
+    const Part all = block.reduce([&](int thread) {
+      Part own{-FLT_MAX, 0};
+      for_packs(thread, 0, width, [&](int64_t first, int count) {
+        const Pack values = logits[row].load(first, count, -INFINITY);
+        float top = own.largest;
+        for_lanes([&](int i) { top = fmaxf(top, values[i]); });
+        own = {top, own.total * expf(own.largest - top)};
+        for_lanes([&](int i) { own.total += expf(values[i] - top); });
+      });
+      return own;
+    });
+    block.each([&](int thread) {
+      if (thread != 0) return;
+      const int64_t column = targets[row] - first_id;
+      statistics[2 * row] = all.largest + logf(all.total);
+      statistics[(2 * row) + 1] = column >= 0 && column < width ? logits[row].get(column) : 0;
+    });
+  }
+
+  Matrix logits;
+  const int64_t* targets;
+  float* statistics;
+  int64_t first_id;
+  int64_t width;
+};
+
+struct CrossEntropyGradient {
+  template <class Block>
+  MESHTRAIN_HOST_DEVICE void operator()(const Block& block) const {
+    const int64_t row = block.index;
+    const int64_t column = targets[row] - first_id;
+    const float shift = log_sum_exp[row].get(0);
+    block.each([&](int thread) {
+      for_packs(thread, 0, width, [&](int64_t first, int count) {
+        Pack values = logits[row].load(first, count);
+        for_lanes([&](int i) {
+          values[i] = expf(values[i] - shift) - (first + i == column ? 1.0F : 0.0F);
+        });
+        logits[row].store(first, count, values);
+      });
+    });
+  }
+
+  Matrix logits;
+  const int64_t* targets;
+  Matrix log_sum_exp;
+  int64_t first_id;
+  int64_t width;
+};
+
+struct FillNormal {
+  template <class Block>
+  MESHTRAIN_HOST_DEVICE void operator()(const Block& block) const {
+    const int64_t row_index = first_index + (block.index * row_stride);
+    block.each([&](int thread) {
+      for_packs(thread, 0, width, [&](int64_t first, int count) {
+        Pack values{};
+        for_lanes([&](int i) {
+          values[i] =
+              normal_quantile(symmetric_uniform(key, row_index + first + i) * reach) * deviation;
+        });
+        out[block.index].store(first, count, values);
+      });
+    });
+  }
+
+  Matrix out;
+  int64_t width;
+  uint64_t key;
+  int64_t first_index;
+  int64_t row_stride;
+  float reach;
+  float deviation;
+};
+
+}  // namespace meshtrain::kernels::gpu

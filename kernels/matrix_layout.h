@@ -1,0 +1,18 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+
+namespace meshtrain::kernels {
+
+struct MatrixLayout {
+  int64_t rows;
+  int64_t columns;
+  int64_t row_stride;
+  int64_t column_stride;
+  bool bfloat16;  ///< or float32
+
+  auto operator<=>(const MatrixLayout&) const = default;
+};
+
+}  // namespace meshtrain::kernels

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <initializer_list>
+#include <optional>
+
+#include "kernels/matrix_layout.h"
+
+// What the tuned kernels of any device need to know of their tensors.
+namespace meshtrain::kernels {
+
+constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
+constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
+
+/// The kernels index raw memory, so they refuse what does not look like `model`. Undefined tensors
+/// are passed over.
+inline void check_alike(const at::Tensor& model, std::initializer_list<at::Tensor> tensors) {
+  TORCH_CHECK(model.scalar_type() == at::kFloat || model.scalar_type() == at::kBFloat16,
+              "a kernel takes float32 or bfloat16, not ", model.scalar_type());
+  for (const at::Tensor& tensor : tensors) {
+    if (!tensor.defined()) continue;
+    TORCH_CHECK(tensor.sizes() == model.sizes() && tensor.dtype() == model.dtype(),
+                "a kernel expected ", model.dtype(), model.sizes(), " and got ", tensor.dtype(),
+                tensor.sizes());
+    TORCH_CHECK(tensor.size(-1) <= 1 || tensor.stride(-1) == 1 || tensor.numel() == 0,
+                "a kernel needs the last dimension to be contiguous");
+  }
+}
+
+inline void check_product(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b) {
+  TORCH_CHECK(a.size(1) == b.size(0) && out.size(0) == a.size(0) && out.size(1) == b.size(1),
+              "cannot multiply ", a.sizes(), " by ", b.sizes(), " into ", out.sizes());
+}
+
+/// Nothing for a matrix that a BLAS routine cannot address.
+inline std::optional<MatrixLayout> layout_of(const at::Tensor& matrix) {
+  const bool bfloat16 = matrix.scalar_type() == at::kBFloat16;
+  if (matrix.numel() == 0 || (!bfloat16 && matrix.scalar_type() != at::kFloat)) return std::nullopt;
+  MatrixLayout layout{.rows = matrix.size(0),
+                      .columns = matrix.size(1),
+                      .row_stride = matrix.stride(0),
+                      .column_stride = matrix.stride(1),
+                      .bfloat16 = bfloat16};
+  // LibTorch leaves any stride on a dimension of one.
+  if (layout.columns == 1) layout.column_stride = 1;
+  if (layout.rows == 1) layout.row_stride = layout.column_stride == 1 ? layout.columns : 1;
+  const bool by_rows = layout.column_stride == 1 && layout.row_stride >= layout.columns;
+  const bool by_columns = layout.row_stride == 1 && layout.column_stride >= layout.rows;
+  return by_rows || by_columns ? std::optional(layout) : std::nullopt;
+}
+
+}  // namespace meshtrain::kernels

@@ -1,0 +1,54 @@
+// For tensors without data: each kernel allocates its results, and computes nothing.
+
+#include "kernels/all.h"
+
+namespace meshtrain::kernels::shapes {
+
+RmsNormOutput rms_norm_forward(const at::Tensor& x, const at::Tensor& branch,
+                               const at::Tensor& /*weight*/, double /*eps*/) {
+  return {.sum = branch.defined() ? x.new_empty(x.sizes()) : x,
+          .normed = x.new_empty(x.sizes()),
+          .inverse_rms = x.new_empty({x.size(0)}, at::kFloat)};
+}
+
+RmsNormGradients rms_norm_backward(const at::Tensor& /*grad_normed*/,
+                                   const at::Tensor& /*grad_sum*/, const at::Tensor& sum,
+                                   const at::Tensor& /*inverse_rms*/, const at::Tensor& weight) {
+  return {.sum = sum.new_empty(sum.sizes()), .weight = sum.new_empty(weight.sizes(), at::kFloat)};
+}
+
+at::Tensor swiglu_forward(const at::Tensor& gate, const at::Tensor& /*up*/) {
+  return gate.new_empty(gate.sizes());
+}
+
+at::Tensor swiglu_backward(const at::Tensor& /*grad*/, const at::Tensor& gate,
+                           const at::Tensor& /*up*/) {
+  return gate.new_empty({gate.size(0), 2 * gate.size(1)});
+}
+
+AttentionOutput attention_forward(const Qkv& inputs, const AttentionMask& /*mask*/,
+                                  HeadGroups /*groups*/) {
+  const at::Tensor& q = inputs.q;
+  return {.out = q.new_empty(q.sizes()),
+          .log_sum_exp = q.new_empty({q.size(0), q.size(2), q.size(1)}, at::kFloat)};
+}
+
+at::Tensor cross_entropy_statistics(const at::Tensor& logits, const at::Tensor& /*targets*/,
+                                    int64_t /*first_id*/) {
+  return logits.new_empty({logits.size(0), 2}, at::kFloat);
+}
+
+at::Tensor sum_of_squares(const std::vector<at::Tensor>& tensors) {
+  return tensors.at(0).new_empty({}, at::kDouble);
+}
+
+void matmul(const at::Tensor&, const at::Tensor&, const at::Tensor&, Write) {}
+void rope(const at::Tensor&, const at::Tensor&, const at::Tensor&, Rotation) {}
+void attention_backward(const Qkv&, const at::Tensor&, const Qkv&, const AttentionOutput&,
+                        const AttentionMask&, HeadGroups) {}
+void cross_entropy_gradient(const at::Tensor&, const at::Tensor&, int64_t, const at::Tensor&) {}
+void adamw(const std::vector<AdamWTensors>&, const AdamWStep&) {}
+void fill_normal(const at::Tensor&, const NormalWindow&) {}
+void copy_matrices(const std::vector<MatrixCopy>&) {}
+
+}  // namespace meshtrain::kernels::shapes

@@ -1,0 +1,91 @@
+#define USE_C10D_NCCL
+
+#include <ATen/ops/zeros.h>
+
+#include <cstdlib>
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+
+#include "parallel/comm/backends.h"
+
+namespace meshtrain::parallel {
+namespace {
+
+/// An operation that is not `asyncOp` runs on the current stream. Sends run on one of the back
+/// end's own, and waiting for them makes the current stream wait, never the host.
+class NcclTransport final : public Transport {
+ public:
+  explicit NcclTransport(c10::intrusive_ptr<c10d::Backend> backend)
+      : backend_(std::move(backend)) {}
+
+  Wait all_gather(const at::Tensor& all, const at::Tensor& own) override {
+    at::Tensor output = all.flatten();
+    at::Tensor input = own;
+    return queued(
+        backend_->_allgather_base(output, input, on_this_stream<c10d::AllgatherOptions>()));
+  }
+
+  Wait reduce_scatter(const at::Tensor& own, const at::Tensor& all) override {
+    at::Tensor output = own;
+    at::Tensor input = all.flatten();
+    return queued(backend_->_reduce_scatter_base(output, input,
+                                                 on_this_stream<c10d::ReduceScatterOptions>()));
+  }
+
+  Wait all_reduce(const at::Tensor& values) override {
+    std::vector<at::Tensor> list{values};
+    return queued(backend_->allreduce(list, on_this_stream<c10d::AllreduceOptions>()));
+  }
+
+  // As one NCCL group. One by one, the sends of a ring would all wait for receives behind them.
+  Wait exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) override {
+    backend_->startCoalescing();
+    for (const auto& [tensor, to] : sends) {
+      std::vector<at::Tensor> list{tensor};
+      backend_->send(list, to, 0);
+    }
+    for (const auto& [tensor, from] : receives) {
+      std::vector<at::Tensor> list{tensor};
+      backend_->recv(list, from, 0);
+    }
+    return queued(backend_->endCoalescing());
+  }
+
+ private:
+  template <class Options>
+  static Options on_this_stream() {
+    Options options;
+    options.asyncOp = false;
+    return options;
+  }
+
+  static Wait queued(const c10::intrusive_ptr<c10d::Work>& work) {
+    if (work) work->wait();
+    return [] {};
+  }
+
+  c10::intrusive_ptr<c10d::Backend> backend_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_nccl_transport(const Membership& membership, c10::Device device) {
+  // Unless the user says otherwise, a rank ends when an operation fails or times out.
+  ::setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1", /*overwrite=*/0);
+  const auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
+  options->timeout = membership.timeout;
+  options->group_name = membership.group;
+  const auto backend = c10::make_intrusive<c10d::ProcessGroupNCCL>(
+      membership.store, membership.rank, membership.size, options);
+  // NCCL makes a communicator, and each connection in it, at first use, and holds up the host until
+  // the peer does too. In the middle of a pipeline's schedule that could deadlock.
+  backend->eagerConnectSingleDevice(device);
+  auto transport = std::make_unique<NcclTransport>(backend);
+  if (membership.size == 2) {
+    const at::Tensor greetings = at::zeros({2, 1 << 20}, at::TensorOptions(device));
+    transport->exchange({{.tensor = greetings[0], .peer = 1 - membership.rank}},
+                        {{.tensor = greetings[1], .peer = 1 - membership.rank}})();
+  }
+  return transport;
+}
+
+}  // namespace meshtrain::parallel

@@ -1,0 +1,194 @@
+#include "parallel/comm/rendezvous.h"
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <system_error>
+#include <thread>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include "diagnostics/error.h"
+#include "diagnostics/stopwatch.h"
+#include "parallel/comm/backends.h"
+#include "parallel/comm/network.h"
+
+namespace meshtrain::parallel {
+namespace {
+
+/// Calls `attempt` until it succeeds, less and less often. False once `patience` is over.
+bool keep_trying(std::chrono::seconds patience, const std::function<bool()>& attempt) {
+  for (const Stopwatch waiting; !attempt();) {
+    if (waiting.seconds() > static_cast<double>(patience.count())) return false;
+    std::this_thread::sleep_for(
+        std::chrono::duration<double>(std::clamp(waiting.seconds() / 20, 0.001, 0.25)));
+  }
+  return true;
+}
+
+/// Calls `use` with a socket for each address of the host in turn, until it returns true.
+bool for_sockets_of(const char* host, int port,
+                    const std::function<bool(io::Descriptor&, const addrinfo&)>& use) {
+  const addrinfo hints{.ai_socktype = SOCK_STREAM};
+  addrinfo* list = nullptr;
+  if (::getaddrinfo(host, concat(port).c_str(), &hints, &list) != 0) return false;
+  const std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)> owner(list, ::freeaddrinfo);
+  for (const addrinfo* address = list; address != nullptr; address = address->ai_next) {
+    io::Descriptor socket(::socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    if (socket.get() >= 0 && use(socket, *address)) return true;
+  }
+  return false;
+}
+
+/// The store's own client would print a stack trace for each try that fails.
+void wait_for_master(const LaunchEnvironment& launch, std::chrono::seconds patience) {
+  const auto connects = [](const io::Descriptor& socket, const addrinfo& address) {
+    const timeval limit{.tv_sec = 5};
+    ::setsockopt(socket.get(), SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof(limit));
+    return ::connect(socket.get(), address.ai_addr, address.ai_addrlen) == 0;
+  };
+  if (keep_trying(patience, [&] {
+        return for_sockets_of(launch.master_address.c_str(), launch.master_port, connects);
+      })) {
+    return;
+  }
+  throw PeerError("rank 0 never arrived: nothing answered at ", launch.master_address, ":",
+                  launch.master_port, " within comm.init_timeout_seconds = ", patience.count());
+}
+
+Store serve(StoreSocket socket) {
+  c10d::TCPStoreOptions options;
+  options.port = socket.port;
+  options.isServer = true;
+  options.waitWorkers = false;
+  options.masterListenFd = socket.descriptor.release();
+  return c10::make_intrusive<c10d::TCPStore>(socket.own_address, options);
+}
+
+Store reach_store(const LaunchEnvironment& launch, std::chrono::seconds timeout) {
+  Store store;
+  if (launch.rank == 0 && !launch.launcher_hosts_store) {
+    store = serve(StoreSocket(launch.master_address, launch.master_port));
+  } else {
+    wait_for_master(launch, timeout);
+    c10d::TCPStoreOptions options;
+    options.port = launch.master_port;
+    options.waitWorkers = false;
+    options.timeout = timeout;
+    store = c10::make_intrusive<c10d::TCPStore>(launch.master_address, options);
+  }
+  store->setTimeout(timeout);
+  return c10::make_intrusive<c10d::PrefixStore>(concat("meshtrain/", launch.restart_count), store);
+}
+
+/// Ranks may come far apart. They wait here, where the longer timeout for connecting holds.
+bool all_arrive(c10d::Store& store, int count, std::chrono::seconds patience) {
+  store.add("arrived", 1);
+  return keep_trying(patience, [&] { return store.add("arrived", 0) >= count; });
+}
+
+void call_the_roll(c10d::Store& store, const LaunchEnvironment& launch,
+                   std::chrono::seconds patience) {
+  const std::string own_size = concat(launch.world_size);
+  if (const std::string size = store.compareSet("world size", "", own_size); size != own_size) {
+    throw InputError("rank ", launch.rank, " was started for a run of ", own_size,
+                     " ranks, and another for one of ", size,
+                     ". Give each machine the same --nnodes and --nproc");
+  }
+  if (store.add(concat("rank ", launch.rank), 1) > 1) {
+    throw InputError("two processes at ", launch.master_address, ":", launch.master_port,
+                     " are rank ", launch.rank,
+                     ". Give each machine its own --node-rank, and each run its own port");
+  }
+  if (all_arrive(store, launch.world_size, patience)) return;
+  std::vector<int> missing;
+  for (int rank = 0; rank < launch.world_size; ++rank) {
+    if (!store.check({concat("rank ", rank)})) missing.push_back(rank);
+  }
+  if (missing.empty()) return;
+  // The store may go with this process, so the others get a moment to learn the same.
+  std::this_thread::sleep_for(std::chrono::seconds(1));
+  throw PeerError(name_ranks(missing), " of ", launch.world_size, " never arrived at ",
+                  launch.master_address, ":", launch.master_port,
+                  " within comm.init_timeout_seconds = ", patience.count());
+}
+
+template <class Call>
+auto while_connecting(const LaunchEnvironment& launch, const Call& call) {
+  const auto failure = [&](const std::string& cause) {
+    return PeerError("the ranks did not all meet at ", launch.master_address, ":",
+                     launch.master_port, ": ", cause.substr(0, cause.find('\n')));
+  };
+  try {
+    return call();
+  } catch (const Error&) {
+    throw;
+  } catch (const c10::Error& error) {
+    throw failure(error.what_without_backtrace());
+  } catch (const std::runtime_error& error) {
+    throw failure(error.what());
+  }
+}
+
+}  // namespace
+
+Connector meet(const LaunchEnvironment& launch, Timeouts timeouts, c10::Device device) {
+  return while_connecting(launch, [&]() -> Connector {
+    const Store store = reach_store(launch, timeouts.connect);
+    call_the_roll(*store, launch, timeouts.connect);
+    return [=, gloo = gloo_backend(launch)](const std::string& name, int rank, int size) {
+      const bool slow = name.starts_with(kSlowGroup);
+      const Membership membership{.store = c10::make_intrusive<c10d::PrefixStore>(name, store),
+                                  .group = name,
+                                  .rank = rank,
+                                  .size = size,
+                                  .timeout = timeouts.operation + std::chrono::hours(slow ? 1 : 0)};
+      return while_connecting(launch, [&] {
+        if (!all_arrive(*membership.store, size, timeouts.connect)) {
+          throw PeerError("not all ranks joined the group '", name,
+                          "' within comm.init_timeout_seconds");
+        }
+        return device.is_cuda() && !slow ? make_nccl_transport(membership, device)
+                                         : gloo(membership);
+      });
+    };
+  });
+}
+
+StoreSocket::StoreSocket(const std::string& master_address, int wanted_port) {
+  const auto listens = [&](io::Descriptor& socket, const addrinfo& address) {
+    const int yes = 1;
+    const int no = 0;
+    ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &yes, sizeof(yes));
+    ::setsockopt(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, &no, sizeof(no));
+    sockaddr_in6 bound{};  // the port has the same place in both families
+    socklen_t length = sizeof(bound);
+    if (::bind(socket.get(), address.ai_addr, address.ai_addrlen) != 0 ||
+        ::listen(socket.get(), SOMAXCONN) != 0 ||
+        ::getsockname(socket.get(), reinterpret_cast<sockaddr*>(&bound), &length) != 0) {
+      return false;
+    }
+    descriptor = std::move(socket);
+    port = ntohs(bound.sin6_port);
+    return true;
+  };
+  const bool loopback = is_loopback(master_address);
+  own_address = loopback && master_address != "localhost" ? master_address : "127.0.0.1";
+  if (loopback ? for_sockets_of(own_address.c_str(), wanted_port, listens)
+               : for_sockets_of("::", wanted_port, listens) ||
+                     for_sockets_of("0.0.0.0", wanted_port, listens)) {
+    return;
+  }
+  throw InputError("cannot listen on port ", wanted_port, ": ",
+                   std::generic_category().message(errno),
+                   ". Choose another with --master-port or MASTER_PORT");
+}
+
+std::shared_ptr<void> host_store(StoreSocket socket) {
+  return std::make_shared<Store>(serve(std::move(socket)));
+}
+
+}  // namespace meshtrain::parallel

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "parallel/tensor/plan.h"
+
+namespace meshtrain::parallel {
+
+/// Where a group's parameters lie in its flat buffers, in elements. Each is split by rows, and a
+/// rank's rows are padded so that they can be sent as they are.
+struct FlatLayout {
+  struct Slot {
+    Shape shape;  ///< of the tensor-parallel piece, which is what is gathered
+    int64_t numel;
+    int64_t whole_offset;
+    int64_t padded_shard_numel;
+    int64_t shard_offset;
+  };
+
+  FlatLayout(const std::vector<nn::Parameter*>& parameters, const Layouts& layouts, int rank,
+             int shard_degree)
+      : degree(shard_degree) {
+    for (const nn::Parameter* parameter : parameters) {
+      const Box piece = layouts.at(parameter).spec.box_of(rank);
+      Box padded_shard = piece;
+      padded_shard.size[0] = (piece.size[0] + degree - 1) / degree;
+      slots.push_back({.shape = piece.size,
+                       .numel = piece.numel(),
+                       .whole_offset = whole_numel,
+                       .padded_shard_numel = padded_shard.numel(),
+                       .shard_offset = shard_numel});
+      whole_numel += piece.numel();
+      shard_numel += padded_shard.numel();
+    }
+  }
+
+  /// Whether the shards, laid end to end, already are the whole parameters.
+  [[nodiscard]] bool shards_line_up() const { return degree == 1 || slots.size() == 1; }
+
+  int64_t degree;
+  std::vector<Slot> slots;
+  int64_t whole_numel = 0;
+  int64_t shard_numel = 0;
+};
+
+}  // namespace meshtrain::parallel

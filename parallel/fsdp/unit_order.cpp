@@ -1,0 +1,128 @@
+#include "parallel/fsdp/unit_order.h"
+
+#include <algorithm>
+
+namespace meshtrain::parallel {
+namespace {
+
+constexpr int kNoUnit = -1;
+
+/// The units that use each parameter, in order.
+std::map<const nn::Parameter*, std::vector<int>> users_of_parameters(const nn::Model& model) {
+  std::map<const nn::Parameter*, std::vector<int>> users;
+  for (int unit = 0; unit < model.unit_count(); ++unit) {
+    for (const nn::Parameter* parameter : model.unit(unit).parameters()) {
+      users[parameter].push_back(unit);
+    }
+  }
+  return users;
+}
+
+}  // namespace
+
+UnitOrder::UnitOrder(const nn::Model& model, const std::vector<UnitRange>& stages,
+                     FsdpOptions options, const MakeGroup& make_group)
+    : model_(&model), options_(std::move(options)) {
+  for (const UnitRange& stage : stages) {
+    for (int unit = stage.begin; unit < stage.end; ++unit) units_[unit] = {};
+  }
+  // Parameters with the same users make a group, so a tied weight has one of its own.
+  const auto users = users_of_parameters(model);
+  std::map<std::vector<int>, ShardedGroup*> group_for_users;
+  for (auto& [unit, unit_groups] : units_) {
+    std::map<std::vector<int>, std::vector<nn::Parameter*>> members;
+    for (nn::Parameter* parameter : model.unit(unit).parameters()) {
+      members[users.at(parameter)].push_back(parameter);
+    }
+    for (const auto& [shared_by, parameters] : members) {
+      ShardedGroup*& group = group_for_users[shared_by];
+      if (group == nullptr) group = unit_groups.completed.emplace_back(make_group(parameters));
+      unit_groups.used.push_back(group);
+    }
+  }
+}
+
+nn::Keep UnitOrder::keep_of(int unit) const {
+  const bool is_block = unit > 0 && unit < model_->unit_count() - 1;
+  return is_block ? options_.keep(unit - 1) : nn::Keep::kEverything;
+}
+
+void UnitOrder::gather(int unit, int next_unit) {
+  for (ShardedGroup* group : units_.at(unit).used) group->start_gather();
+  for (ShardedGroup* group : units_.at(unit).used) group->gather();
+  if (!options_.prefetch || next_unit == kNoUnit) return;
+  for (ShardedGroup* group : units_.at(next_unit).used) group->start_gather();
+}
+
+void UnitOrder::forward(UnitRange units, nn::Gradients gradients, Run run) {
+  for (int unit = units.begin; unit < units.end; ++unit) {
+    gather(unit, unit + 1 < units.end ? unit + 1 : kNoUnit);
+    // The head takes its gradients as it goes.
+    if (unit == model_->unit_count() - 1 && gradients == nn::Gradients::kOn) open_gradients(unit);
+    run(unit);
+    release_after_forward(unit, units, gradients);
+  }
+}
+
+void UnitOrder::release_after_forward(int unit, UnitRange units, nn::Gradients gradients) {
+  if (options_.reshard == Reshard::kNever) return;
+  const int count = model_->unit_count();
+  const bool may_keep = options_.reshard == Reshard::kDefault && units.end == count;
+  // Backward starts with the head, and would prefetch the last block at once.
+  if (may_keep && gradients == nn::Gradients::kOn && unit > 0 && unit >= count - 2) return;
+  for (ShardedGroup* group : units_.at(unit).used) {
+    const bool head_is_yet_to_use_it =
+        may_keep && unit < count - 1 && std::ranges::count(units_.at(count - 1).used, group) > 0;
+    if (!head_is_yet_to_use_it) group->release();
+  }
+}
+
+void UnitOrder::open_gradients(int unit) {
+  for (ShardedGroup* group : units_.at(unit).used) group->open_gradients();
+}
+
+void UnitOrder::backward_unit(int unit, UnitRange units, Run run) {
+  const auto needs_weights = [&](int index) {
+    return index >= units.begin && model_->unit(index).backward_reads_weights();
+  };
+  if (needs_weights(unit)) gather(unit, needs_weights(unit - 1) ? unit - 1 : kNoUnit);
+  run(unit);
+  if (options_.reshard == Reshard::kNever) return;
+  for (ShardedGroup* group : units_.at(unit).used) group->release();
+}
+
+void UnitOrder::backward(UnitRange units, Reduce reduce, Run run) {
+  for (int unit = units.end - 1; unit >= units.begin; --unit) {
+    open_gradients(unit);
+    backward_unit(unit, units, run);
+    reduce_gradients(unit, reduce);
+  }
+}
+
+void UnitOrder::backward_inputs(UnitRange units, Run run) {
+  for (int unit = units.end - 1; unit >= units.begin; --unit) backward_unit(unit, units, run);
+}
+
+void UnitOrder::backward_weights(UnitRange units, Reduce reduce, Run run) {
+  for (int unit = units.end - 1; unit >= units.begin; --unit) {
+    open_gradients(unit);
+    run(unit);
+    reduce_gradients(unit, reduce);
+  }
+}
+
+void UnitOrder::reduce_gradients(int unit, Reduce reduce) {
+  if (reduce == Reduce::kLater) return;
+  for (ShardedGroup* group : units_.at(unit).completed) {
+    // One reduction is in flight at a time, which bounds the memory of whole gradients.
+    finish_reductions();
+    group->start_reduction(reduce == Reduce::kShardsAndReplicas);
+    reducing_ = group;
+  }
+}
+
+void UnitOrder::finish_reductions() {
+  if (reducing_ != nullptr) std::exchange(reducing_, nullptr)->finish_reduction();
+}
+
+}  // namespace meshtrain::parallel

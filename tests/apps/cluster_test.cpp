@@ -1,0 +1,55 @@
+// Several launchers on loopback stand for machines. tests/interop has real launchers and networks.
+
+#include "diagnostics/text.h"
+#include "parallel/comm/rendezvous.h"
+#include "tests/support/program.h"
+
+namespace meshtrain::test {
+namespace {
+
+class Cluster : public SmallRun {
+ protected:
+  [[nodiscard]] Arguments machine(int index, int count, const std::string& flags = "") const {
+    return train("run", concat("--nproc 2 --nnodes ", count, " --node-rank ", index,
+                               " --master-addr 127.0.0.1 --master-port ", port_, " ", flags));
+  }
+
+ private:
+  int port_ = parallel::StoreSocket("127.0.0.1", 0).port;
+};
+
+TEST_F(Cluster, TwoMachinesTrainAsOneDoesWhicheverStartsFirst) {
+  Program second(machine(1, 2));
+  succeed(train("one", "--nproc 4"));
+  EXPECT_EQ(succeed(machine(0, 2)).err, "");
+  const Result other = second.finish();
+  EXPECT_EQ(other.status, 0);
+  EXPECT_EQ(other.out + other.err, "");
+  expect_same_run(metrics("run"), metrics("one"), 0);
+}
+
+TEST_F(Cluster, RanksThatNeverArriveAreListed) {
+  EXPECT_TRUE(ends_with_error(
+      run(machine(0, 4, "--training.global_batch_size=8 --comm.init_timeout_seconds=4")), 1,
+      {"ranks 2-7 of 8 never arrived"}));
+  EXPECT_TRUE(ends_with_error(run(machine(1, 2, "--comm.init_timeout_seconds=1")), 1,
+                              {"rank 0 never arrived", "127.0.0.1"}));
+}
+
+TEST_F(Cluster, RanksWithAnotherConfigOrOtherDataAreRefused) {
+  const auto expect_refusal = [&](const std::string& flags, const Arguments& parts) {
+    Program second(machine(1, 2, flags));
+    EXPECT_TRUE(ends_with_error(run(machine(0, 2)), 2, parts));
+    EXPECT_TRUE(ends_with_error(second.finish(), 2, parts));
+  };
+  expect_refusal("--optimizer.lr=0.5", {"rank 2", "optimizer.lr is 0.5, not 0.003"});
+  expect_refusal("--training.dataset_path=README.md", {"rank 2", "training.dataset_path"});
+}
+
+TEST_F(Cluster, MissingFlagsAreNamed) {
+  EXPECT_TRUE(ends_with_error(run(train("run", "--nnodes 2")), 2, {"--node-rank"}));
+  EXPECT_TRUE(ends_with_error(run(train("run", "--nnodes 2 --node-rank 1")), 2, {"--master-addr"}));
+}
+
+}  // namespace
+}  // namespace meshtrain::test

@@ -1,0 +1,64 @@
+#include "diagnostics/text.h"
+#include "parallel/comm/launch_environment.h"
+#include "tests/support/program.h"
+
+namespace meshtrain::test {
+namespace {
+
+std::optional<parallel::LaunchEnvironment> launched(const std::string& assignments,
+                                                    const parallel::MasterChoice& master = {}) {
+  std::map<std::string, std::string> variables;
+  for (const std::string& word : words(assignments))
+    variables[word.substr(0, word.find('='))] = word.substr(word.find('=') + 1);
+  return parallel::LaunchEnvironment::read(master,
+                                           [&](const char* name) { return variables[name]; });
+}
+
+std::string summary(const std::string& assignments, const parallel::MasterChoice& master = {}) {
+  const auto launch = launched(assignments, master);
+  return launch ? concat(launch->launcher, " ", launch->rank, "/", launch->world_size, " ",
+                         launch->local_rank, "/", launch->local_world_size, " ",
+                         launch->master_address)
+                : "none";
+}
+
+constexpr const char* kSrun =
+    "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=17 SLURM_NTASKS=64 SLURM_STEP_NUM_TASKS=20 "
+    "SLURM_LOCALID=1 "
+    "SLURM_NODEID=2 SLURM_STEP_TASKS_PER_NODE=8(x2),4 SLURM_STEP_NODELIST=r[2-3]gpu[08-09,12],x ";
+
+TEST(LaunchEnvironment, IsReadFromTheInnermostLauncher) {
+  const std::string srun = kSrun;
+  const std::string mpirun =
+      "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=1 "
+      "OMPI_COMM_WORLD_LOCAL_SIZE=";
+  EXPECT_EQ(summary(srun), "srun 17/20 1/4 r2gpu08");
+  EXPECT_EQ(summary(srun + "PMI_RANK=17 PMI_SIZE=20 MASTER_ADDR=a"), "srun 17/20 1/4 a");
+  EXPECT_EQ(summary(srun + "MASTER_ADDR=a", {.address = "b"}), "srun 17/20 1/4 b");
+  EXPECT_EQ(summary(srun + "RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 MASTER_ADDR=a"),
+            "torchrun 3/4 1/2 a");
+  EXPECT_EQ(summary(srun + mpirun + "2"), "mpirun 1/4 1/2 r2gpu08");
+  EXPECT_EQ(summary(mpirun + "4"), "mpirun 1/4 1/4 127.0.0.1");
+  EXPECT_EQ(summary("PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2"),
+            "mpiexec 1/2 1/2 127.0.0.1");
+  EXPECT_TRUE(refuses([&] { launched(mpirun + "2"); }, {"mpirun", "--master-addr"}));
+  EXPECT_TRUE(refuses([] { launched("RANK=2 WORLD_SIZE=2"); }, {"RANK is '2'"}));
+}
+
+TEST(LaunchEnvironment, ABatchScriptIsNoRank) {
+  EXPECT_EQ(summary("SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=8"), "none");
+  EXPECT_EQ(summary("SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_STEP_ID=4294967290"),
+            "none");
+}
+
+TEST(LaunchEnvironment, TheRanksOfAJobShareAPortOfItsOwn) {
+  const auto port = [](const std::string& more) {
+    return launched(kSrun + more).value_or(parallel::LaunchEnvironment()).master_port;
+  };
+  EXPECT_EQ(port(""), port("SLURM_PROCID=0"));
+  EXPECT_NE(port(""), port("SLURM_JOB_ID=8"));
+  EXPECT_EQ(port("MASTER_PORT=1234"), 1234);
+}
+
+}  // namespace
+}  // namespace meshtrain::test

@@ -1,0 +1,170 @@
+#include "trainer/planning/estimate.h"
+
+#include <algorithm>
+
+#include "diagnostics/error.h"
+#include "parallel/pipeline/simulator.h"
+#include "trainer/batches.h"
+#include "trainer/model_sizes.h"
+#include "trainer/planning/ledger.h"
+
+namespace meshtrain::trainer {
+namespace {
+
+/// The rate at which a rank sends in a group of `size` ranks that lie `stride` apart. A ring
+/// through several ranks of a machine can use the network ports of them all.
+double rate_in_group(const Machine& machine, int size, int stride) {
+  if (int64_t{size} * stride <= machine.ranks_per_machine) return machine.link_rate;
+  return std::min(machine.link_rate,
+                  machine.network_rate * std::max(1, machine.ranks_per_machine / stride));
+}
+
+double seconds_of(const RankStep& rank, double bubble, const Layout& layout,
+                  const Machine& machine) {
+  const auto sending = [&](AxisIndex axis, int size, int stride) {
+    return static_cast<double>(rank.sent.at(axis)) / rate_in_group(machine, size, stride);
+  };
+  // A tensor is written once and read about twice. Causal attention skips half of its count.
+  const double computing = (rank.product_flops / machine.product_flops) +
+                           (rank.attention_flops / 2 / machine.attention_flops) +
+                           (3 * rank.written_bytes / machine.memory_rate);
+  const int shards = layout.fsdp * layout.cp;
+  const double in_line =
+      computing + sending(kTp, layout.tp, 1) + sending(kCp, layout.cp, layout.tp);
+  const double beside =
+      sending(kFsdp, shards, layout.tp) + sending(kDdp, layout.ddp, shards * layout.tp) +
+      sending(kPp, layout.pp, layout.world_size() / layout.pp) +
+      (static_cast<double>(rank.fsdp_collectives) * (shards - 1) * machine.hop_seconds);
+  // A CPU sends with the cores that compute. On a GPU, a little of what overlaps always shows.
+  const double busy = in_line / (1 - bubble);
+  const double overlapped =
+      machine.is_gpu ? std::max(busy, beside) + (0.1 * std::min(busy, beside)) : busy + beside;
+  constexpr double kOptimizerBytesEach = 34;
+  return overlapped +
+         (kOptimizerBytesEach * static_cast<double>(rank.own_parameters) / machine.memory_rate);
+}
+
+std::vector<int> divisors(int number, int most) {
+  std::vector<int> found;
+  for (int divisor = 1; divisor <= std::min(number, most); ++divisor) {
+    if (number % divisor == 0) found.push_back(divisor);
+  }
+  return found;
+}
+
+/// Within what is ever worth while: tensor parallelism stays inside a machine, and replicas shard
+/// over at least one.
+std::vector<Layout> candidates(int world_size, const Machine& machine) {
+  constexpr int kMostStages = 16;
+  constexpr int kMostContextRanks = 8;
+  std::vector<Layout> layouts;
+  for (const int tp : divisors(world_size, machine.ranks_per_machine)) {
+    for (const int pp : divisors(world_size / tp, kMostStages)) {
+      for (const int cp : divisors(world_size / tp / pp, kMostContextRanks)) {
+        const int rest = world_size / tp / pp / cp;
+        for (const int fsdp : divisors(rest, rest)) {
+          if (fsdp > 1 && fsdp < rest && fsdp * cp * tp < machine.ranks_per_machine) continue;
+          layouts.push_back({.pp = pp, .ddp = rest / fsdp, .fsdp = fsdp, .cp = cp, .tp = tp});
+        }
+      }
+    }
+  }
+  return layouts;
+}
+
+}  // namespace
+
+StepCounts StepCounts::of(const Config& config, c10::ScalarType dtype) {
+  MetaLedger::get();
+  const Layout layout = Layout::of(config);
+  const auto model = build_model(config.model);
+  parallel::World world = imaginary_world(layout.world_size());
+  const parallel::Layouts layouts = split_units(*model, config, world);
+  const parallel::PipelinePlan pipeline = plan_pipeline(config, *model);
+  const Batches batches = Batches::of_step(config, 0);
+  const bool defers =
+      std::ranges::count(pipeline.schedule.actions[0], parallel::Action::Kind::kBackwardWeights,
+                         &parallel::Action::kind) > 0;
+  Replay replay{.rehearsal = {.model = model.get(),
+                              .layouts = &layouts,
+                              .world = &world,
+                              .batch = batches.without_data(),
+                              .dtype = dtype,
+                              .seq_len = config.training.seq_len,
+                              .tensor_degree = layout.tp,
+                              .weight_gradients = defers ? nn::WeightGradients::kDeferred
+                                                         : nn::WeightGradients::kNow},
+                .pipeline = &pipeline,
+                .fsdp = fsdp_options(config),
+                .shard_degree = layout.fsdp * layout.cp,
+                .replicas = layout.ddp,
+                .passes = batches.passes(),
+                .on_gpu = config.job.device == "cuda"};
+  StepCounts counts{.parameters = model->parameter_count(),
+                    .flops_per_token = model->flops_per_token(config.training.seq_len),
+                    .bubble = parallel::simulate(pipeline.schedule).bubble};
+  for (int rank = 0; rank < layout.pp; ++rank) {
+    RankStep& stage = counts.stages.emplace_back(replay_rank(replay, rank));
+    // The copy that a background save writes from is in the host's memory. Replicas share it out.
+    if (!replay.on_gpu && config.checkpoint.enable && config.checkpoint.async_mode != "disabled") {
+      stage.at_peak[kBuffers] += 12 * stage.own_parameters / layout.ddp;
+    }
+  }
+  return counts;
+}
+
+const RankStep& StepCounts::fullest() const {
+  return *std::ranges::max_element(stages, {}, &RankStep::peak_bytes);
+}
+
+BytesByAxis StepCounts::most_sent() const {
+  BytesByAxis most{};
+  for (const RankStep& stage : stages)
+    std::ranges::transform(most, stage.sent, most.begin(), std::ranges::max);
+  return most;
+}
+
+Estimate Estimate::of(const Config& config, const Machine& machine) {
+  Estimate estimate{.config = config};
+  estimate.config.job.device = machine.is_gpu ? "cuda" : "cpu";
+  const StepCounts& counts = estimate.counts = StepCounts::of(estimate.config, machine.dtype);
+  const Layout layout = Layout::of(config);
+  estimate.memory_bytes =
+      static_cast<double>(counts.fullest().peak_bytes()) + machine.runtime_bytes;
+  // An allocator leaves gaps.
+  constexpr double kUsableShare = 0.95;
+  estimate.fits = estimate.memory_bytes <= kUsableShare * machine.memory_bytes;
+  for (const RankStep& stage : counts.stages) {
+    estimate.step_seconds =
+        std::max(estimate.step_seconds, seconds_of(stage, counts.bubble, layout, machine));
+  }
+  estimate.tokens_per_second =
+      static_cast<double>(config.training.global_batch_size * config.training.seq_len) /
+      estimate.step_seconds / layout.world_size();
+  estimate.mfu = 100 * estimate.tokens_per_second * static_cast<double>(counts.flops_per_token) /
+                 machine.peak_flops;
+  return estimate;
+}
+
+std::vector<Estimate> search_layouts(const Config& config, int world_size, const Machine& machine) {
+  std::vector<Estimate> fitting;
+  for (const Layout& layout : candidates(world_size, machine)) {
+    Config candidate = config;
+    layout.write_to(candidate);
+    try {
+      if (candidate.training.global_batch_size != -1) fit_batch(candidate, layout);
+      resolve_layout(candidate, world_size);
+    } catch (const InputError&) {
+      continue;  // the sizes do not divide that way
+    }
+    Estimate estimate = Estimate::of(candidate, machine);
+    if (!estimate.fits && std::exchange(candidate.activation_checkpoint.mode, "full") != "full") {
+      estimate = Estimate::of(candidate, machine);
+    }
+    if (estimate.fits) fitting.push_back(std::move(estimate));
+  }
+  std::ranges::stable_sort(fitting, std::greater(), &Estimate::tokens_per_second);
+  return fitting;
+}
+
+}  // namespace meshtrain::trainer

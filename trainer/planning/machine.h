@@ -1,0 +1,36 @@
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include <string>
+
+#include "trainer/config/config.h"
+
+namespace meshtrain::trainer {
+
+/// What the planner assumes of one rank's hardware. Rates are per second, and those that are
+/// reached.
+struct Machine {
+  /// `device` is as `plan --device` takes it. Only "cpu" and "auto" look at this machine.
+  static Machine named(const std::string& device, const Config& config, int world_size,
+                       int gpus_per_machine);
+
+  std::string name;
+  bool is_gpu = false;
+  c10::ScalarType dtype = c10::kFloat;
+  int ranks_per_machine = 1;
+  double memory_bytes = 0;
+  double runtime_bytes = 0;  ///< taken before the first tensor
+  double peak_flops = 0;
+  double product_flops = 0;
+  double attention_flops = 0;
+  double memory_rate = 0;
+  double link_rate = 0;     ///< within a machine
+  double network_rate = 0;  ///< between machines, for each rank
+  double hop_seconds = 0;
+};
+
+/// The dtype that a run on that kind of device would compute in.
+c10::ScalarType planned_dtype(const Config& config, bool is_gpu);
+
+}  // namespace meshtrain::trainer

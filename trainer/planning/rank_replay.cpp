@@ -1,0 +1,234 @@
+#include "trainer/planning/rank_replay.h"
+
+#include <numeric>
+
+namespace meshtrain::trainer {
+namespace {
+
+using parallel::Action;
+using parallel::Traffic;
+
+constexpr int64_t kFloatBytes = 4;
+
+int64_t total_of(const BytesByKind& bytes) {
+  return std::accumulate(bytes.begin(), bytes.end(), int64_t{0});
+}
+
+class Account {
+ public:
+  void take(MemoryKind kind, int64_t bytes) {
+    live_.at(kind) += bytes;
+    if (total_of(live_) > step.peak_bytes()) step.at_peak = live_;
+  }
+  void give_back(MemoryKind kind, int64_t bytes) { live_.at(kind) -= bytes; }
+
+  RankStep step;
+  int64_t repeats = 1;  ///< how many passes the current one stands for
+
+ private:
+  BytesByKind live_{};
+};
+
+/// The buffers and collectives of a ParamGroup.
+class CountedGroup final : public parallel::ShardedGroup {
+ public:
+  CountedGroup(const parallel::FlatLayout& flat, const Replay& replay, Account& account)
+      : account_(&account),
+        degree_(flat.degree),
+        replicas_(replay.replicas),
+        value_bytes_(static_cast<int64_t>(c10::elementSize(replay.rehearsal.dtype))),
+        shard_(flat.shard_numel),
+        all_shards_(degree_ == 1 ? 0 : degree_ * shard_),
+        whole_(flat.shards_line_up() ? all_shards_ : flat.whole_numel),
+        rearranges_(!flat.shards_line_up()),
+        // Gloo's reduce-scatter is made of sends, and holds what each peer has sent.
+        received_(replay.on_gpu ? 0 : (degree_ - 1) * shard_) {
+    account.step.own_parameters += shard_;
+    account.take(kWeights,
+                 shard_ * (kFloatBytes + (value_bytes_ < kFloatBytes ? value_bytes_ : 0)));
+    account.take(kOptimizer, 2 * shard_ * kFloatBytes);
+  }
+
+  void start_gather() override {
+    if (std::exchange(is_gathering_, true)) return;
+    hold(weights_held_, all_shards_ * value_bytes_);
+    send_shards(value_bytes_);
+  }
+
+  void gather() override {
+    start_gather();
+    if (!std::exchange(is_whole_, true) && rearranges_) hold(weights_held_, whole_ * value_bytes_);
+  }
+
+  void release() override {
+    is_gathering_ = is_whole_ = false;
+    hold(weights_held_, 0);
+  }
+
+  void open_gradients() override {
+    if (!std::exchange(has_shard_gradient_, true)) account_->take(kGradients, shard_ * kFloatBytes);
+    if (open_held_ == 0) hold(open_held_, whole_ * kFloatBytes);
+  }
+
+  void start_reduction(bool then_across_replicas) override {
+    finish_reduction();
+    open_gradients();
+    const int64_t sum = degree_ > 1 && std::exchange(holds_a_sum_, true) ? shard_ : 0;
+    if (!rearranges_) hold(open_held_, 0);
+    hold(reducing_held_, (all_shards_ + received_ + sum) * kFloatBytes);
+    hold(open_held_, 0);
+    send_shards(kFloatBytes);
+    if (then_across_replicas)
+      account_->step.sent[kDdp] += Traffic::of_all_reduce(shard_ * kFloatBytes, replicas_);
+  }
+
+  void finish_reduction() override { hold(reducing_held_, 0); }
+
+ private:
+  /// The new buffer is there before the old one goes.
+  void hold(int64_t& held, int64_t bytes) {
+    account_->take(kBuffers, bytes);
+    account_->give_back(kBuffers, std::exchange(held, bytes));
+  }
+
+  void send_shards(int64_t bytes_each) {
+    account_->step.sent[kFsdp] +=
+        account_->repeats * Traffic::of_gather_or_scatter(shard_ * bytes_each, degree_);
+    account_->step.fsdp_collectives += degree_ > 1 ? account_->repeats : 0;
+  }
+
+  Account* account_;
+  int64_t degree_;
+  int64_t replicas_;
+  int64_t value_bytes_;
+  // In elements.
+  int64_t shard_;
+  int64_t all_shards_;
+  int64_t whole_;
+  bool rearranges_;
+  int64_t received_;
+
+  bool is_gathering_ = false;
+  bool is_whole_ = false;
+  bool has_shard_gradient_ = false;
+  bool holds_a_sum_ = false;
+  int64_t weights_held_ = 0;
+  int64_t open_held_ = 0;
+  int64_t reducing_held_ = 0;
+};
+
+class RankReplay {
+ public:
+  RankReplay(Replay& replay, int pipeline_rank)
+      : replay_(&replay),
+        rank_(pipeline_rank),
+        order_(*replay.rehearsal.model, replay.pipeline->stages_of(rank_), replay.fsdp,
+               [this](const std::vector<nn::Parameter*>& members) { return add_group(members); }) {}
+
+  RankStep step() {
+    // The passes between the first and the last are all alike.
+    const int64_t passes = replay_->passes;
+    if (passes > 1) run_pass(1, false);
+    if (passes > 2) run_pass(passes - 2, false);
+    run_pass(1, true);
+    order_.finish_reductions();
+    count_last_sums();
+    return account_.step;
+  }
+
+ private:
+  parallel::ShardedGroup* add_group(const std::vector<nn::Parameter*>& members) {
+    parameters_.insert(parameters_.end(), members.begin(), members.end());
+    const parallel::FlatLayout flat(members, *replay_->rehearsal.layouts, 0, replay_->shard_degree);
+    return groups_.emplace_back(std::make_unique<CountedGroup>(flat, *replay_, account_)).get();
+  }
+
+  const UnitCost& cost_of(int unit) {
+    const int like = unit == replay_->rehearsal.model->unit_count() - 1 ? unit : std::min(unit, 1);
+    const auto [entry, is_new] = replay_->costs.try_emplace({like, order_.keep_of(unit)});
+    if (is_new) entry->second = rehearse(replay_->rehearsal, like, order_.keep_of(unit));
+    return entry->second;
+  }
+
+  void spend(const PassCost& cost) {
+    account_.take(kActivations, cost.peak_bytes);
+    account_.give_back(kActivations, cost.peak_bytes - cost.kept_bytes);
+    RankStep& step = account_.step;
+    for (size_t axis = 0; axis < step.sent.size(); ++axis)
+      step.sent.at(axis) += account_.repeats * cost.sent.at(axis);
+    const auto repeats = static_cast<double>(account_.repeats);
+    step.product_flops += repeats * cost.product_flops;
+    step.attention_flops += repeats * cost.attention_flops;
+    step.written_bytes += repeats * static_cast<double>(cost.written_bytes);
+  }
+
+  void compute(const Action& action, bool last_pass) {
+    const parallel::UnitRange units = replay_->pipeline->stages[action.stage];
+    const parallel::Reduce reduce = replay_->pipeline->reduce_after(action, last_pass);
+    const auto backward = [&](int unit) { spend(cost_of(unit).backward); };
+    if (action.kind == Action::Kind::kForward) {
+      order_.forward(units, nn::Gradients::kOn, [&](int unit) { spend(cost_of(unit).forward); });
+    } else if (action.kind == Action::Kind::kBackward) {
+      order_.backward(units, reduce, backward);
+    } else if (action.kind == Action::Kind::kBackwardInputs) {
+      order_.backward_inputs(units, backward);
+    } else {
+      order_.backward_weights(units, reduce,
+                              [&](int unit) { spend(cost_of(unit).weight_gradients); });
+    }
+  }
+
+  void run_pass(int64_t repeats, bool last) {
+    const Rehearsal& rehearsal = replay_->rehearsal;
+    const int64_t stream_bytes = rehearsal.batch.tokens.numel() / rehearsal.tensor_degree *
+                                 rehearsal.model->stream_width() *
+                                 static_cast<int64_t>(c10::elementSize(rehearsal.dtype));
+    account_.repeats = repeats;
+    int64_t gradients_sent = 0;
+    for (const Action& action : replay_->pipeline->schedule.actions[rank_]) {
+      if (action.computes()) compute(action, last);
+      if (action.sends()) {
+        account_.step.sent[kPp] += repeats * stream_bytes;
+        account_.take(kActivations, stream_bytes);
+      }
+      // A sent activation goes when its gradient comes, and sent gradients when the pass ends.
+      if (action.kind == Action::Kind::kReceiveGradient)
+        account_.give_back(kActivations, stream_bytes);
+      if (action.kind == Action::Kind::kSendGradient) gradients_sent += stream_bytes;
+    }
+    account_.give_back(kActivations, gradients_sent);
+  }
+
+  /// Of partial gradients, and of a weight that is tied across ranks.
+  void count_last_sums() {
+    const Rehearsal& rehearsal = replay_->rehearsal;
+    const auto holders = replay_->pipeline->holders(*rehearsal.model);
+    int64_t partial_bytes = 0;
+    for (nn::Parameter* parameter : parameters_) {
+      const int64_t bytes = kFloatBytes * parallel::FlatLayout({parameter}, *rehearsal.layouts, 0,
+                                                               replay_->shard_degree)
+                                              .shard_numel;
+      if (rehearsal.layouts->at(parameter).partial_gradient) partial_bytes += bytes;
+      account_.step.sent[kPp] +=
+          Traffic::of_all_reduce(bytes, std::ssize(holders.at(parameter->name())));
+    }
+    account_.step.sent[kTp] += Traffic::of_all_reduce(partial_bytes, rehearsal.tensor_degree);
+  }
+
+  Replay* replay_;
+  int rank_;
+  Account account_;
+  std::vector<nn::Parameter*> parameters_;
+  std::vector<std::unique_ptr<CountedGroup>> groups_;
+  parallel::UnitOrder order_;  // last, since it has the groups made
+};
+
+}  // namespace
+
+int64_t RankStep::peak_bytes() const { return total_of(at_peak); }
+
+RankStep replay_rank(Replay& replay, int pipeline_rank) {
+  return RankReplay(replay, pipeline_rank).step();
+}
+
+}  // namespace meshtrain::trainer

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <array>
+#include <map>
+
+#include "parallel/pipeline/pipeline.h"
+#include "trainer/planning/unit_cost.h"
+
+namespace meshtrain::trainer {
+
+enum MemoryKind : uint8_t {
+  kWeights,
+  kGradients,
+  kOptimizer,
+  kActivations,
+  kBuffers,
+  kMemoryKinds
+};
+constexpr std::array<const char*, kMemoryKinds> kMemoryKindNames{
+    "weights", "gradients", "optimizer", "activations", "buffers"};
+using BytesByKind = std::array<int64_t, kMemoryKinds>;
+
+/// One step of the first rank of a pipeline stage.
+struct RankStep {
+  [[nodiscard]] int64_t peak_bytes() const;
+
+  BytesByKind at_peak{};
+  int64_t own_parameters = 0;
+  BytesByAxis sent{};
+  int64_t fsdp_collectives = 0;
+  double product_flops = 0;
+  double attention_flops = 0;
+  double written_bytes = 0;
+};
+
+struct Replay {
+  Rehearsal rehearsal;
+  const parallel::PipelinePlan* pipeline;
+  parallel::FsdpOptions fsdp;
+  int shard_degree;
+  int replicas;
+  int64_t passes;
+  bool on_gpu;
+  /// Blocks are all alike, so the first that is rehearsed stands for the rest.
+  std::map<std::pair<int, nn::Keep>, UnitCost> costs;
+};
+
+/// Goes through the rank's schedule in FSDP's order, with bytes in place of tensors.
+RankStep replay_rank(Replay& replay, int pipeline_rank);
+
+}  // namespace meshtrain::trainer
