@@ -75,7 +75,7 @@ def train(program: list[str], workload: str, flags: str, environment: dict[str, 
 
 
 def meshtrain(workload: str, flags: str = "", fresh: bool = True) -> Run:
-    return train([str(PROGRAM), "train"], workload, flags, {}, fresh)
+    return train([str(PROGRAM), "train"], workload, flags, {"CUDA_VISIBLE_DEVICES": ""}, fresh)
 
 
 def torchtitan(workload: str, flags: str = "") -> Run:

@@ -7,11 +7,13 @@ import os
 import re
 import shutil
 import sys
+from itertools import product
 from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
 from harness import (
+    PROGRAM,
     ROOT,
     SCRATCH,
     Run,
@@ -119,6 +121,43 @@ def memory(dtype_flag: str, _rounds: int) -> None:
     print(f"Page faults of `small`: {short:,} in a run of 4 steps, {long:,} in one of 14.\n")
 
 
+def planner(dtype_flag: str, _rounds: int) -> None:
+    """What `plan` estimates, over what a run measures."""
+    fsdp, tp, pp = (
+        "--training.local_batch_size=4",
+        "--parallelism.tensor_parallel_degree=2",
+        "--parallelism.pipeline_parallel_degree=2",
+    )
+    cases = {
+        "1 rank": (1, "--training.local_batch_size=8"),
+        "`fsdp=2`": (2, fsdp),
+        "`fsdp=2,tp=2`": (4, f"{fsdp} {tp}"),
+        "`pp=2,fsdp=2,tp=2`": (8, f"{fsdp} {tp} {pp}"),
+    }
+    rows = []
+    for workload, (name, (ranks, split)) in product(("debug", "small"), cases.items()):
+        flags = f"{dtype_flag} --training.global_batch_size=8 --training.steps=3 {split}"
+        command = [
+            str(PROGRAM),
+            "plan",
+            f"bench/workloads/{workload}.toml",
+            f"--world-size={ranks}",
+            "--device=cpu",
+            "--json",
+        ]
+        plan = json.loads(execute([*command, *flags.split()]))
+        run = meshtrain(workload, f"{flags} --nproc {ranks}")
+        same_bytes = all(run.rows[-1].get(f"bytes_sent/{axis}", 0) == sent for axis, sent in plan["bytes_sent"].items())
+        memories = [
+            f"{plan['memory_gib']:.2f} GiB",
+            f"{run.memory_gib:.2f} GiB",
+            f"{plan['memory_gib'] / run.memory_gib:.2f}",
+        ]
+        seconds = f"{plan['estimated_step_seconds'] / run.fastest_seconds:.2f}"
+        rows.append([f"`{workload}`", name, *memories, "equal" if same_bytes else "differ", seconds])
+    print_table(["Workload", "Layout", "Estimated memory", "Measured", "Ratio", "Bytes sent", "Step time, ratio"], rows)
+
+
 def plain_transfers(size: int) -> tuple[float, float, float]:
     """The seconds of a synced write, a read from the page cache and a copy, all of touched memory."""
     source = np.frombuffer(np.random.default_rng(0).bytes(size), dtype=np.uint8)
@@ -166,7 +205,8 @@ def checkpoints(dtype_flag: str, rounds: int) -> None:
 
 def main() -> None:
     sections = {
-        section.__name__: section for section in (speed, shapes, layouts, growth, memory, checkpoints, tokenizing)
+        section.__name__: section
+        for section in (speed, shapes, layouts, growth, memory, planner, checkpoints, tokenizing)
     }
     cpu = Path("/proc/cpuinfo").read_text()
     parser = argparse.ArgumentParser(description=__doc__)

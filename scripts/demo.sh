@@ -24,6 +24,7 @@ run() {
   printf '\n$%s\n' "$(printf ' %q' "$@")"
   "$@"
 }
-run build/bin/meshtrain train configs/demo.toml --nproc 2 \
+# Two ranks need two GPUs, and this model is too small to gain from any.
+run build/bin/meshtrain train configs/demo.toml --nproc 2 --job.device=cpu \
   "--training.dataset_path=$data" "--job.dump_folder=$folder"
 run build/bin/meshtrain generate "$folder" --prompt "$prompt"

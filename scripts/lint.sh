@@ -8,7 +8,7 @@ find_conda >/dev/null || fail "the linters come from conda-forge: put micromamba
 PATH=$(conda_environment lint "$root/cmake/conda-lint-packages.txt")/bin:$PATH
 
 mapfile -t sources < <(find . \( -name '.?*' -o -name build -o -name outputs \) -prune -o \
-  \( -name '*.h' -o -name '*.cpp' \) -print)
+  \( -name '*.h' -o -name '*.cpp' -o -name '*.cu' \) -print)
 if [ "${1:-}" = --fix ]; then
   clang-format -i "${sources[@]}"
   ruff format .

@@ -64,11 +64,21 @@ def check(source: Path, flags: list[str], cache: Path, version: str) -> bool:
 
 def main(build: Path, cache: Path) -> int:
     cache.mkdir(parents=True, exist_ok=True)
-    entries = json.loads((build / "compile_commands.json").read_text())
+
+    def entries_of(folder: Path) -> list[dict[str, str]]:
+        path = folder / "compile_commands.json"
+        return json.loads(path.read_text()) if path.exists() else []
+
+    entries = entries_of(build)
     toolchain = toolchain_flags(shlex.split(entries[0]["command"])[0])
-    flags = {Path(entry["file"]).resolve(): compile_flags(entry["command"]) for entry in entries}
+    flags = {
+        Path(entry["file"]).resolve(): compile_flags(entry["command"]) for entry in entries_of(build / "cuda") + entries
+    }
     folders = [path for path in ROOT.iterdir() if (path / "CMakeLists.txt").exists()] + [ROOT / "apps"]
     sources = sorted(source for folder in folders for source in folder.rglob("*.cpp"))
+    for source in [path for path in sources if path.stem.endswith("_cuda") and path not in flags]:
+        print(f"clang-tidy leaves out {source.relative_to(ROOT)}, which needs `make test-cuda-build` first")
+        sources.remove(source)
     version = output_of("clang-tidy", "--version").splitlines()[1]
 
     def check_source(source: Path) -> bool:

@@ -115,7 +115,12 @@ Description set_up_gpu(const Config& config, c10::Device gpu, const parallel::Gr
                      " is older than the A100 (compute capability 8.0), the oldest ",
                      "that this build runs on. Set job.device = \"cpu\"");
   }
-  if (config.debug.deterministic) at::globalContext().setDeterministicAlgorithms(true, false);
+  if (config.debug.deterministic) {
+    ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8",
+             /*overwrite=*/0);  // LibTorch's products ask for it
+    at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+    at::globalContext().setDeterministicFillUninitializedMemory(false);
+  }
   const bool wide = config.training.mixed_precision_param == "float32";
   Description description{
       .hardware = {.compute = at::TensorOptions(gpu).dtype(wide ? at::kFloat : at::kBFloat16)},
@@ -140,6 +145,9 @@ void choose_kernels(const Config& config, const at::TensorOptions& compute,
         everyone.share(join(kernels::use_gpu_kernels_that_pass(kernels::kernel_checks(compute),
                                                                compute.dtype().toScalarType()),
                             "; "));
+    // Of the two, only the flash kernel has a backward that repeats.
+    if (config.debug.deterministic)
+      kernels::force_variant(kernels::Operation::kCudnnAttention, kernels::Variant::kReference);
     std::map<std::string, std::vector<int>> ranks_by_report;
     for (int rank = 0; rank < everyone.size(); ++rank) {
       if (!reports[rank].empty()) ranks_by_report[reports[rank]].push_back(rank);

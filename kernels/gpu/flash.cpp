@@ -32,7 +32,8 @@ at::Tensor starts_on_gpu(const std::vector<int32_t>& starts, const at::Tensor& l
 }
 
 int64_t longest(const std::vector<int32_t>& starts, const at::Tensor& tokens) {
-  int64_t most = starts.empty() ? tokens.size(1) : 1;
+  // Told that the longest has one query, the library would take every document to have one.
+  int64_t most = starts.empty() ? tokens.size(1) : 2;
   for (size_t i = 1; i < starts.size(); ++i)
     most = std::max<int64_t>(most, starts[i] - starts[i - 1]);
   return most;

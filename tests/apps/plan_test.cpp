@@ -26,7 +26,7 @@ TEST_F(ReferenceRun, PlanReadsTorchtitansConfigsForAnyWorldSize) {
   }
 }
 
-class Plan : public SmallRun {
+class PlanCommand : public SmallRun {
  protected:
   /// The arguments of `train`, with the number of ranks as `plan` takes it.
   static Json plan_of(Arguments arguments) {
@@ -36,7 +36,7 @@ class Plan : public SmallRun {
   }
 };
 
-TEST_F(Plan, ItsBytesSentAreThoseThatARunCounts) {
+TEST_F(PlanCommand, ItsBytesSentAreThoseThatARunCounts) {
   const std::vector<std::pair<std::string, std::string>> cases{
       {"fsdp=3", "--training.mixed_precision_param=bfloat16 --debug.cpu_bfloat16=on"},
       {"ddp=2,fsdp=2", "--model.tie_embeddings --parallelism.fsdp_reshard_after_forward=always"},
@@ -67,7 +67,7 @@ TEST_F(Plan, ItsBytesSentAreThoseThatARunCounts) {
   }
 }
 
-TEST_F(Plan, ItsMemoryAndBubbleFollowTheLayoutWithoutAnyData) {
+TEST_F(PlanCommand, ItsMemoryAndBubbleFollowTheLayoutWithoutAnyData) {
   const auto of = [](const std::string& flags) {
     return plan(words("configs/llama3_8b.toml --device h100 --world-size 8 " + flags));
   };
@@ -86,7 +86,7 @@ TEST_F(Plan, ItsMemoryAndBubbleFollowTheLayoutWithoutAnyData) {
       ends_with_error(run(words("plan configs/llama3_8b.toml --device tpu")), 2, {"tpu", "h100"}));
 }
 
-TEST_F(Plan, SearchRanksWhatFitsAndItsFlagsGiveTheBest) {
+TEST_F(PlanCommand, SearchRanksWhatFitsAndItsFlagsGiveTheBest) {
   const Arguments question = words(
       "configs/llama3_70b.toml --device h100 --world-size 32 --training.global_batch_size=32");
   const Json found = plan(question + words("--search"));
@@ -105,7 +105,7 @@ TEST_F(Plan, SearchRanksWhatFitsAndItsFlagsGiveTheBest) {
       {"--world-size"}));
 }
 
-TEST_F(Plan, TrainRefusesActivationsThatCannotFit) {
+TEST_F(PlanCommand, TrainRefusesActivationsThatCannotFit) {
   EXPECT_TRUE(ends_with_error(
       run(train("run", "--training.local_batch_size=100000000 --training.global_batch_size=-1")), 2,
       {"estimated", "GiB", "training.local_batch_size"}));

@@ -28,7 +28,7 @@ class Workspace:
 
     def finish(self, status, arguments):
         command = [PROGRAM, *map(str, arguments)]
-        environment = os.environ | {"MESHTRAIN_CACHE": str(self.folder / "cache")}
+        environment = os.environ | {"MESHTRAIN_CACHE": str(self.folder / "cache"), "CUDA_VISIBLE_DEVICES": ""}
         result = subprocess.run(command, cwd=self.folder, env=environment, capture_output=True, text=True, timeout=600)
         assert result.returncode == status, result.stderr
         return result

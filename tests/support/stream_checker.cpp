@@ -96,7 +96,7 @@ std::unique_ptr<at::ObserverContext> note_operator(const at::RecordFunction& cal
   for (size_t i = 0; i < call.inputs().size(); ++i) {
     const c10::AliasInfo* alias = schema->arguments().at(i).alias_info();
     if (alias != nullptr && !alias->isWrite()) continue;  // a view reads nothing
-    const c10::IValue& input = call.inputs()[i];
+    const c10::IValue input = call.inputs()[i];
     std::vector<at::Tensor> tensors =
         input.isTensorList() ? input.toTensorVector() : std::vector<at::Tensor>();
     if (input.isTensor()) tensors.push_back(input.toTensor());

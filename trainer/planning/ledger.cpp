@@ -3,6 +3,9 @@
 #include <c10/core/Allocator.h>
 #include <torch/library.h>
 
+#include <span>
+
+#include <ATen/ExpandUtils.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
 namespace meshtrain::trainer {
@@ -26,21 +29,24 @@ class CountingAllocator final : public c10::Allocator {
   void copy_data(void* /*to*/, const void* /*from*/, size_t /*bytes*/) const override {}
 };
 
-/// For the operators whose meta kernels PyTorch has only in Python. One that writes to an argument
-/// has nothing to do but return it.
-void infer_result(const c10::OperatorHandle& called, torch::jit::Stack* stack) {
-  const c10::FunctionSchema& schema = called.schema();
-  const std::vector<c10::IValue> arguments = torch::jit::pop(*stack, schema.arguments().size());
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    const c10::AliasInfo* alias = schema.arguments()[i].alias_info();
-    if (alias == nullptr || !alias->isWrite() || schema.returns().size() != 1) continue;
-    const at::Tensor& result = arguments[i].toTensor();
-    if (i > 0 && result.numel() == 0) result.resize_(arguments[0].toTensor().sizes());
-    stack->emplace_back(result);
-    return;
+/// An operator that writes to an argument has nothing to do but give that its size.
+void return_written(const c10::OperatorHandle& called, torch::jit::Stack* stack) {
+  const std::vector<c10::Argument>& declared = called.schema().arguments();
+  const std::vector<c10::IValue> arguments = torch::jit::pop(*stack, declared.size());
+  const at::Tensor& result =
+      (declared.back().is_out() ? arguments.back() : arguments.front()).toTensor();
+  if (result.numel() == 0) {
+    std::vector<int64_t> sizes;
+    for (const c10::IValue& input : std::span(arguments).first(arguments.size() - 1)) {
+      if (input.isTensor()) sizes = at::infer_size(sizes, input.toTensor().sizes());
+    }
+    result.resize_(sizes);
   }
-  TORCH_CHECK(schema.name() == "aten::index_select", "the planner does not know the result of ",
-              schema.name());
+  stack->emplace_back(result);
+}
+
+void select_indices(const c10::OperatorHandle& /*called*/, torch::jit::Stack* stack) {
+  const std::vector<c10::IValue> arguments = torch::jit::pop(*stack, 3);
   std::vector<int64_t> sizes = arguments[0].toTensor().sizes().vec();
   sizes.at(arguments[1].toInt()) = arguments[2].toTensor().numel();
   stack->emplace_back(arguments[0].toTensor().new_empty(sizes));
@@ -49,12 +55,25 @@ void infer_result(const c10::OperatorHandle& called, torch::jit::Stack* stack) {
 struct Installation {
   Installation() {
     c10::SetAllocator(c10::kMeta, &allocator, /*priority=*/1);
-    missing_kernels.fallback(torch::CppFunction::makeFromBoxedFunction<&infer_result>());
+    // The leaves use these, whose meta kernels PyTorch has only in Python.
+    supply<select_indices>("index_select", "");
+    supply<return_written>("masked_fill_", "Scalar");
+    supply<return_written>("logical_or", "out");
+    supply<return_written>("abs", "out");
+  }
+
+  template <c10::BoxedKernel::BoxedKernelFunction* kKernel>
+  void supply(const std::string& name, const std::string& overload) {
+    const c10::OperatorHandle known =
+        c10::Dispatcher::singleton().findSchemaOrThrow(("aten::" + name).c_str(), overload.c_str());
+    if (known.hasKernelForDispatchKey(c10::DispatchKey::Meta)) return;
+    missing_kernels.impl((overload.empty() ? name : name + "." + overload).c_str(),
+                         torch::CppFunction::makeFromBoxedFunction<kKernel>());
   }
 
   MetaLedger ledger;
   CountingAllocator allocator;
-  torch::Library missing_kernels = MAKE_TORCH_LIBRARY_IMPL(_, Meta);
+  torch::Library missing_kernels = MAKE_TORCH_LIBRARY_IMPL(aten, Meta);
 };
 
 }  // namespace

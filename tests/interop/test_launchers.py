@@ -1,0 +1,126 @@
+"""The reference run under real launchers, and across a network."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+
+import pytest
+from conftest import PROGRAM
+
+ROOT = PROGRAM.parents[2]
+REFERENCE = ROOT / "../shared/reference/tiny"
+
+
+@pytest.fixture
+def train(tmp_path):
+    if not REFERENCE.exists():
+        assert "CI" not in os.environ, "CI must have ../shared"
+        pytest.skip("this test needs the reference run in ../shared")
+    flags = [f"--job.dump_folder={tmp_path}", "--job.device=cpu", "--comm.init_timeout_seconds=60"]
+    return [PROGRAM, "train", REFERENCE / "config.toml", *flags]
+
+
+@contextmanager
+def started(command, variables=None):
+    environment = os.environ | (variables or {})
+    with subprocess.Popen(list(map(str, command)), cwd=ROOT, env=environment, start_new_session=True) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def run_together(*launches):
+    with ExitStack() as stack:
+        processes = [stack.enter_context(started(*launch)) for launch in launches]
+        assert [process.wait(timeout=180) for process in processes] == [0] * len(processes)
+
+
+def assert_reference_run(folder, ranks):
+    ours, theirs = (
+        [json.loads(line) for line in path.read_text().splitlines()]
+        for path in (folder / "metrics.jsonl", REFERENCE / "losses.jsonl")
+    )
+    assert [row["loss"] for row in ours] == pytest.approx([row["loss"] for row in theirs], abs=1e-4)
+    assert [row["grad_norm"] for row in ours] == pytest.approx([row["grad_norm"] for row in theirs], rel=1e-4)
+    assert f"data_parallel_shard_degree = {ranks}\n" in (folder / "config.toml").read_text()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def test_torchrun_restarts_the_run_from_its_checkpoint(train, tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nproc-per-node=2", "--max-restarts=1"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    # The first attempt gets to step 7 and then fails.
+    script = f'[ "$TORCHELASTIC_RESTART_COUNT" = 0 ] || exec "$@"; "$@" --training.steps=7 && touch "{tmp_path}/failed"; exit 1'
+    flags = ["--lr_scheduler.total_steps=20", "--checkpoint.enable"]
+    run_together([[*torchrun, "sh", "-c", script, "sh", *train, *flags]])
+    assert (tmp_path / "failed").exists()
+    assert (tmp_path / "checkpoint/step-7").exists()
+    assert_reference_run(tmp_path, 2)
+
+
+def test_mpirun(train, tmp_path):
+    mpirun = shutil.which("mpirun", path=f"{os.environ.get('MESHTRAIN_TEST_MPI')}/bin:{os.environ['PATH']}")
+    if mpirun is None:
+        pytest.skip("there is no mpirun")
+    on_loopback = ["--prtemca", "prte_if_include", "lo"]
+    run_together([[mpirun, "--allow-run-as-root", "--oversubscribe", *on_loopback, "-n", 2, *train]])
+    assert_reference_run(tmp_path, 2)
+
+
+@pytest.mark.parametrize("ranks_per_task", [1, 2])
+def test_the_variables_of_srun(train, tmp_path, ranks_per_task):
+    def variables(task):
+        on_two_nodes = ranks_per_task > 1
+        values = dict(JOB_ID=os.getpid(), STEP_ID=ranks_per_task, PROCID=task, NTASKS=2, STEP_NUM_TASKS=2)
+        values |= dict(LOCALID=0, NODEID=task) if on_two_nodes else dict(LOCALID=task, NODEID=0)
+        values |= dict(STEP_TASKS_PER_NODE="1(x2)" if on_two_nodes else 2, STEP_NODELIST="127.0.0.[1-2]")
+        return {f"SLURM_{name}": str(value) for name, value in values.items()}
+
+    flags = ["--nproc=2", "--training.local_batch_size=1"] if ranks_per_task > 1 else []
+    run_together(*([[*train, *flags], variables(task)] for task in (0, 1)))
+    assert_reference_run(tmp_path, 2 * ranks_per_task)
+
+
+@pytest.fixture
+def two_hosts():
+    """Network namespaces that have only each other, at 10.77.0.1 and 10.77.0.2."""
+    names = [f"meshtrain-{os.getpid()}-{index}" for index in (1, 2)]
+
+    def ip(command):
+        subprocess.run(["ip", *command.split()], check=True, capture_output=True)
+
+    with ExitStack() as stack:
+        try:
+            for name in names:
+                ip(f"netns add {name}")
+                stack.callback(ip, f"netns delete {name}")
+            ip(f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}")
+        except (OSError, subprocess.CalledProcessError) as error:
+            pytest.skip(f"network namespaces cannot be made: {error}")
+        for index, name in enumerate(names, 1):
+            ip(f"-n {name} address add 10.77.0.{index}/24 dev wire")
+            ip(f"-n {name} link set wire up")
+            ip(f"-n {name} link set lo up")
+        yield names
+
+
+def test_two_machines_on_a_network(train, tmp_path, two_hosts):
+    flags = ["--nproc=2", "--nnodes=2", "--master-addr=10.77.0.1", "--parallelism.tensor_parallel_degree=2"]
+    run_together(
+        *(
+            [["ip", "netns", "exec", host, *train, *flags, f"--node-rank={index}"]]
+            for index, host in enumerate(two_hosts)
+        )
+    )
+    assert_reference_run(tmp_path, 2)
