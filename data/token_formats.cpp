@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <charconv>
-#include <cstring>
 #include <map>
 #include <regex>
 
@@ -33,7 +31,7 @@ class Header {
   template <class Number>
   [[nodiscard]] Number at(size_t offset) const {
     Number number = 0;
-    std::memcpy(&number, text(offset, sizeof(Number)).data(), sizeof(Number));
+    text(offset, sizeof(Number)).copy(reinterpret_cast<char*>(&number), sizeof(Number));
     return number;
   }
 
@@ -88,7 +86,7 @@ TokenLayout numpy_layout(const Header& file) {
     if (found.empty()) file.refuse("has a NumPy header without a plain '", key, "'");
     return found.str(1);
   };
-  const std::string type = value_of("descr", "['\"]([^'\"]*)['\"]");
+  const std::string type = value_of("descr", R"(['"]([^'"]*)['"])");
   if (!std::regex_match(type, std::regex("[<>|=][iu][1248]"))) {
     file.refuse("is a NumPy array of '", type, "'. Token ids must be integers");
   }
@@ -97,7 +95,11 @@ TokenLayout numpy_layout(const Header& file) {
   std::istringstream sizes(shape);
   double count = 1;
   int long_sides = 0;
-  for (double size = 0; sizes >> size; count *= size) long_sides += size > 1 ? 1 : 0;
+  double size = 0;
+  while (sizes >> size) {
+    count *= size;
+    long_sides += size > 1 ? 1 : 0;
+  }
   if (long_sides > 1 && value_of("fortran_order", "(True|False)") == "True") {
     file.refuse("is a NumPy array in Fortran order. Save numpy.ascontiguousarray of it");
   }

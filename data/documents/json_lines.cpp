@@ -36,7 +36,7 @@ class RecordParser {
 
  private:
   json::document parse() {
-    return parser_.iterate(padded_.data(), padded_.size(), padded_.capacity());
+    return parser_.iterate(padded_.data(), padded_.size(), padded_.capacity()).value();
   }
 
   std::optional<std::string_view> find_text() {

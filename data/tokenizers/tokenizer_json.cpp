@@ -26,7 +26,7 @@ std::optional<Json> member(Json object, std::string_view name) {
 
 bool flag(Json object, std::string_view name, bool usual = false) {
   const auto value = member(object, name);
-  return value ? bool(*value) : usual;
+  return value ? static_cast<bool>(*value) : usual;
 }
 
 std::string_view text(Json object, std::string_view name) {
@@ -104,7 +104,8 @@ void refuse_other_models(Json model) {
   for (const char* option : {"continuing_subword_prefix", "end_of_word_suffix"}) {
     if (!text(model, option).empty()) throw UnsupportedTokenizer("the model's ", option);
   }
-  if (const auto dropout = member(model, "dropout"); dropout && double(*dropout) != 0) {
+  if (const auto dropout = member(model, "dropout");
+      dropout && static_cast<double>(*dropout) != 0) {
     throw UnsupportedTokenizer("the model's dropout");
   }
   if (flag(model, "byte_fallback")) throw UnsupportedTokenizer("the model's byte_fallback");

@@ -1,5 +1,7 @@
 #include "parallel/comm/rendezvous.h"
 
+#include <c10/util/Logging.h>
+#include <c10/util/ScopeExit.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
@@ -59,13 +61,23 @@ void wait_for_master(const LaunchEnvironment& launch, std::chrono::seconds patie
                   launch.master_port, " within comm.init_timeout_seconds = ", patience.count());
 }
 
+/// Otherwise each client warns that its address has no name, on any network without reverse DNS.
+Store connect_quietly(const std::string& address, const c10d::TCPStoreOptions& options) {
+  constexpr int kErrorsOnly = 2;
+  const auto restore =
+      c10::make_scope_exit([level = std::exchange(FLAGS_caffe2_log_level, kErrorsOnly)] {
+        FLAGS_caffe2_log_level = level;
+      });
+  return c10::make_intrusive<c10d::TCPStore>(address, options);
+}
+
 Store serve(StoreSocket socket) {
   c10d::TCPStoreOptions options;
   options.port = socket.port;
   options.isServer = true;
   options.waitWorkers = false;
   options.masterListenFd = socket.descriptor.release();
-  return c10::make_intrusive<c10d::TCPStore>(socket.own_address, options);
+  return connect_quietly(socket.own_address, options);
 }
 
 Store reach_store(const LaunchEnvironment& launch, std::chrono::seconds timeout) {
@@ -78,7 +90,7 @@ Store reach_store(const LaunchEnvironment& launch, std::chrono::seconds timeout)
     options.port = launch.master_port;
     options.waitWorkers = false;
     options.timeout = timeout;
-    store = c10::make_intrusive<c10d::TCPStore>(launch.master_address, options);
+    store = connect_quietly(launch.master_address, options);
   }
   store->setTimeout(timeout);
   return c10::make_intrusive<c10d::PrefixStore>(concat("meshtrain/", launch.restart_count), store);

@@ -82,7 +82,7 @@ TEST_F(Data, RunsThatStartTogetherShareOneCacheEntry) {
 
 TEST_F(Data, BadInputIsRefusedWithItsPlaceAndLeavesNoOutput) {
   const io::Path bad =
-      folder.write("bad.jsonl", io::read_file(lines("a.jsonl", 9)) + "{\"text\": \"cu");
+      folder.write("bad.jsonl", io::read_file(lines("a.jsonl", 9)) + R"({"text": "cu)");
   const Arguments tokenize{"tokenize", bad, "--output", folder / "out/a.bin"};
   EXPECT_TRUE(ends_with_error(run(tokenize), 2, {"bad.jsonl, line 10"}));
   EXPECT_TRUE(fs::is_empty(folder / "out"));

@@ -32,20 +32,13 @@ TEST_F(AnyBuild, PlansForAnotherMachine) {
                {"8,030,261,248"}));
 }
 
-class Gpu : public ReferenceRun {
- protected:
-  void SetUp() override {
-    if (!use_gpu_if_asked()) GTEST_SKIP() << "`make test-gpu` runs this";
-  }
-  static std::vector<std::string> layouts() {
-    if (device::gpu_count() < 2) return {"fsdp=1"};
-    return {"fsdp=1", "fsdp=2", "ddp=2", "tp=2", "cp=2", "pp=2"};
-  }
-};
+std::vector<std::string> layouts() {
+  if (device::gpu_count() < 2) return {"fsdp=1"};
+  return {"fsdp=1", "fsdp=2", "ddp=2", "tp=2", "cp=2", "pp=2"};
+}
 
-TEST_F(Gpu, GivesTheReferenceRun) {
-  ReferenceRun::SetUp();
-  if (IsSkipped()) return;
+TEST_F(ReferenceRun, HoldsOnAGpu) {
+  if (!use_gpu_if_asked()) GTEST_SKIP() << "`make test-gpu` runs this";
   for (const std::string& layout : layouts()) {
     EXPECT_EQ(succeed(reference(layout, "--job.device=cuda") + on_layout(layout)).err, "");
     expect_same_run(metrics(layout), published(), 1e-4);
@@ -57,7 +50,10 @@ TEST_F(Gpu, GivesTheReferenceRun) {
   EXPECT_NEAR(metrics("narrow").back().at("loss"), published().back().at("loss"), 0.02);
 }
 
+class Gpu : public SmallRun {};
+
 TEST_F(Gpu, ResumesARunOfTheCpuAndHandsItBack) {
+  if (!use_gpu_if_asked()) GTEST_SKIP() << "`make test-gpu` runs this";
   const std::string flags =
       "--model.document_mask --model.eos_id=46 --checkpoint.async_mode=async --job.device=";
   succeed(train("cpu", flags + "cpu"));

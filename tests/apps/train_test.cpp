@@ -96,7 +96,7 @@ TEST_F(Train, RanksDivideTheCoresUnlessTheyOutnumberThem) {
   const size_t cores = device::allowed_cores().size();
   if (cores < 2) GTEST_SKIP() << "there is one core";
   const auto affinities = [&](int ranks) {
-    Program program(
+    const Program program(
         train(concat("on-", ranks),
               concat("--training.steps=1000000 --checkpoint.no_enable --nproc ", ranks)));
     program.wait_for_output("step: 1");

@@ -61,7 +61,8 @@ def test_torchrun_restarts_the_run_from_its_checkpoint(train, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nproc-per-node=2", "--max-restarts=1"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     # The first attempt gets to step 7 and then fails.
-    script = f'[ "$TORCHELASTIC_RESTART_COUNT" = 0 ] || exec "$@"; "$@" --training.steps=7 && touch "{tmp_path}/failed"; exit 1'
+    script = '[ "$TORCHELASTIC_RESTART_COUNT" = 0 ] || exec "$@"; '
+    script += f'"$@" --training.steps=7 && touch "{tmp_path}/failed"; exit 1'
     flags = ["--lr_scheduler.total_steps=20", "--checkpoint.enable"]
     run_together([[*torchrun, "sh", "-c", script, "sh", *train, *flags]])
     assert (tmp_path / "failed").exists()
@@ -69,12 +70,13 @@ def test_torchrun_restarts_the_run_from_its_checkpoint(train, tmp_path):
     assert_reference_run(tmp_path, 2)
 
 
-def test_mpirun(train, tmp_path):
+def test_mpirun(train, tmp_path, two_hosts):
     mpirun = shutil.which("mpirun", path=f"{os.environ.get('MESHTRAIN_TEST_MPI')}/bin:{os.environ['PATH']}")
     if mpirun is None:
         pytest.skip("there is no mpirun")
-    on_loopback = ["--prtemca", "prte_if_include", "lo"]
-    run_together([[mpirun, "--allow-run-as-root", "--oversubscribe", *on_loopback, "-n", 2, *train]])
+    # It listens on a network even for one machine, so it gets one of its own.
+    isolated = ["ip", "netns", "exec", two_hosts[0], mpirun]
+    run_together([[*isolated, "--allow-run-as-root", "--oversubscribe", "-n", 2, *train]])
     assert_reference_run(tmp_path, 2)
 
 

@@ -14,6 +14,9 @@ namespace meshtrain::trainer {
 namespace {
 
 constexpr double kGib = 0x1p30;
+/// What a run adds to this process: library code that it touches, threads, and the kernels'
+/// scratch.
+constexpr double kRunningCodeBytes = 40 * 0x1p20;
 
 Machine this_cpu(const Config& config, int world_size) {
   const c10::ScalarType dtype = planned_dtype(config, false);
@@ -24,7 +27,7 @@ Machine this_cpu(const Config& config, int world_size) {
           .dtype = dtype,
           .ranks_per_machine = world_size,
           .memory_bytes = static_cast<double>(device::total_memory_bytes()) / world_size,
-          .runtime_bytes = static_cast<double>(device::peak_memory_bytes()),
+          .runtime_bytes = static_cast<double>(device::peak_memory_bytes()) + kRunningCodeBytes,
           .peak_flops = peak,
           .product_flops = 0.85 * peak,
           .attention_flops = 0.7 * peak,
