@@ -8,7 +8,8 @@ PREFIX ?= /usr/local
 BUILD ?= build
 PRESET ?= default
 # 1 or 0. By default, whether this machine has an NVIDIA GPU.
-export CUDA ?= $(shell nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU' && echo 1 || echo 0)
+override CUDA := $(or $(filter 0 1,$(CUDA)),$(shell nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU' && echo 1 || echo 0))
+export CUDA
 # A compiler may take 2 GB.
 JOBS ?= $(shell awk -v cores=$$(nproc) '/MemTotal/ { n = int($$2 / 2e6); print n < 1 ? 1 : n < cores ? n : cores }' /proc/meminfo)
 # A file name reaches the demo as it was typed, dollar signs and all.

@@ -52,9 +52,10 @@ void write_export(checkpoint::Reader& reader, const io::Path& folder, ExportSett
   }
   checkpoint::write_safetensors(folder, tensors, settings.dtype, settings.shard_bytes);
 
-  const data::TokenizerFiles files = reader.attachments();
-  for (const auto& [name, contents] : files) io::replace_file(folder / name, contents);
+  data::TokenizerFiles files = reader.attachments();
   const auto tokenizer = data::Tokenizer::load_if_supported(files, reader.folder().string());
+  if (tokenizer) files = data::with_tokenizer_class(std::move(files), config.model.eos_id);
+  for (const auto& [name, contents] : files) io::replace_file(folder / name, contents);
   const models::HfExtras extras{.dtype = checkpoint::dtype_name(settings.dtype),
                                 .context_length = config.training.seq_len,
                                 .bos_id = tokenizer ? tokenizer->bos_id() : std::nullopt,

@@ -112,6 +112,22 @@ void write_tokenizer_files(const TokenizerFiles& files, const io::Path& folder) 
   for (const auto& [name, contents] : files) io::replace_file(folder / name, contents);
 }
 
+TokenizerFiles with_tokenizer_class(TokenizerFiles files, std::optional<int64_t> eos_id) {
+  using Json = nlohmann::json;
+  constexpr const char* kSettings = "tokenizer_config.json";
+  if (!files.contains(kTokenizerJson) || files.contains(kSentencePieceModel)) return files;
+  Json settings =
+      files.contains(kSettings) ? Json::parse(files.at(kSettings), nullptr, false) : Json::object();
+  if (!settings.is_object() || settings.contains("tokenizer_class")) return files;
+  settings["tokenizer_class"] = "PreTrainedTokenizerFast";
+  Json tokenizer = Json::parse(files.at(kTokenizerJson));
+  for (Json& token : tokenizer["added_tokens"]) {
+    if (token["id"] == eos_id.value_or(-1)) settings.emplace("eos_token", token["content"]);
+  }
+  files[kSettings] = settings.dump(2);
+  return files;
+}
+
 bool same_tokenizer(const TokenizerFiles& first, const TokenizerFiles& second) {
   return std::ranges::any_of(
       std::array{kSentencePieceModel, kTokenizerJson}, [&](const char* name) {

@@ -27,6 +27,9 @@ TokenizerFiles read_tokenizer_files(const io::Path& path);
 void write_tokenizer_files(const TokenizerFiles& files, const io::Path& folder);
 /// Bytes as ids 0-255, with 256 to end a document, described as Hugging Face reads it.
 TokenizerFiles byte_tokenizer_files();
+/// Makes sure that `transformers` takes a tokenizer.json as it is. Unless the files name a class,
+/// it would take that of the model's family, which splits text in its own way.
+TokenizerFiles with_tokenizer_class(TokenizerFiles files, std::optional<int64_t> eos_id);
 /// Whether they have a model in common. Their other files may differ.
 bool same_tokenizer(const TokenizerFiles& first, const TokenizerFiles& second);
 

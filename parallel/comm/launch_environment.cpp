@@ -68,12 +68,15 @@ LaunchEnvironment read_ranks(const Launcher& launcher, const Reader& reader) {
 }
 
 /// A batch script, and the shell of salloc, also have a task's variables. Only srun numbers steps,
-/// and Slurm's own have numbers just below 2^32.
+/// and Slurm's own have numbers just below 2^32. A container may have been handed no more than the
+/// rank, the count and the master.
 bool is_step_of_srun(const Reader& reader) {
+  if (!reader.has("SLURM_PROCID")) return false;
   const std::string step = reader.text({"SLURM_STEP_ID", "SLURM_STEPID"});
-  const bool numbered =
-      step.empty() ? reader.has("SLURM_STEP_NUM_TASKS") : step.size() < 10 && step[0] != '-';
-  return reader.has("SLURM_PROCID") && numbered;
+  if (!step.empty()) return step.size() < 10 && step[0] != '-';
+  return reader.has("SLURM_STEP_NUM_TASKS") ||
+         (reader.has("SLURM_NTASKS") && reader.has("MASTER_ADDR") &&
+          reader.text({"ENVIRONMENT"}) != "BATCH");
 }
 
 /// From a list such as "8(x3),4".

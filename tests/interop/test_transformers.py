@@ -122,3 +122,16 @@ def test_a_sentencepiece_model_is_exported(workspace):
     ours = exported_prompt_ids(workspace, "--model.tokenizer_path=sp.model", "the square of 12")
     exported = sentencepiece.SentencePieceProcessor(str(workspace.folder / "exported/tokenizer.model"))
     assert exported.encode("the square of 12", add_bos=True) == ours
+
+
+def test_a_tokenizer_json_without_a_class_is_exported(workspace):
+    try:
+        source = snapshot_download("openai-community/gpt2", allow_patterns=["tokenizer*"])
+    except OSError as error:
+        pytest.skip(f"the tokenizer cannot be downloaded: {error}")
+    text = "It's  12345 o'clock in 日本.\n" * 9
+    (workspace.folder / "text.txt").write_text(text)
+    ours = exported_prompt_ids(workspace, f"--model.hf_assets_path={source}", text)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(workspace.folder / "exported")
+    assert tokenizer(text)["input_ids"] == ours
+    assert tokenizer.eos_token_id == 50256

@@ -46,6 +46,9 @@ TEST(LaunchEnvironment, IsReadFromTheInnermostLauncher) {
 }
 
 TEST(LaunchEnvironment, ABatchScriptIsNoRank) {
+  const std::string few = "SLURM_PROCID=0 SLURM_NTASKS=8 MASTER_ADDR=a";
+  EXPECT_EQ(summary(few), "srun 0/8 0/8 a");
+  EXPECT_EQ(summary(few + " ENVIRONMENT=BATCH"), "none");
   EXPECT_EQ(summary("SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=8"), "none");
   EXPECT_EQ(summary("SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_STEP_ID=4294967290"),
             "none");
