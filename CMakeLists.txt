@@ -17,7 +17,12 @@ foreach(folder diagnostics io device kernels nn parallel models data checkpoint 
   add_subdirectory(${folder})
 endforeach()
 
+if(PROJECT_IS_TOP_LEVEL)
+  include(cmake/install.cmake)
+endif()
+
 if(MESHTRAIN_BUILD_TESTS)
   enable_testing()
+  add_subdirectory(examples/own_model EXCLUDE_FROM_ALL) # for the linter; a test builds it
   add_subdirectory(tests)
 endif()

@@ -21,8 +21,8 @@ TESTS := $(BUILD)/tests/meshtrain_tests
 # torch, torchtitan and transformers, for comparisons only.
 PEER_PYTHON = . scripts/environments.sh && "$$(python_environment peer "$$PWD/bench/requirements.txt")/bin/python"
 
-.PHONY: all demo tests test test-interop test-cuda-build test-gpu lint format bench bench-gpu \
-  install clean configure
+.PHONY: all demo tests test test-interop test-cuda-build test-gpu soak lint format bench bench-gpu \
+  install package clean configure
 
 all: configure
 	@$(COMPILE) --target meshtrain
@@ -57,6 +57,9 @@ test-gpu:
 	@$(MAKE) --no-print-directory CUDA=1 tests
 	@MESHTRAIN_TEST_GPU=1 $(TESTS) --gtest_filter='*Gpu*'
 
+soak: tests
+	@MESHTRAIN_TEST_SOAK_STEPS=2000 MESHTRAIN_TEST_KILLS=50 $(TESTS) --gtest_filter='Fault.Soak*'
+
 lint: configure
 	@scripts/lint.sh
 
@@ -74,6 +77,9 @@ bench-gpu:
 
 install: all
 	@$(ACTIVATE) cmake --install $(BUILD) --prefix "$(PREFIX)"
+
+package: all
+	@$(COMPILE) --target package
 
 clean:
 	rm -rf $(BUILD)

@@ -19,7 +19,7 @@ endif()
 
 function(meshtrain_configure target)
   target_compile_features(${target} PUBLIC cxx_std_20)
-  target_include_directories(${target} PUBLIC "${PROJECT_SOURCE_DIR}")
+  target_include_directories(${target} PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>")
   # No contraction into FMA behind our back: initial values must have the same bits on every CPU.
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow -Wno-missing-field-initializers
     -ffp-contract=off -fno-math-errno -fno-trapping-math)
@@ -50,6 +50,7 @@ function(meshtrain_library name)
   set(target meshtrain_${name})
   add_library(${target} STATIC ${arg_SOURCES})
   add_library(meshtrain::${name} ALIAS ${target})
+  set_target_properties(${target} PROPERTIES EXPORT_NAME ${name})
   meshtrain_configure(${target})
   list(TRANSFORM arg_USES PREPEND meshtrain_)
   target_link_libraries(${target} PUBLIC ${arg_USES} PRIVATE ${arg_LINKS})

@@ -18,5 +18,4 @@ if(parquet_FOUND)
   set_target_properties(meshtrain_parquet PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
   add_dependencies(meshtrain_data meshtrain_parquet)
-  install(TARGETS meshtrain_parquet LIBRARY DESTINATION "${CMAKE_INSTALL_LIBDIR}")
 endif()

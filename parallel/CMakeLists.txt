@@ -1,7 +1,7 @@
 meshtrain_library(parallel TORCH
   SOURCES
-    comm/gloo.cpp comm/group.cpp comm/launch_environment.cpp comm/launcher.cpp comm/network.cpp
-    comm/rendezvous.cpp comm/world.cpp
+    comm/activity.cpp comm/gloo.cpp comm/group.cpp comm/launch_environment.cpp comm/launcher.cpp
+    comm/network.cpp comm/rendezvous.cpp comm/watch.cpp comm/world.cpp
     context/context_parallel.cpp
     dtensor/device_mesh.cpp dtensor/dtensor.cpp dtensor/spec.cpp dtensor/state_dict.cpp
     fsdp/param_group.cpp fsdp/sharded_model.cpp fsdp/unit_order.cpp

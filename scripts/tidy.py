@@ -74,7 +74,10 @@ def main(build: Path, cache: Path) -> int:
     flags = {
         Path(entry["file"]).resolve(): compile_flags(entry["command"]) for entry in entries_of(build / "cuda") + entries
     }
-    folders = [path for path in ROOT.iterdir() if (path / "CMakeLists.txt").exists()] + [ROOT / "apps"]
+    folders = [path for path in ROOT.iterdir() if (path / "CMakeLists.txt").exists()] + [
+        ROOT / "apps",
+        ROOT / "examples",
+    ]
     sources = sorted(source for folder in folders for source in folder.rglob("*.cpp"))
     for source in [path for path in sources if path.stem.endswith("_cuda") and path not in flags]:
         print(f"clang-tidy leaves out {source.relative_to(ROOT)}, which needs `make test-cuda-build` first")

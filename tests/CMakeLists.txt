@@ -8,13 +8,14 @@ add_executable(meshtrain_tests
   kernels/attention_test.cpp kernels/kernels_test.cpp kernels/self_check_test.cpp
   nn/tape_test.cpp
   parallel/dtensor_test.cpp parallel/fsdp_test.cpp parallel/parity_test.cpp
-  parallel/launch_test.cpp parallel/schedule_test.cpp parallel/streams_test.cpp
+  parallel/launch_test.cpp parallel/schedule_test.cpp parallel/streams_test.cpp parallel/watch_test.cpp
   models/models_test.cpp
   data/documents_test.cpp data/samples_test.cpp data/token_file_test.cpp data/tokenizer_test.cpp
   checkpoint/checkpoint_test.cpp
   trainer/config_test.cpp trainer/generator_test.cpp trainer/saver_test.cpp
   apps/compare_test.cpp apps/data_test.cpp apps/reference_test.cpp apps/resume_test.cpp
-  apps/cluster_test.cpp apps/gpu_test.cpp apps/plan_test.cpp apps/train_test.cpp)
+  apps/cluster_test.cpp apps/gpu_test.cpp apps/plan_test.cpp apps/train_test.cpp
+  apps/fault_test.cpp apps/health_test.cpp)
 meshtrain_configure(meshtrain_tests)
 target_precompile_headers(meshtrain_tests REUSE_FROM meshtrain_precompiled)
 set_source_files_properties(support/program.cpp PROPERTIES COMPILE_DEFINITIONS
@@ -26,3 +27,5 @@ gtest_discover_tests(meshtrain_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 6
 
 add_test(NAME Layering COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}"
   -P "${CMAKE_CURRENT_SOURCE_DIR}/layering.cmake")
+add_test(NAME Install COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/install_test.sh" "${PROJECT_BINARY_DIR}"
+  "${CMAKE_CXX_COMPILER}" "${CMAKE_C_COMPILER}")

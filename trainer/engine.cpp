@@ -38,6 +38,16 @@ at::Tensor from_every_rank(const parallel::Group& group, const std::vector<at::T
   return group.stack(own).cpu().t();
 }
 
+std::vector<double> to_vector(const at::Tensor& values) {
+  const at::Tensor dense = values.cpu().contiguous();
+  const std::span elements(dense.const_data_ptr<double>(), dense.numel());
+  return {elements.begin(), elements.end()};
+}
+
+double squared_norm(const parallel::DTensor& tensor) {
+  return kernels::sum_of_squares({tensor.local()}).item<double>();
+}
+
 }  // namespace
 
 Engine::Engine(const Config& config, parallel::World& world, const at::TensorOptions& compute)
@@ -68,13 +78,15 @@ parallel::StateDict Engine::state_dict(StateParts parts, StateUse use) const {
 }
 
 // Each element counts once, on the first of the ranks that hold it.
+bool Engine::counts_here(const parallel::ShardedParameter& sharded) const {
+  return sharded.gradient.spec().replica_index(world_->rank()) == 0 &&
+         !pipeline_.is_mirror(*sharded.parameter);
+}
+
 at::Tensor Engine::own_sum_of_squares() const {
   std::vector<at::Tensor> counted;
   for (const parallel::ShardedParameter& sharded : sharded_.parameters()) {
-    if (sharded.gradient.spec().replica_index(world_->rank()) == 0 &&
-        !pipeline_.is_mirror(*sharded.parameter)) {
-      counted.push_back(sharded.gradient.local());
-    }
+    if (counts_here(sharded)) counted.push_back(sharded.gradient.local());
   }
   return counted.empty() ? at::zeros({}, sharded_.compute().dtype(at::kDouble))
                          : kernels::sum_of_squares(counted);
@@ -87,6 +99,7 @@ at::Tensor Engine::own_share_of(const at::Tensor& loss) const {
 
 StepTotals Engine::compute_gradients(const ReadSample& read,
                                      const std::function<int()>& stop_signal) {
+  const Stopwatch working;
   const double waited_before = world_->traffic("").seconds_waited;
   const BytesByAxis sent_before = bytes_sent(*world_);
   double data_seconds = 0;
@@ -101,9 +114,10 @@ StepTotals Engine::compute_gradients(const ReadSample& read,
   }
   pipeline_.finish_gradients();
 
-  std::vector<double> figures{static_cast<double>(device::peak_memory_bytes(device())),
-                              data_seconds, world_->traffic("").seconds_waited - waited_before,
-                              static_cast<double>(stop_signal ? stop_signal() : 0)};
+  const double waited = world_->traffic("").seconds_waited - waited_before;
+  std::vector<double> figures{
+      static_cast<double>(device::peak_memory_bytes(device())), data_seconds, waited,
+      static_cast<double>(stop_signal ? stop_signal() : 0), working.seconds() - waited};
   const bool first_of_stage = world_->rank() % (mesh_.size() / mesh_.size(0)) == 0;
   const BytesByAxis sent = bytes_sent(*world_);
   for (size_t axis = 0; axis < sent.size(); ++axis) {
@@ -122,7 +136,8 @@ StepTotals Engine::compute_gradients(const ReadSample& read,
                     .communication_seconds = maxima[4].item<double>(),
                     .stop_signal = maxima[5].item<int>()};
   for (int axis = 0; axis < kAxisCount; ++axis)
-    totals.bytes_sent.at(axis) = maxima[6 + axis].item<int64_t>();
+    totals.bytes_sent.at(axis) = maxima[7 + axis].item<int64_t>();
+  totals.busy_seconds = to_vector(all[6]);
   return totals;
 }
 
@@ -142,6 +157,43 @@ double Engine::evaluate(const Batches& batches, const ReadSample& read) {
     sum += from_every_rank(everyone_, {own}).sum().item<double>();
   }
   return sum / static_cast<double>(batches.tokens());
+}
+
+std::vector<double> Engine::sum_over_shards(const Measure& measure) const {
+  std::map<const nn::Parameter*, double> own;
+  for (const parallel::ShardedParameter& sharded : sharded_.parameters()) {
+    if (counts_here(sharded) && sharded.weight.local().numel() > 0) {
+      own[sharded.parameter] = measure(sharded);
+    }
+  }
+  std::vector<double> values;
+  for (const nn::Parameter* parameter : model_->parameters()) values.push_back(own[parameter]);
+  const at::Tensor sums =
+      device::upload(at::from_blob(values.data(), {std::ssize(values)}, at::kDouble), device());
+  everyone_.all_reduce(sums)();
+  return to_vector(sums);
+}
+
+std::vector<NamedNorm> Engine::gradient_norms() const {
+  const std::vector<double> squares = sum_over_shards(
+      [](const parallel::ShardedParameter& sharded) { return squared_norm(sharded.gradient); });
+  std::vector<NamedNorm> norms;
+  for (const nn::Parameter* parameter : model_->parameters()) {
+    norms.push_back({.name = parameter->name(), .norm = std::sqrt(squares[norms.size()])});
+  }
+  return norms;
+}
+
+std::optional<std::string> Engine::first_non_finite_weight() const {
+  const std::vector<double> bad = sum_over_shards([](const parallel::ShardedParameter& sharded) {
+    // The norm is the quick look, but finite weights can overflow it.
+    const bool finite = std::isfinite(squared_norm(sharded.weight)) ||
+                        sharded.weight.local().isfinite().all().item<bool>();
+    return finite ? 0.0 : 1.0;
+  });
+  const auto first = std::ranges::find_if(bad, [](double shards) { return shards > 0; });
+  if (first == bad.end()) return std::nullopt;
+  return model_->parameters()[first - bad.begin()]->name();
 }
 
 }  // namespace meshtrain::trainer

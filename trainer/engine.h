@@ -20,7 +20,13 @@ struct StepTotals {
   double data_seconds = 0;
   double communication_seconds = 0;
   int stop_signal = 0;
-  BytesByAxis bytes_sent{};  ///< the most of any pipeline stage's first rank
+  BytesByAxis bytes_sent{};          ///< the most of any pipeline stage's first rank
+  std::vector<double> busy_seconds;  ///< each rank's forward and backward, without its waits
+};
+
+struct NamedNorm {
+  std::string name;
+  double norm;
 };
 
 enum class StateParts : uint8_t { kModel, kModelAndOptimizer };
@@ -55,7 +61,15 @@ class Engine {
   /// The mean loss. It changes nothing.
   double evaluate(const Batches& batches, const ReadSample& read);
 
+  /// Of each parameter's summed gradient, in the model's order.
+  [[nodiscard]] std::vector<NamedNorm> gradient_norms() const;
+  [[nodiscard]] std::optional<std::string> first_non_finite_weight() const;
+
  private:
+  using Measure = std::function<double(const parallel::ShardedParameter&)>;
+  /// For each of the model's parameters, the sum of `measure` over its shards.
+  [[nodiscard]] std::vector<double> sum_over_shards(const Measure& measure) const;
+  [[nodiscard]] bool counts_here(const parallel::ShardedParameter& sharded) const;
   [[nodiscard]] c10::Device device() const { return sharded_.compute().device(); }
   [[nodiscard]] at::Tensor own_sum_of_squares() const;
   [[nodiscard]] at::Tensor own_share_of(const at::Tensor& loss) const;

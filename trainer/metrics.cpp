@@ -38,15 +38,14 @@ Metrics::Metrics(const Config& config, Scale scale, int64_t last_step, Log log)
 }
 
 void Metrics::record(const Progress& progress, const StepTotals& totals, double seconds,
-                     const std::vector<SetLoss>& validation) {
+                     bool skipped, const std::vector<SetLoss>& validation) {
   // A moving mean, from which the slow first step drops out at once.
   const auto window = static_cast<double>(std::clamp<int64_t>(steps_timed_++, 1, 50));
   typical_seconds_ += (seconds - typical_seconds_) / window;
   const Config::Training& training = config_->training;
   const int64_t step = progress.step;
-  const bool finite = std::isfinite(totals.loss + totals.grad_norm);
   const bool due = step == 1 || step == training.steps || step % config_->metrics.log_freq == 0;
-  if (!due && finite && validation.empty()) return;
+  if (!due && !skipped && validation.empty()) return;
 
   const double wps = static_cast<double>(training.global_batch_size * training.seq_len) / seconds /
                      Layout::of(*config_).world_size();
@@ -69,6 +68,7 @@ void Metrics::record(const Progress& progress, const StepTotals& totals, double 
     const int64_t bytes = totals.bytes_sent.at(axis);
     if (bytes > 0) row[concat("bytes_sent/", kAxes.at(axis).name)] = bytes;
   }
+  if (skipped) row["skipped"] = 1;
   std::string by_set;
   if (!validation.empty()) row["val_loss"] = mean_loss(validation);
   for (const SetLoss& set : validation) {

@@ -24,8 +24,8 @@ class Metrics {
   /// Keeps the lines of metrics.jsonl up to `last_step`, which is done already.
   Metrics(const Config& config, Scale scale, int64_t last_step, Log log);
 
-  /// Call it for every step. It writes those that are due, and those that validated.
-  void record(const Progress& progress, const StepTotals& totals, double seconds,
+  /// Call it for every step. It writes those that are due, were skipped or validated.
+  void record(const Progress& progress, const StepTotals& totals, double seconds, bool skipped,
               const std::vector<SetLoss>& validation);
 
  private:

@@ -1,13 +1,12 @@
 #include "trainer/train.h"
 
-#include <cmath>
-
 #include "data/prefetcher.h"
 #include "device/memory.h"
 #include "diagnostics/stopwatch.h"
 #include "trainer/agreement.h"
 #include "trainer/config/format.h"
 #include "trainer/hardware.h"
+#include "trainer/health.h"
 #include "trainer/metrics.h"
 #include "trainer/saver.h"
 #include "trainer/validation.h"
@@ -60,19 +59,21 @@ io::File claim_dump_folder(const Config& config) {
   return lock;
 }
 
-/// The log of a run that has checkpoints belongs with them, and this run is about to start a new
-/// one.
+/// For a run that is about to start a new log.
 void spare_earlier_metrics(const Config& config, const Log& log) {
   const io::Path folder = config.job.dump_folder;
-  const io::Path kept = folder / "metrics.previous.jsonl";
-  if (checkpoint_folder(config).steps().empty()) return;
-  if (std::filesystem::exists(folder / kMetricsFile) && !std::filesystem::exists(kept)) {
-    std::filesystem::rename(folder / kMetricsFile, kept);
+  if (!checkpoint_folder(config).steps().empty()) {
+    log.warn(folder.string(), " has checkpoints, but this run does not resume, because ",
+             "checkpoint.enable is false");
   }
-  log.warn(folder.string(),
-           " has checkpoints, but this run does not resume, because checkpoint.enable is false. "
-           "Their log is in ",
-           kept.string());
+  std::error_code absent;
+  if (std::filesystem::file_size(folder / kMetricsFile, absent) == 0 || absent) return;
+  io::Path kept;
+  for (int number = 1; kept.empty() || std::filesystem::exists(kept); ++number) {
+    kept = folder / concat("metrics.earlier-", number, ".jsonl");
+  }
+  std::filesystem::rename(folder / kMetricsFile, kept);
+  log.warn("this run starts afresh. The log of the one before is now ", kept.string());
 }
 
 parallel::Group everyone_if_agreed(const Job& job, parallel::World& world,
@@ -101,7 +102,9 @@ class Run {
                job.config.checkpoint.enable
                    ? world.everyone(concat(parallel::kSlowGroup, " checkpoints"))
                    : parallel::Group(),
-               log) {
+               log),
+        guard_(job.config.training, log),
+        symptoms_(job.config.model.vocab_size.value_or(0), log) {
     describe(job, engine_, log);
     progress_ = restore(job, engine_, everyone_, log);
     if (job.start.resumes()) saved_step_ = progress_.step;
@@ -116,14 +119,21 @@ class Run {
                 " to go on");
     }
     int signal = 0;
+    bool save_is_due = false;
     while (signal == 0 && progress_.step < config.training.steps) {
       signal = step(stop_signal);
-      if (progress_.step % config.checkpoint.interval == 0) save();
+      save_is_due = save_is_due || progress_.step % config.checkpoint.interval == 0;
+      // The weights may be why steps are skipped, and must not push a good checkpoint out.
+      if (save_is_due && !guard_.skipped_last()) {
+        save();
+        save_is_due = false;
+      }
       saver_.poll();
     }
     save();
     saver_.finish();
     everyone_.barrier();
+    world_->activity().finish();
     const bool done = progress_.step >= config.training.steps;
     if (done && config.checkpoint.enable && config.checkpoint.last_save_in_hf) {
       saver_.export_last(progress_.step);
@@ -155,31 +165,34 @@ class Run {
     const int64_t number = progress_.step + 1;
     const bool traced = profiling.enable_profiling && number % profiling.profile_freq == 0;
     if (traced) world_->trace().start();
+    world_->activity().begin_step(number);
 
     const Stopwatch stopwatch;
     const int64_t first = next_sample(job_->config, progress_.tokens_seen);
     const StepTotals totals = engine_.compute_gradients(
         [&](int64_t sample, std::span<int64_t> into) { prefetcher_.read(first, sample, into); },
         stop_signal);
-    const bool finite = std::isfinite(totals.loss + totals.grad_norm);
-    if (finite) engine_.update(number, totals);
+    const bool applied = guard_.admits(number, totals);
+    if (applied) engine_.update(number, totals);
     progress_ = {.step = number, .tokens_seen = progress_.tokens_seen + engine_.tokens_per_step()};
     const double seconds = stopwatch.seconds();
     if (traced) write_trace();
+    if (applied) symptoms_.observe(totals, engine_);
 
     // A request to stop does not put it off, or the resumed run would lack this step's loss.
-    const bool validates = finite && number % job_->config.validation.freq == 0;
+    const bool validates = number % job_->config.validation.freq == 0;
     const auto losses =
         validates ? validate(*job_, engine_, world_->rank()) : std::vector<SetLoss>();
-    if (metrics_) metrics_->record(progress_, totals, seconds, losses);
-    if (!finite) {
-      saver_.finish();
-      everyone_.barrier();
-      throw Error("step ", number, " has a loss of ", totals.loss, " and a gradient norm of ",
-                  totals.grad_norm,
-                  ", so it was neither applied nor saved. Try a lower optimizer.lr");
-    }
+    if (metrics_) metrics_->record(progress_, totals, seconds, !applied, losses);
+    if (const auto reason = guard_.reason_to_stop(number, engine_)) give_up(*reason);
     return totals.stop_signal;
+  }
+
+  /// All ranks together, once rank 0 has logged the step and any earlier save is whole.
+  [[noreturn]] void give_up(const std::string& reason) {
+    saver_.finish();
+    everyone_.barrier();
+    throw Error(reason);
   }
 
   void write_trace() {
@@ -195,6 +208,10 @@ class Run {
 
   void save() {
     if (!job_->config.checkpoint.enable || saved_step_ == progress_.step) return;
+    if (const auto name = engine_.first_non_finite_weight()) {
+      give_up(concat("step ", progress_.step, " is not saved, because ", *name,
+                     " is not finite. Try a lower optimizer.lr"));
+    }
     saver_.save(progress_);
     saved_step_ = progress_.step;
   }
@@ -208,6 +225,8 @@ class Run {
   Engine engine_;
   data::Prefetcher prefetcher_;
   Saver saver_;
+  StepGuard guard_;
+  Symptoms symptoms_;
   Progress progress_;
   int64_t saved_step_ = -1;
   std::optional<Metrics> metrics_;

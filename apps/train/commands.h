@@ -22,6 +22,7 @@ struct TrainOptions {
   std::optional<int> nproc;
   std::optional<int> nnodes;
   std::optional<int> node_rank;
+  int max_restarts = 0;
   parallel::MasterChoice master;
   std::vector<trainer::Override> overrides;
   std::vector<std::string> command_line;  ///< for the ranks
@@ -105,5 +106,9 @@ int run_generate(const GenerateOptions& options);
 
 /// Tells the user, through the launcher if there is ours, and returns the exit status.
 int report(const std::exception& error, const std::string& prefix = "");
+/// The same for a cause that names its rank.
+void report_named(const std::string& cause);
+std::string message_of(const std::exception& error);
+int status_of(const std::exception& error);
 
 }  // namespace meshtrain::app

@@ -81,6 +81,11 @@ class CommandLine {
         ->add_option("--nnodes", train_.nnodes,
                      "The machines of the run, which each get this command")
         ->check(CLI::Range(1, 1 << 16));
+    command
+        ->add_option("--max-restarts,--max_restarts", train_.max_restarts,
+                     "After a failure, start the ranks again from the newest checkpoint, up to "
+                     "this many times")
+        ->check(CLI::Range(0, 1 << 30));
     command->add_option("--node-rank,--node_rank", train_.node_rank,
                         "This machine's number, from 0");
     command->add_option("--master-addr,--master_addr", train_.master.address,

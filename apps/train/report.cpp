@@ -27,19 +27,29 @@ void let_first_rank_speak() {
   std::this_thread::sleep_for(std::chrono::seconds(2));
 }
 
+void tell(const std::string& prefix, const std::string& message, parallel::Blame blame) {
+  if (parallel::report_to_launcher(message, blame)) return;
+  let_first_rank_speak();
+  std::cerr << concat("error: ", prefix, message, "\n");
+}
+
 }  // namespace
 
-int report(const std::exception& error, const std::string& prefix) {
+std::string message_of(const std::exception& error) {
   const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
-  const std::string message =
-      from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
-  const bool from_peer = dynamic_cast<const PeerError*>(&error) != nullptr;
-  if (!parallel::report_to_launcher(message,
-                                    from_peer ? parallel::Blame::kPeer : parallel::Blame::kOwn)) {
-    let_first_rank_speak();
-    std::cerr << concat("error: ", prefix, message, "\n");
-  }
+  return from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
+}
+
+int status_of(const std::exception& error) {
   return dynamic_cast<const InputError*>(&error) != nullptr ? kRefused : kFailed;
 }
+
+int report(const std::exception& error, const std::string& prefix) {
+  const bool from_peer = dynamic_cast<const PeerError*>(&error) != nullptr;
+  tell(prefix, message_of(error), from_peer ? parallel::Blame::kPeer : parallel::Blame::kOwn);
+  return status_of(error);
+}
+
+void report_named(const std::string& cause) { tell("", cause, parallel::Blame::kNamed); }
 
 }  // namespace meshtrain::app

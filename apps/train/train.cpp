@@ -6,7 +6,7 @@
 
 #include "apps/train/commands.h"
 #include "parallel/comm/launcher.h"
-#include "parallel/comm/rendezvous.h"
+#include "parallel/comm/watch.h"
 #include "trainer/hardware.h"
 
 namespace meshtrain::app {
@@ -37,15 +37,31 @@ trainer::Job load_job(const TrainOptions& options, trainer::RankCount ranks, con
                               log);
 }
 
+void check_restarts(const TrainOptions& options, const trainer::Config& config) {
+  if (options.max_restarts == 0) return;
+  if (config.checkpoint.load_step != -1) {
+    throw InputError("with checkpoint.load_step = ", config.checkpoint.load_step,
+                     ", each restart would go back to that step. Drop --max-restarts or the key");
+  }
+  if (!config.checkpoint.enable) {
+    Log::console(false).warn("checkpoint.enable is false, so each restart begins the run anew");
+  }
+}
+
 int launch(const TrainOptions& options, const parallel::Machines& machines) {
   const int count = options.nproc.value_or(1);
   const trainer::RankCount ranks{.total = count * machines.count, .on_this_machine = count};
   try {
-    load_job(options, ranks, {});  // silent, because rank 0 is about to give the same warnings
+    // Silent, because rank 0 is about to give the same warnings.
+    check_restarts(options, load_job(options, ranks, {}).config);
   } catch (const checkpoint::Damaged&) {
     load_job(options, ranks, Log::console(true));  // the warnings name the other damaged files
   }
-  const parallel::Outcome outcome = parallel::launch_ranks(count, options.command_line, machines);
+  const auto announce = [&](const parallel::Outcome& failure, int number) {
+    Log::console(false).warn(failure.error, ". Restart ", number, " of ", options.max_restarts);
+  };
+  const parallel::Outcome outcome = parallel::launch_ranks(
+      count, options.command_line, machines, {.most = options.max_restarts, .announce = announce});
   if (!outcome.error.empty()) std::cerr << concat("error: ", outcome.error, "\n");
   return outcome.status;
 }
@@ -56,10 +72,46 @@ int launch(const TrainOptions& options, const parallel::Machines& machines) {
   std::_Exit(status);
 }
 
+/// Ends a rank that has failed, or has heard that another has. Either thread may come first, and
+/// the other then waits here for the end.
+class RankExit {
+ public:
+  [[noreturn]] void on_verdict(const parallel::Verdict& verdict) {
+    leaving_.lock();
+    report_named(verdict.cause);
+    exit_now(verdict.status);
+  }
+
+  [[noreturn]] void on_error(const std::exception& error, const parallel::LaunchEnvironment& launch,
+                             parallel::Watch* watch) {
+    const std::string prefix = launch.world_size == 1 ? "" : concat("rank ", launch.rank, ": ");
+    const bool from_peer = dynamic_cast<const PeerError*>(&error) != nullptr;
+    const bool store_lost = watch != nullptr && from_peer && !watch->inquire();
+    leaving_.lock();
+    if (watch != nullptr && !from_peer) {
+      const bool others_need_store =
+          !launch.launcher_hosts_store || launch.local_world_size < launch.world_size;
+      watch->announce({.status = status_of(error), .cause = prefix + message_of(error)},
+                      /*linger=*/others_need_store && launch.rank < launch.local_world_size);
+    }
+    if (store_lost) {
+      exit_now(report(PeerError(message_of(error), ". Rank 0 or its machine is stuck or gone, ",
+                                "since the run's store does not answer; see its log"),
+                      prefix));
+    }
+    exit_now(report(error, prefix));
+  }
+
+ private:
+  std::mutex leaving_;
+};
+
 int run_rank(const TrainOptions& options, const parallel::LaunchEnvironment& launch) {
   const bool alone = launch.world_size == 1;
   parallel::World world;
   std::optional<trainer::Job> loaded;  // out here, since a background save may outlive an error
+  RankExit leave;
+  std::unique_ptr<parallel::Watch> watch;
   try {
     const trainer::Job& job = loaded.emplace(
         load_job(options, {.total = launch.world_size, .on_this_machine = launch.local_world_size},
@@ -71,8 +123,11 @@ int run_rank(const TrainOptions& options, const parallel::LaunchEnvironment& lau
       const parallel::Timeouts timeouts{
           .connect = std::chrono::seconds(job.config.comm.init_timeout_seconds),
           .operation = std::chrono::seconds(job.config.comm.train_timeout_seconds)};
-      world = {launch.rank, launch.world_size, parallel::meet(launch, timeouts, device),
-               device::Streams::of(device)};
+      const parallel::Meeting meeting = parallel::meet(launch, timeouts, device);
+      world = {launch.rank, launch.world_size, meeting.connect, device::Streams::of(device)};
+      watch = std::make_unique<parallel::Watch>(
+          meeting, world.activity(), timeouts.operation,
+          [&](const parallel::Verdict& verdict) { leave.on_verdict(verdict); });
     }
     const Log log =
         launch.rank == 0 ? Log::console(!job.config.metrics.disable_color_printing) : Log();
@@ -87,7 +142,7 @@ int run_rank(const TrainOptions& options, const parallel::LaunchEnvironment& lau
       exit_now(status);  // NCCL's groups can only be closed by all ranks in one order
     return status;
   } catch (const std::exception& error) {
-    exit_now(report(error, alone ? "" : concat("rank ", launch.rank, ": ")));
+    leave.on_error(error, launch, watch.get());
   }
 }
 
@@ -122,11 +177,16 @@ int run_train(const TrainOptions& options) {
   // Ctrl-C also ends a `tee` that reads the log, and the run must live on to save.
   std::signal(SIGPIPE, SIG_IGN);
   const auto launched = parallel::LaunchEnvironment::read(options.master);
-  const bool wants_ranks = options.nproc.value_or(1) > 1 || options.nnodes || options.node_rank;
+  const bool wants_ranks = options.nproc.value_or(1) > 1 || options.nnodes || options.node_rank ||
+                           options.max_restarts > 0;
   const bool is_alone_here =
       !launched || (launched->launcher != parallel::kTorchrun && launched->local_world_size == 1);
   if (wants_ranks && is_alone_here) return launch(options, machines_of(options, launched));
   if (!launched) return run_rank(options, {});
+  if (options.max_restarts > 0 && !parallel::has_own_launcher()) {
+    throw InputError("--max-restarts is for ranks that meshtrain starts, but ", launched->launcher,
+                     " has started these. Use that launcher's own restarts");
+  }
   if (options.nproc && *options.nproc != launched->local_world_size) {
     throw InputError("--nproc is ", *options.nproc, ", but the variables of ", launched->launcher,
                      " say that it has started ", launched->local_world_size,

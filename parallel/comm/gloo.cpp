@@ -2,6 +2,7 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
+#include "io/hash.h"
 #include "parallel/comm/backends.h"
 #include "parallel/comm/network.h"
 
@@ -22,7 +23,7 @@ class GlooTransport final : public Transport {
       sends.push_back({.tensor = own, .peer = peer(step)});
       receives.push_back({.tensor = all[peer(-step)], .peer = peer(-step)});
     }
-    Wait wait = exchange(sends, receives);
+    Wait wait = post(sends, receives, next_tag("all-gather", own));
     all[rank_].copy_(own);
     return wait;
   }
@@ -35,7 +36,8 @@ class GlooTransport final : public Transport {
       sends.push_back({.tensor = all[peer(step)], .peer = peer(step)});
       receives.push_back({.tensor = others[step - 1], .peer = peer(-step)});
     }
-    return [wait = exchange(sends, receives), own, mine = all[rank_], others] {
+    return [wait = post(sends, receives, next_tag("reduce-scatter", own)), own, mine = all[rank_],
+            others] {
       wait();
       // More than two terms of bfloat16 are rounded once, not after each addition.
       const bool widen = others.size(0) > 1 && own.scalar_type() == at::kBFloat16;
@@ -52,26 +54,38 @@ class GlooTransport final : public Transport {
   }
 
   Wait exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) override {
+    return post(sends, receives, 0);
+  }
+
+ private:
+  /// Ranks that disagree on a collective then wait and are reported, where one tag would have them
+  /// take each other's bytes.
+  int next_tag(std::string_view operation, const at::Tensor& own) {
+    const uint64_t hash = io::hash(operation, (++collectives_ << 40U) ^ own.nbytes());
+    return 1 + static_cast<int>(hash % INT32_MAX);
+  }
+
+  Wait post(const std::vector<Message>& sends, const std::vector<Message>& receives, int tag) {
     std::vector<c10::intrusive_ptr<c10d::Work>> works;
     for (const auto& [tensor, from] : receives) {
       std::vector<at::Tensor> list{tensor};
-      works.push_back(backend_->recv(list, from, 0));
+      works.push_back(backend_->recv(list, from, tag));
     }
     for (const auto& [tensor, to] : sends) {
       std::vector<at::Tensor> list{tensor};
-      works.push_back(backend_->send(list, to, 0));
+      works.push_back(backend_->send(list, to, tag));
     }
     return [works] {
       for (const auto& work : works) work->wait();
     };
   }
 
- private:
   [[nodiscard]] int peer(int distance) const { return (rank_ + size_ + distance) % size_; }
 
   c10::intrusive_ptr<c10d::Backend> backend_;
   int rank_;
   int size_;
+  uint64_t collectives_ = 0;
 };
 
 /// Gloo by itself goes by the host's name, which may lead to loopback or to another network.

@@ -26,14 +26,17 @@ Wait finished() {
   return [] {};
 }
 
-template <class Call>
-auto blaming_peers(const char* operation, const std::string& group, const Call& call) {
+/// After a failure the rank still counts as waiting, since that is what the others need to know.
+void call_transport(const Operation& operation, const std::string& group, const Activity& activity,
+                    const std::function<void()>& call) {
   try {
-    return call();
+    activity.begin_wait(operation);
+    call();
+    activity.end_wait();
   } catch (const std::runtime_error& error) {
     const std::string cause = error.what();
     const bool timed_out = cause.find("Timed out") != std::string::npos;
-    throw PeerError("the ", operation, " of the group '", group, "' failed: ",
+    throw PeerError("the ", operation.name, " of the group '", group, "' failed: ",
                     timed_out ? "another rank did not answer within comm.train_timeout_seconds"
                               : cause.substr(0, cause.find('\n')));
   }
@@ -42,27 +45,34 @@ auto blaming_peers(const char* operation, const std::string& group, const Call& 
 }  // namespace
 
 Group::Group(const std::string& name, int rank, int size, std::unique_ptr<Transport> transport,
-             Trace trace, const device::Streams& streams)
+             Trace trace, Activity activity, const device::Streams& streams)
     : state_(std::make_shared<State>(State{.name = name,
                                            .rank = rank,
                                            .size = size,
                                            .transport = std::move(transport),
                                            .trace = std::move(trace),
+                                           .activity = std::move(activity),
                                            .stream = device::SideStream(streams, name)})) {}
 
-Wait Group::start(const char* operation, device::Accesses accesses,
+Operation Group::next_collective(const char* name, const at::Tensor& own) const {
+  return {.name = name, .number = ++state_->collectives, .bytes = bytes_of(own)};
+}
+
+Wait Group::start(const Operation& operation, device::Accesses accesses,
                   const std::function<Wait(Transport&)>& begin) const {
   Trace::Span in_flight =
-      state_->trace.span(Trace::Kind::kTransfer, "collective", state_->name, ": ", operation);
+      state_->trace.span(Trace::Kind::kTransfer, "collective", state_->name, ": ", operation.name);
   Wait wait;
   device::SideStream::Pending pending = state_->stream.start(std::move(accesses), [&] {
-    wait = blaming_peers(operation, state_->name, [&] { return begin(*state_->transport); });
+    call_transport(operation, state_->name, state_->activity,
+                   [&] { wait = begin(*state_->transport); });
   });
   return [state = state_, operation, in_flight, pending = std::move(pending),
           wait = std::move(wait)]() mutable {
     const auto span = state->trace.span(Trace::Kind::kWork, "wait", "wait for ", state->name);
     const Stopwatch waiting;
-    state->stream.join(std::move(pending), [&] { blaming_peers(operation, state->name, wait); });
+    state->stream.join(std::move(pending),
+                       [&] { call_transport(operation, state->name, state->activity, wait); });
     in_flight.reset();
     state->traffic.seconds_waited += waiting.seconds();
   };
@@ -73,7 +83,7 @@ Wait Group::all_gather(const at::Tensor& all, const at::Tensor& own) const {
   if (size() == 1 || own.numel() == 0) return [rows, own] { rows[0].copy_(flat(own)); };
   ++state_->traffic.all_gathers;
   state_->traffic.bytes_sent += Traffic::of_gather_or_scatter(bytes_of(own), size());
-  return start("all-gather", {.reads = {own}, .writes = {all}},
+  return start(next_collective("all-gather", own), {.reads = {own}, .writes = {all}},
                [&](Transport& via) { return via.all_gather(rows, flat(own)); });
 }
 
@@ -82,7 +92,7 @@ Wait Group::reduce_scatter(const at::Tensor& own, const at::Tensor& all) const {
   if (size() == 1 || own.numel() == 0) return [rows, own] { flat(own).copy_(rows[0]); };
   ++state_->traffic.reduce_scatters;
   state_->traffic.bytes_sent += Traffic::of_gather_or_scatter(bytes_of(own), size());
-  return start("reduce-scatter", {.reads = {all}, .writes = {own}},
+  return start(next_collective("reduce-scatter", own), {.reads = {all}, .writes = {own}},
                [&](Transport& via) { return via.reduce_scatter(flat(own), rows); });
 }
 
@@ -90,7 +100,7 @@ Wait Group::all_reduce(const at::Tensor& values) const {
   if (size() == 1 || values.numel() == 0) return finished();
   ++state_->traffic.all_reduces;
   state_->traffic.bytes_sent += Traffic::of_all_reduce(bytes_of(values), size());
-  return start("all-reduce", {.writes = {values}},
+  return start(next_collective("all-reduce", values), {.writes = {values}},
                [&](Transport& via) { return via.all_reduce(flat(values)); });
 }
 
@@ -113,7 +123,7 @@ Wait Group::exchange(const std::vector<Message>& sends,
     state_->traffic.bytes_sent += bytes_of(accesses.reads.emplace_back(message.tensor));
   }
   for (const Message& message : incoming) accesses.writes.push_back(message.tensor);
-  return start("transfer", std::move(accesses),
+  return start({.name = "transfer"}, std::move(accesses),
                [&](Transport& via) { return via.exchange(outgoing, incoming); });
 }
 

@@ -7,6 +7,7 @@
 
 #include "device/stream.h"
 #include "diagnostics/trace.h"
+#include "parallel/comm/activity.h"
 #include "parallel/comm/transport.h"
 
 namespace meshtrain::parallel {
@@ -35,9 +36,9 @@ struct Traffic {
 class Group {
  public:
   /// This rank alone.
-  Group() : Group("self", 0, 1, nullptr, {}, device::Streams::of(at::kCPU)) {}
+  Group() : Group("self", 0, 1, nullptr, {}, {}, device::Streams::of(at::kCPU)) {}
   Group(const std::string& name, int rank, int size, std::unique_ptr<Transport> transport,
-        Trace trace, const device::Streams& streams);
+        Trace trace, Activity activity, const device::Streams& streams);
 
   [[nodiscard]] int rank() const { return state_->rank; }
   [[nodiscard]] int size() const { return state_->size; }
@@ -62,11 +63,14 @@ class Group {
     int size;
     std::unique_ptr<Transport> transport;
     Trace trace;
+    Activity activity;
     device::SideStream stream;
     Traffic traffic;
+    int64_t collectives = 0;
   };
 
-  Wait start(const char* operation, device::Accesses accesses,
+  [[nodiscard]] Operation next_collective(const char* name, const at::Tensor& own) const;
+  Wait start(const Operation& operation, device::Accesses accesses,
              const std::function<Wait(Transport&)>& begin) const;
 
   std::shared_ptr<State> state_;

@@ -22,10 +22,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-/// Names the descriptor of a file in memory, to which a rank writes a letter and then its error.
+/// Names the descriptor of a file in memory, to which a rank writes a Blame and then its error.
 constexpr const char* kReportVariable = "MESHTRAIN_REPORT_FD";
-constexpr char kOwnFault = 'E';
-constexpr char kPeerFault = 'P';
 /// How long a rank that lost its peer waits for that peer's better account.
 constexpr std::chrono::seconds kGrace{2};
 
@@ -77,8 +75,8 @@ std::vector<std::string> environment_with(const std::map<std::string, std::strin
 /// A running rank. It is killed when this goes out of scope.
 class Child {
  public:
-  Child(int local_rank, int count, const Machines& machines, std::vector<std::string> arguments,
-        const sigset_t& mask)
+  Child(int local_rank, int count, const Machines& machines, int restart,
+        std::vector<std::string> arguments, const sigset_t& mask)
       : rank_((machines.index * count) + local_rank),
         report_(::memfd_create("meshtrain-report", MFD_CLOEXEC)) {
     std::map<std::string, std::string> variables{
@@ -89,6 +87,7 @@ class Child {
         {"MASTER_ADDR", machines.master_address},
         {"MASTER_PORT", concat(machines.master_port)},
         {"TORCHELASTIC_USE_AGENT_STORE", "True"},
+        {"TORCHELASTIC_RESTART_COUNT", concat(restart)},
         {kReportVariable, concat(report_.get())},
     };
     if (machines.count == 1) {
@@ -131,8 +130,9 @@ class Child {
     const int code = WEXITSTATUS(status);
     std::string report(std::max<off_t>(0, ::lseek(report_.get(), 0, SEEK_END)), '\0');
     if (!report.empty() && ::pread(report_.get(), report.data(), report.size(), 0) > 0) {
-      return End{.outcome = {.status = code, .error = concat("rank ", rank_, ": ", &report[1])},
-                 .blame = report[0] == kPeerFault ? Blame::kPeer : Blame::kOwn};
+      const auto blame = static_cast<Blame>(report[0]);
+      const std::string prefix = blame == Blame::kNamed ? "" : concat("rank ", rank_, ": ");
+      return End{.outcome = {.status = code, .error = prefix + report.substr(1)}, .blame = blame};
     }
     const bool orderly = code == 0 || code > 128;
     return End{.outcome = {.status = code,
@@ -160,21 +160,23 @@ class Child {
 };
 
 Outcome supervise(const std::vector<std::unique_ptr<Child>>& children,
-                  const BlockedSignals& signals) {
+                  const BlockedSignals& signals, bool& stop_requested) {
   Outcome outcome;
   auto deadline = Clock::time_point::max();
   size_t running = children.size();
   InterruptCounter interrupts;
   while (running > 0 && Clock::now() < deadline) {
     const int number = signals.take(50);
+    const bool is_request = number > 0 && number != SIGCHLD;
+    stop_requested = stop_requested || is_request;
     if (number == SIGINT && interrupts.is_second()) return {.status = 128 + SIGINT};
     for (const auto& child : children) {
-      if (number > 0 && number != SIGCHLD) child->signal(number);
+      if (is_request) child->signal(number);
       const std::optional<Child::End> end = child->poll();
       if (!end) continue;
       --running;
       const bool failed = !end->outcome.error.empty();
-      if (failed && end->blame == Blame::kOwn) return end->outcome;
+      if (failed && end->blame != Blame::kPeer) return end->outcome;
       if (outcome.error.empty() && end->outcome.status != 0) outcome = end->outcome;
       if (failed) deadline = std::min(deadline, Clock::now() + kGrace);
     }
@@ -190,26 +192,35 @@ bool InterruptCounter::is_second() {
   return clock_.seconds() - first_seconds_ > kEchoSeconds;
 }
 
-Outcome launch_ranks(int count, const std::vector<std::string>& arguments, Machines machines) {
+Outcome launch_ranks(int count, const std::vector<std::string>& arguments, Machines machines,
+                     const Restarts& restarts) {
   const BlockedSignals signals;
   std::optional<StoreSocket> socket;
   if (machines.index == 0) {
     machines.master_port = socket.emplace(machines.master_address, machines.master_port).port;
   }
   std::shared_ptr<void> store;
-  std::vector<std::unique_ptr<Child>> children;
-  children.reserve(count);
-  for (int rank = 0; rank < count; ++rank) {
-    children.push_back(std::make_unique<Child>(rank, count, machines, arguments, signals.before()));
+  bool stop_requested = false;
+  for (int restart = 0;; ++restart) {
+    std::vector<std::unique_ptr<Child>> children;
+    children.reserve(count);
+    for (int rank = 0; rank < count; ++rank) {
+      children.push_back(
+          std::make_unique<Child>(rank, count, machines, restart, arguments, signals.before()));
+    }
+    if (socket && !store) store = host_store(std::move(*socket));
+    Outcome outcome = supervise(children, signals, stop_requested);
+    if (outcome.status != 1 || stop_requested || restart == restarts.most) return outcome;
+    restarts.announce(outcome, restart + 1);
   }
-  if (socket) store = host_store(std::move(*socket));
-  return supervise(children, signals);
 }
+
+bool has_own_launcher() { return !process_variable(kReportVariable).empty(); }
 
 bool report_to_launcher(const std::string& error, Blame blame) {
   const char* descriptor = std::getenv(kReportVariable);
   if (descriptor == nullptr) return false;
-  const std::string report = (blame == Blame::kPeer ? kPeerFault : kOwnFault) + error;
+  const std::string report = static_cast<char>(blame) + error;
   const auto number = static_cast<int>(std::strtol(descriptor, nullptr, 10));
   return ::write(number, report.data(), report.size()) == std::ssize(report);
 }

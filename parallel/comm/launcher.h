@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -22,10 +23,17 @@ struct Machines {
   int master_port = 0;                       ///< any free one, which will do for one machine
 };
 
+/// After a failure, but not after a refusal or a request to stop, the ranks are started again.
+struct Restarts {
+  int most = 0;
+  std::function<void(const Outcome& failure, int number)> announce;
+};
+
 /// Runs this program `count` times with `arguments`, as children that have torchrun's variables in
 /// their environment and that die with this process. SIGINT, SIGTERM and SIGUSR1 are passed on.
 /// Once one rank fails the rest are killed, and the outcome is the failure that caused the others.
-Outcome launch_ranks(int count, const std::vector<std::string>& arguments, Machines machines = {});
+Outcome launch_ranks(int count, const std::vector<std::string>& arguments, Machines machines = {},
+                     const Restarts& restarts = {});
 
 /// Tells a second Ctrl-C from the first one arriving twice, as it does through a wrapper.
 class InterruptCounter {
@@ -38,7 +46,14 @@ class InterruptCounter {
   Stopwatch clock_;
 };
 
-enum class Blame : uint8_t { kOwn, kPeer };
+enum class Blame : uint8_t {
+  kOwn,
+  kPeer,   ///< some other rank's, which may have a better account
+  kNamed,  ///< the error says whose
+};
+
+/// Whether `launch_ranks` started this process.
+bool has_own_launcher();
 
 /// For a rank: hands its error to `launch_ranks`. False if another launcher started it.
 bool report_to_launcher(const std::string& error, Blame blame);

@@ -1,7 +1,6 @@
 #include "parallel/comm/rendezvous.h"
 
 #include <c10/util/Logging.h>
-#include <c10/util/ScopeExit.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
@@ -61,13 +60,11 @@ void wait_for_master(const LaunchEnvironment& launch, std::chrono::seconds patie
                   launch.master_port, " within comm.init_timeout_seconds = ", patience.count());
 }
 
-/// Otherwise each client warns that its address has no name, on any network without reverse DNS.
+/// c10d warns that an address has no name, on any network without reverse DNS, and prints a stack
+/// trace in each rank when the store goes. Its failures reach us as exceptions anyway.
 Store connect_quietly(const std::string& address, const c10d::TCPStoreOptions& options) {
   constexpr int kErrorsOnly = 2;
-  const auto restore =
-      c10::make_scope_exit([level = std::exchange(FLAGS_caffe2_log_level, kErrorsOnly)] {
-        FLAGS_caffe2_log_level = level;
-      });
+  if (process_variable("TORCH_CPP_LOG_LEVEL").empty()) FLAGS_caffe2_log_level = kErrorsOnly;
   return c10::make_intrusive<c10d::TCPStore>(address, options);
 }
 
@@ -145,28 +142,36 @@ auto while_connecting(const LaunchEnvironment& launch, const Call& call) {
   }
 }
 
+Connector connector(const Store& store, const LaunchEnvironment& launch, Timeouts timeouts,
+                    c10::Device device) {
+  return [=, gloo = gloo_backend(launch)](const std::string& name, int rank, int size) {
+    const bool slow = name.starts_with(kSlowGroup);
+    const Membership membership{.store = c10::make_intrusive<c10d::PrefixStore>(name, store),
+                                .group = name,
+                                .rank = rank,
+                                .size = size,
+                                .timeout = timeouts.operation + std::chrono::hours(slow ? 1 : 0)};
+    return while_connecting(launch, [&] {
+      if (!all_arrive(*membership.store, size, timeouts.connect)) {
+        throw PeerError("not all ranks joined the group '", name,
+                        "' within comm.init_timeout_seconds");
+      }
+      return device.is_cuda() && !slow ? make_nccl_transport(membership, device) : gloo(membership);
+    });
+  };
+}
+
 }  // namespace
 
-Connector meet(const LaunchEnvironment& launch, Timeouts timeouts, c10::Device device) {
-  return while_connecting(launch, [&]() -> Connector {
+Meeting meet(const LaunchEnvironment& launch, Timeouts timeouts, c10::Device device) {
+  return while_connecting(launch, [&]() -> Meeting {
     const Store store = reach_store(launch, timeouts.connect);
     call_the_roll(*store, launch, timeouts.connect);
-    return [=, gloo = gloo_backend(launch)](const std::string& name, int rank, int size) {
-      const bool slow = name.starts_with(kSlowGroup);
-      const Membership membership{.store = c10::make_intrusive<c10d::PrefixStore>(name, store),
-                                  .group = name,
-                                  .rank = rank,
-                                  .size = size,
-                                  .timeout = timeouts.operation + std::chrono::hours(slow ? 1 : 0)};
-      return while_connecting(launch, [&] {
-        if (!all_arrive(*membership.store, size, timeouts.connect)) {
-          throw PeerError("not all ranks joined the group '", name,
-                          "' within comm.init_timeout_seconds");
-        }
-        return device.is_cuda() && !slow ? make_nccl_transport(membership, device)
-                                         : gloo(membership);
-      });
-    };
+    return {.rank = launch.rank,
+            .size = launch.world_size,
+            .ranks_here = launch.local_world_size,
+            .store = {std::make_shared<Store>(store), store.get()},
+            .connect = connector(store, launch, timeouts, device)};
   });
 }
 

@@ -20,6 +20,8 @@ Group World::group(const std::vector<int>& ranks, const std::string& purpose) {
   return groups_
       .emplace(name,
                Group(purpose, index, count, connect_(name, index, count), slow ? Trace() : trace_,
+                     activity_.in_group(
+                         concat("'", purpose, "' from rank ", ranks.front(), " to ", ranks.back())),
                      slow ? device::Streams::of(at::kCPU) : streams_))
       .first->second;
 }

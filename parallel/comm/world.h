@@ -20,6 +20,7 @@ class World {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] const Trace& trace() const { return trace_; }
+  [[nodiscard]] const Activity& activity() const { return activity_; }
 
   /// The group of `ranks`, in that order. The first call connects, so all of them must make it at
   /// the same point. Groups with different purposes never wait on each other.
@@ -35,6 +36,7 @@ class World {
   Connector connect_;
   device::Streams streams_;
   Trace trace_;
+  Activity activity_;
   std::map<std::string, Group> groups_;
 };
 

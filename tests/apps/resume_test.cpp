@@ -1,7 +1,6 @@
 #include <csignal>
 #include <thread>
 
-#include "checkpoint/folder.h"
 #include "checkpoint/reader.h"
 #include "tests/support/program.h"
 
@@ -10,22 +9,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-class Resume : public SmallRun {
- protected:
-  [[nodiscard]] std::vector<int64_t> saved_steps(const std::string& name) const {
-    return checkpoint::CheckpointFolder(folder / name / "checkpoint").steps();
-  }
-};
-
-void expect_same_tensors(const io::Path& first, const io::Path& second) {
-  checkpoint::Reader ours(first);
-  checkpoint::Reader theirs(second);
-  EXPECT_EQ(ours.manifest().run.tokens_seen, theirs.manifest().run.tokens_seen);
-  ASSERT_EQ(ours.manifest().tensors.size(), theirs.manifest().tensors.size());
-  for (const auto& [name, tensor] : ours.manifest().tensors) {
-    EXPECT_TRUE(identical(ours.read_whole(name), theirs.read_whole(name))) << name;
-  }
-}
+class Resume : public SmallRun {};
 
 TEST_F(Resume, TwiceAndAfterAnEpochsEndEqualsNoStop) {
   succeed(train("whole") + on_layout("fsdp=2,tp=2"));
@@ -141,11 +125,13 @@ TEST_F(Resume, ASecondRunInTheFolderIsRefused) {
   EXPECT_TRUE(ends_with_error(run(train("run")), 2, {"another run", "job.dump_folder"}));
 }
 
-TEST_F(Resume, ARunWithoutCheckpointsSparesTheLogOfOneWith) {
+TEST_F(Resume, AFreshStartKeepsEachEarlierLog) {
   succeed(train("run"));
   EXPECT_TRUE(contains(succeed(train("run", "--checkpoint.no_enable --training.steps=1")).err,
-                       {"does not resume"}));
-  EXPECT_EQ(read_metrics(folder / "run/metrics.previous.jsonl").size(), 12);
+                       {"does not resume", "metrics.earlier-1.jsonl"}));
+  succeed(train("run", "--checkpoint.no_enable --training.steps=2"));
+  EXPECT_EQ(read_metrics(folder / "run/metrics.earlier-1.jsonl").size(), 12);
+  EXPECT_EQ(read_metrics(folder / "run/metrics.earlier-2.jsonl").size(), 1);
 }
 
 TEST_F(Resume, AFailedWriteIsAClearErrorAndHarmsNothing) {
@@ -195,15 +181,6 @@ TEST_F(Resume, KillsAtRandomMomentsLoseNoCompleteCheckpoint) {
   succeed(train("killed", concat(flags, newest + 2)));
   succeed(train("calm", concat(flags, newest + 2, " --checkpoint.no_enable")));
   expect_same_run(metrics("killed"), metrics("calm"), 0);
-}
-
-TEST_F(Resume, ASignalSavesAndExits) {
-  const std::string flags = "--nproc 2 --checkpoint.interval=1000000 --training.steps=";
-  Program program(train("run", flags + "1000000"));
-  program.wait_for_output("step: 2");
-  program.signal(SIGTERM);
-  EXPECT_EQ(program.finish().status, 128 + SIGTERM);
-  EXPECT_EQ(saved_steps("run"), std::vector{std::ssize(metrics("run"))});
 }
 
 TEST_F(Resume, StartsFromAnotherRunsWeightsOrItsWholeState) {

@@ -1,6 +1,5 @@
 #include <sched.h>
 
-#include <csignal>
 #include <nlohmann/json.hpp>
 #include <regex>
 #include <set>
@@ -83,15 +82,6 @@ TEST_F(Train, WarnsOnceOfATorchtitanKeyThatAsksForSomething) {
   EXPECT_EQ(std::ranges::count(result.err, '\n'), 1);
 }
 
-TEST_F(Train, OneRanksErrorEndsAllWithThatError) {
-  std::vector<uint16_t> ids(5'000'001, 1);  // too many to be checked whole at the start
-  ids[(24 * 49) + 5] = 999;                 // in the second sample of step 5
-  const Arguments data{"--training.dataset_path", folder.write("bad.bin", bytes_of(ids))};
-  EXPECT_TRUE(ends_with_error(
-      run(train("run", "--nproc 2 --training.no_shuffle --comm.train_timeout_seconds=1000") + data),
-      2, {"rank 1: ", "bad.bin", "id 999", "offset 1181"}));
-}
-
 TEST_F(Train, RanksDivideTheCoresUnlessTheyOutnumberThem) {
   const size_t cores = device::allowed_cores().size();
   if (cores < 2) GTEST_SKIP() << "there is one core";
@@ -112,27 +102,6 @@ TEST_F(Train, RanksDivideTheCoresUnlessTheyOutnumberThem) {
   EXPECT_EQ(CPU_COUNT(&two.at(1)), cores / 2);
   if (cores >= 4) return;
   for (const cpu_set_t& set : affinities(4)) EXPECT_EQ(CPU_COUNT(&set), cores);
-}
-
-TEST_F(Train, AKilledRankIsNamed) {
-  Program program(train("run",
-                        "--nproc 3 --training.steps=1000000 --checkpoint.no_enable "
-                        "--comm.train_timeout_seconds=1000"));
-  program.wait_for_output("step: 2");
-  const pid_t victim = program.ranks().at(1);
-  const std::string environment = io::read_file(concat("/proc/", victim, "/environ"));
-  const char rank = environment.at(environment.find(concat('\0', "RANK=")) + 6);
-  ::kill(victim, SIGKILL);
-  EXPECT_TRUE(ends_with_error(program.finish(), 1, {concat("rank ", rank, " was killed")}));
-}
-
-TEST_F(Train, ANonFiniteStepStopsTheRunAndIsNotSaved) {
-  EXPECT_TRUE(
-      ends_with_error(run(train("run", "--nproc 2 --optimizer.lr=1e30 --checkpoint.interval=1")), 1,
-                      {"neither applied nor saved"}));
-  const MetricsRow last = metrics("run").back();
-  EXPECT_FALSE(std::isfinite(last.at("loss") + last.at("grad_norm")));
-  EXPECT_FALSE(std::filesystem::exists(step("run", static_cast<int>(last.at("step")))));
 }
 
 TEST_F(Train, TracesEachRanksUnitsCollectivesWaitsAndActions) {

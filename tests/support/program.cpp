@@ -12,6 +12,8 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
+#include "checkpoint/folder.h"
+#include "checkpoint/reader.h"
 #include "diagnostics/error.h"
 #include "diagnostics/stopwatch.h"
 #include "trainer/layout.h"
@@ -27,6 +29,14 @@ void wait_until(const std::string& what, const std::function<bool()>& happened) 
     if (stopwatch.seconds() > kTimeoutSeconds) throw Error("timed out waiting for ", what);
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
   }
+}
+
+int rank_of(pid_t process) {
+  std::ifstream environment(concat("/proc/", process, "/environ"));
+  for (std::string entry; std::getline(environment, entry, '\0');) {
+    if (entry.starts_with("RANK=")) return std::stoi(entry.substr(entry.find('=') + 1));
+  }
+  return -1;
 }
 
 constexpr const char* kSmallRun = R"(
@@ -108,8 +118,13 @@ Program::~Program() {
   }
 }
 
-void Program::wait_for_output(const std::string& text) const {
-  wait_until(text, [&] { return io::read_file(folder_ / "out").find(text) != std::string::npos; });
+void Program::wait_for_output(const std::string& text, int times) const {
+  wait_until(text, [&] {
+    const std::string out = io::read_file(folder_ / "out");
+    int found = 0;
+    for (size_t at = out.find(text); at != std::string::npos; at = out.find(text, at + 1)) ++found;
+    return found >= times;
+  });
 }
 
 void Program::wait_for_file(const io::Path& path) {
@@ -125,7 +140,7 @@ std::vector<pid_t> Program::ranks() const {
     std::string skipped;
     if (stat >> pid >> skipped >> skipped >> parent && parent == pid_) children.push_back(pid);
   }
-  std::ranges::sort(children);
+  std::ranges::sort(children, {}, rank_of);
   return children;
 }
 
@@ -186,6 +201,16 @@ void expect_same_run(const Metrics& actual, const Metrics& expected, double tole
   }
 }
 
+void expect_same_tensors(const io::Path& first, const io::Path& second) {
+  checkpoint::Reader ours(first);
+  checkpoint::Reader theirs(second);
+  EXPECT_EQ(ours.manifest().run.tokens_seen, theirs.manifest().run.tokens_seen);
+  ASSERT_EQ(ours.manifest().tensors.size(), theirs.manifest().tensors.size());
+  for (const auto& [name, tensor] : ours.manifest().tensors) {
+    EXPECT_TRUE(identical(ours.read_whole(name), theirs.read_whole(name))) << name;
+  }
+}
+
 SmallRun::SmallRun() {
   // 71 samples, so that the run crosses the ends of two epochs.
   std::string text;
@@ -207,6 +232,10 @@ Arguments SmallRun::train(const std::string& name, const std::string& flags) con
 
 io::Path SmallRun::step(const std::string& name, int number) const {
   return folder / name / "checkpoint" / concat("step-", number);
+}
+
+std::vector<int64_t> SmallRun::saved_steps(const std::string& name) const {
+  return checkpoint::CheckpointFolder(folder / name / "checkpoint").steps();
 }
 
 void SmallRun::copy_step(const std::string& from, int number, const std::string& to) const {

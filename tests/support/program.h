@@ -33,9 +33,10 @@ class Program {
   Program& operator=(const Program&) = delete;
   ~Program();
 
-  void wait_for_output(const std::string& text) const;
+  /// Until its standard output has `text` that many times.
+  void wait_for_output(const std::string& text, int times = 1) const;
   static void wait_for_file(const io::Path& path);
-  /// The process ids of its ranks, in order.
+  /// The process ids of its ranks, in the order of those.
   [[nodiscard]] std::vector<pid_t> ranks() const;
   void signal(int number) const;
   /// Also waits for the ranks to be gone.
@@ -60,6 +61,9 @@ Metrics read_metrics(const io::Path& path);
 void expect_same_run(const Metrics& actual, const Metrics& expected, double tolerance,
                      int first_step = 1);
 
+/// Two checkpoints hold the same bits.
+void expect_same_tensors(const io::Path& first, const io::Path& second);
+
 /// A small model, with sizes that little divides, and some text, in a folder of their own.
 class SmallRun : public testing::Test {
  protected:
@@ -70,6 +74,8 @@ class SmallRun : public testing::Test {
     return read_metrics(folder / name);
   }
   [[nodiscard]] io::Path step(const std::string& name, int number) const;
+  /// The newest first.
+  [[nodiscard]] std::vector<int64_t> saved_steps(const std::string& name) const;
   /// Puts a copy of one checkpoint into a new dump folder.
   void copy_step(const std::string& from, int number, const std::string& to) const;
 

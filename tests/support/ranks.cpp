@@ -88,26 +88,22 @@ class LateTransport final : public Transport {
   std::mt19937_64 random_;
 };
 
+constexpr std::chrono::seconds kUsualPatience(60);
+
 [[noreturn]] void run_as_rank(const parallel::LaunchEnvironment& launch,
-                              const std::function<void(const MakeWorld&)>& body) {
+                              std::chrono::seconds patience,
+                              const std::function<void(const parallel::Meeting&)>& body) {
   ::alarm(kSecondsToLive);
   device::set_thread_count(1);
-  const auto connect = parallel::meet(
-      launch, {.connect = std::chrono::seconds(60), .operation = std::chrono::seconds(60)});
-  int worlds = 0;
-  const MakeWorld make_world([&](const WrapTransport& wrap, const device::Streams& streams) {
-    const auto connect_wrapped = [connect, wrap, id = worlds++](const std::string& name, int rank,
-                                                                int size) {
-      auto transport = connect(concat(name, "#", id), rank, size);
-      return wrap ? wrap(std::move(transport), concat(name, rank)) : std::move(transport);
-    };
-    return parallel::World(launch.rank, launch.world_size, connect_wrapped, streams);
-  });
+  const parallel::Meeting meeting =
+      parallel::meet(launch, {.connect = kUsualPatience, .operation = patience});
   std::string failure;
   parallel::Blame blame = parallel::Blame::kOwn;
   try {
-    body(make_world);
-    if (!testing::Test::HasFailure()) make_world({}).everyone("end").barrier();
+    body(meeting);
+    parallel::World world(meeting.rank, meeting.size, meeting.connect);
+    if (!testing::Test::HasFailure())
+      world.everyone(concat(parallel::kSlowGroup, " end")).barrier();
   } catch (const std::exception& error) {
     failure = error.what();
     if (dynamic_cast<const PeerError*>(&error) != nullptr) blame = parallel::Blame::kPeer;
@@ -123,17 +119,32 @@ class LateTransport final : public Transport {
 
 }  // namespace
 
-void on_ranks_with_worlds(int count, const std::function<void(const MakeWorld&)>& body) {
-  if (const auto launch = parallel::LaunchEnvironment::read()) run_as_rank(*launch, body);
-  if (count == 1) {
-    body(MakeWorld([](const WrapTransport&, const device::Streams&) { return parallel::World(); }));
-    return;
-  }
+void on_ranks_that_meet(int count, std::chrono::seconds patience,
+                        const std::function<void(const parallel::Meeting&)>& body) {
+  if (const auto launch = parallel::LaunchEnvironment::read()) run_as_rank(*launch, patience, body);
   const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
   const parallel::Outcome outcome = parallel::launch_ranks(
       count, {"rank", "--gtest_brief=1",
               concat("--gtest_filter=", test.test_suite_name(), ".", test.name())});
   EXPECT_EQ(outcome.status, 0) << outcome.error;
+}
+
+void on_ranks_with_worlds(int count, const std::function<void(const MakeWorld&)>& body) {
+  if (count == 1) {
+    body(MakeWorld([](const WrapTransport&, const device::Streams&) { return parallel::World(); }));
+    return;
+  }
+  on_ranks_that_meet(count, kUsualPatience, [&](const parallel::Meeting& meeting) {
+    int worlds = 0;
+    body(MakeWorld([&](const WrapTransport& wrap, const device::Streams& streams) {
+      const auto connect = [&meeting, wrap, id = worlds++](const std::string& name, int rank,
+                                                           int size) {
+        auto transport = meeting.connect(concat(name, "#", id), rank, size);
+        return wrap ? wrap(std::move(transport), concat(name, rank)) : std::move(transport);
+      };
+      return parallel::World(meeting.rank, meeting.size, connect, streams);
+    }));
+  });
 }
 
 void on_ranks(int count, const std::function<void(parallel::World&)>& body) {

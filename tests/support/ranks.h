@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "parallel/comm/rendezvous.h"
 #include "parallel/comm/world.h"
 
 namespace meshtrain::test {
@@ -28,6 +29,9 @@ class MakeWorld {
 /// expectation on any of them fails the test. A test may call it once.
 void on_ranks(int count, const std::function<void(parallel::World&)>& body);
 void on_ranks_with_worlds(int count, const std::function<void(const MakeWorld&)>& body);
+/// The same with no groups made yet, and with `patience` for each collective.
+void on_ranks_that_meet(int count, std::chrono::seconds patience,
+                        const std::function<void(const parallel::Meeting&)>& body);
 
 /// Operations end late, at seeded random times, and their outputs hold NaN until they are waited
 /// for. It throws if an input was changed meanwhile.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -46,6 +47,8 @@
   KEY(int64_t, seq_len, 2048, between(1, 1 << 24), "The tokens of a sample") \
   KEY(int64_t, steps, 10000, at_least(0), "The step to train up to") \
   KEY(double, max_norm, 1.0, positive_or_infinite(), "The gradient norm to clip to; inf turns clipping off") \
+  KEY(double, skip_grad_norm_above, HUGE_VAL, positive_or_infinite(), "A step with a larger gradient norm is skipped, as one that is not finite always is") \
+  KEY(int64_t, stop_after_skipped_steps, 3, count(), "This many skipped steps in a row stop the run") \
   KEY(Text, mixed_precision_param, "bfloat16", one_of({"bfloat16", "float32"}), "The dtype to compute in. Weights, gradients and moments are kept in float32") \
   KEY(Text, mixed_precision_reduce, "float32", one_of({"float32"}), "The dtype that gradients are summed in") \
   KEY(bool, shuffle, true, any(), "Take each epoch's samples in an order that depends on debug.seed") \

@@ -1,0 +1,32 @@
+# What `make install` copies and `make package` packs: the program, and the CMake package.
+
+include(CMakePackageConfigHelpers)
+
+install(TARGETS meshtrain)
+if(TARGET meshtrain_parquet)
+  install(TARGETS meshtrain_parquet LIBRARY DESTINATION "${CMAKE_INSTALL_LIBDIR}")
+endif()
+install(FILES LICENSE README.md TYPE DOC)
+install(DIRECTORY docs TYPE DOC)
+install(DIRECTORY configs DESTINATION "${CMAKE_INSTALL_DATADIR}/meshtrain")
+
+set(folders diagnostics io device kernels nn parallel models data checkpoint trainer)
+set(libraries ${folders} config gemm torch)
+if(MESHTRAIN_WITH_CUDA)
+  list(APPEND libraries cuda launch)
+endif()
+list(TRANSFORM libraries PREPEND meshtrain_)
+set(headers "${CMAKE_INSTALL_INCLUDEDIR}/meshtrain")
+install(TARGETS ${libraries} EXPORT meshtrain INCLUDES DESTINATION "${headers}")
+install(DIRECTORY ${folders} DESTINATION "${headers}" FILES_MATCHING PATTERN "*.h")
+
+set(package "${CMAKE_INSTALL_LIBDIR}/cmake/meshtrain")
+set(dependency_prefixes ${CMAKE_PREFIX_PATH} ${environment_prefixes})
+configure_file(cmake/meshtrain-config.cmake.in meshtrain-config.cmake @ONLY)
+write_basic_package_version_file(meshtrain-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(EXPORT meshtrain NAMESPACE meshtrain:: FILE meshtrain-targets.cmake DESTINATION "${package}")
+install(FILES cmake/packages.cmake "${PROJECT_BINARY_DIR}/meshtrain-config.cmake"
+  "${PROJECT_BINARY_DIR}/meshtrain-config-version.cmake" DESTINATION "${package}")
+
+set(CPACK_GENERATOR TGZ)
+include(CPack)

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+namespace meshtrain::parallel {
+
+/// One call in a group.
+struct Operation {
+  const char* name = "";
+  int64_t number = 0;  ///< among the group's collectives, from 1. A transfer has none.
+  int64_t bytes = 0;   ///< of a rank's part of a collective
+};
+
+/// Where a rank is in its run.
+struct Whereabouts {
+  bool operator==(const Whereabouts&) const = default;
+  [[nodiscard]] bool waits() const { return !operation.empty(); }
+  [[nodiscard]] std::string to_text() const;
+  static Whereabouts from_text(const std::string& text);
+
+  int64_t step = 0;
+  // What it waits for, if anything.
+  std::string operation;
+  std::string group;
+  int64_t number = 0;
+  int64_t bytes = 0;
+};
+
+/// Names the ranks that hold up a run, and what the others wait for. An empty entry is a rank that
+/// did not answer.
+std::string explain_standstill(const std::vector<std::optional<Whereabouts>>& ranks);
+
+/// What the thread that made it is doing, for other threads to read. Copies share that record.
+class Activity {
+ public:
+  /// A copy whose waits are those of that group.
+  [[nodiscard]] Activity in_group(std::string group) const;
+
+  void begin_step(int64_t step) const;
+  /// Both do nothing on other threads, whose waits do not hold up a step.
+  void begin_wait(const Operation& operation) const;
+  void end_wait() const;
+  /// After the run's last collective, when other ranks are free to go.
+  void finish() const;
+
+  [[nodiscard]] Whereabouts now() const;
+  [[nodiscard]] bool finished() const;
+
+ private:
+  struct Record {
+    const std::thread::id owner = std::this_thread::get_id();
+    std::mutex mutex;
+    Whereabouts whereabouts;
+    bool finished = false;
+  };
+
+  std::shared_ptr<Record> record_ = std::make_shared<Record>();
+  std::string group_;
+};
+
+}  // namespace meshtrain::parallel

@@ -1,0 +1,162 @@
+// Ranks that die, freeze or are asked to stop.
+
+#include <csignal>
+#include <thread>
+
+#include "diagnostics/text.h"
+#include "tests/support/program.h"
+
+namespace meshtrain::test {
+namespace {
+
+class Fault : public SmallRun {
+ protected:
+  /// A run that only the test ends.
+  [[nodiscard]] Arguments endless(const std::string& name, const std::string& flags) const {
+    return train(name,
+                 "--training.steps=1000000 --checkpoint.interval=1000000 "
+                 "--comm.train_timeout_seconds=1000 " +
+                     flags);
+  }
+};
+
+TEST_F(Fault, OneRanksErrorEndsAllWithThatError) {
+  std::vector<uint16_t> ids(5'000'001, 1);  // too many to be checked whole at the start
+  ids[(24 * 49) + 5] = 999;                 // in the second sample of step 5
+  const Result result =
+      run(endless("run", "--nproc 2 --training.no_shuffle --max-restarts 2") +
+          Arguments{"--training.dataset_path", folder.write("bad.bin", bytes_of(ids))});
+  EXPECT_TRUE(ends_with_error(result, 2, {"error: rank 1: ", "bad.bin", "id 999", "offset 1181"}));
+  EXPECT_FALSE(contains(result.err, {"Restart"})) << "bad input stays bad";
+}
+
+TEST_F(Fault, AKilledRankIsNamed) {
+  Program program(endless("run", "--nproc 3"));
+  program.wait_for_output("step: 2");
+  ::kill(program.ranks().at(1), SIGKILL);
+  EXPECT_TRUE(ends_with_error(program.finish(), 1, {"error: rank 1 was killed"}));
+}
+
+TEST_F(Fault, AFrozenRankIsNamedWithWhatTheOthersWaitFor) {
+  Program program(endless("run", "--comm.train_timeout_seconds=3") + on_layout("fsdp=2,tp=2"));
+  program.wait_for_output("step: 2");
+  ::kill(program.ranks().at(2), SIGSTOP);
+  EXPECT_TRUE(ends_with_error(
+      program.finish(), 1,
+      {"error: rank 2 does not answer", " in step ", " for the ", " of the group '"}));
+}
+
+TEST_F(Fault, ARankThatFreezesDuringASaveIsNamedToo) {
+  Program program(
+      endless("run", "--nproc 2 --checkpoint.interval=1 --comm.train_timeout_seconds=3"));
+  program.wait_for_output("saved ");
+  Program::wait_for_file(folder / "run/checkpoint/.draft");
+  ::kill(program.ranks().at(1), SIGSTOP);
+  EXPECT_TRUE(ends_with_error(program.finish(), 1, {"error: rank 1 does not answer"}));
+}
+
+TEST_F(Fault, ASignalToTheLauncherOrAnyRankSavesAndExits) {
+  for (const int signal : {SIGTERM, SIGUSR1, SIGINT}) {
+    for (const bool to_launcher : {true, false}) {
+      const std::string name = concat("run-", signal, "-", to_launcher);
+      SCOPED_TRACE(name);
+      Program program(endless(name, "--nproc 2 --max-restarts 1"));
+      program.wait_for_output("step: 2");
+      if (to_launcher) {
+        program.signal(signal);
+      } else {
+        ::kill(program.ranks().at(1), signal);
+      }
+      EXPECT_EQ(program.finish().status, 128 + signal);
+      EXPECT_EQ(saved_steps(name), std::vector{std::ssize(metrics(name))});
+    }
+  }
+}
+
+TEST_F(Fault, ASecondInterruptWaitsForNoStep) {
+  Program program(endless("run", "--nproc 2"));
+  program.wait_for_output("step: 2");
+  ::kill(program.ranks().at(1), SIGSTOP);
+  program.signal(SIGINT);
+  std::this_thread::sleep_for(std::chrono::seconds(1));
+  program.signal(SIGINT);
+  EXPECT_EQ(program.finish().status, 128 + SIGINT);
+  EXPECT_TRUE(saved_steps("run").empty());
+}
+
+TEST_F(Fault, NoRankOutlivesAKilledLauncher) {
+  Program program(endless("run", "--nproc 2"));
+  program.wait_for_output("step: 2");
+  const std::vector<pid_t> ranks = program.ranks();
+  ASSERT_EQ(ranks.size(), 2);
+  program.signal(SIGKILL);
+  program.finish();
+  for (const pid_t rank : ranks) EXPECT_NE(::kill(rank, 0), 0);
+}
+
+TEST_F(Fault, RestartsResumeUntilTheyAreUsedUp) {
+  for (const std::string ranks : {"1", "2"}) {
+    Program program(endless(ranks, "--checkpoint.interval=2 --max-restarts 2 --nproc " + ranks));
+    program.wait_for_output("saved ");
+    for (int restart = 1; restart <= 2; ++restart) {
+      ::kill(program.ranks().at(0), SIGKILL);
+      program.wait_for_output("resumed from", restart);
+    }
+    ::kill(program.ranks().at(0), SIGKILL);
+    EXPECT_TRUE(ends_with_error(program.finish(), 1,
+                                {"Restart 1 of 2", "Restart 2 of 2", "error: rank 0 was killed"}));
+  }
+  EXPECT_TRUE(ends_with_error(
+      run(endless("2", concat("--max-restarts 1 --checkpoint.load_step=", saved_steps("2").at(0)))),
+      2, {"load_step", "--max-restarts"}));
+}
+
+// `make soak` runs it at length.
+TEST_F(Fault, SoakWithKillsAndStopsEndsAsACalmRunDoes) {
+  const int steps = repetitions("MESHTRAIN_TEST_SOAK_STEPS", 24);
+  const int blows = repetitions("MESHTRAIN_TEST_KILLS", 2);
+  const auto command = [&](const std::string& name) {
+    return train(name, concat("--training.steps=", steps, " --lr_scheduler.total_steps=", steps,
+                              " --training.global_batch_size=4 --training.local_batch_size=2",
+                              " --checkpoint.interval=7 --checkpoint.async_mode=async")) +
+           on_layout("pp=2,fsdp=2,tp=2");
+  };
+  Random random(9);
+  const int stretch = steps / (blows + 1);
+  for (int blow = 0; blow < blows; ++blow) {
+    Program program(command("hit"));
+    const int64_t reached = saved_steps("hit").empty() ? 0 : saved_steps("hit").front();
+    const int64_t target = (blow * stretch) + random.between(1, stretch);
+    program.wait_for_output(concat("step: ", std::max(reached + 1, target), " "));
+    std::this_thread::sleep_for(std::chrono::microseconds(random.between(0, 50'000)));
+    const int signal = blow % 2 == 0 ? SIGKILL : random.pick<int>({SIGTERM, SIGUSR1, SIGINT});
+    if (random.coin()) {
+      program.signal(signal);
+    } else {
+      ::kill(random.pick(program.ranks()), signal);
+    }
+    const int status = program.finish().status;
+    // On a busy machine the run may end before the blow lands.
+    if (status == 0) break;
+    EXPECT_TRUE(signal == SIGKILL || status == 128 + signal) << status;
+  }
+  succeed(command("hit"));
+  Program calm(command("calm"));
+  for (int number = 1; number < steps; number += 50) {
+    calm.wait_for_output(concat("step: ", number, " "));  // each wait has a timeout
+  }
+  ASSERT_EQ(calm.finish().status, 0);
+  expect_same_run(metrics("hit"), metrics("calm"), 0);
+  expect_same_tensors(step("hit", steps), step("calm", steps));
+
+  constexpr int kSettled = 200;
+  if (steps <= kSettled) return;
+  const double early = metrics("calm").at(kSettled - 1).at("memory_gib") * 1024;
+  const double late = metrics("calm").back().at("memory_gib") * 1024;
+  std::cout << concat("peak memory: ", fixed(early, 1), " MiB at step ", kSettled, ", ",
+                      fixed(late, 1), " MiB at step ", steps, "\n");
+  EXPECT_LT(late, 1.02 * early);
+}
+
+}  // namespace
+}  // namespace meshtrain::test

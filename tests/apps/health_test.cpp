@@ -1,0 +1,111 @@
+// Steps that are skipped, and the warnings of a run that does not learn.
+
+#include "checkpoint/safetensors.h"
+#include "diagnostics/text.h"
+#include "tests/support/program.h"
+
+namespace meshtrain::test {
+namespace {
+
+class Health : public SmallRun {
+ protected:
+  /// Flags that start from the initial weights, with one Hugging Face tensor edited.
+  Arguments starting_with(const std::string& name, const std::function<void(at::Tensor&)>& edit) {
+    succeed(train("source", "--training.steps=0"));
+    succeed({"export", folder / "source", folder / "edited", "--dtype", "float32"});
+    const checkpoint::SafetensorsReader reader(folder / "edited");
+    std::vector<checkpoint::TensorToWrite> tensors;
+    for (const std::string& each : reader.names()) {
+      at::Tensor values = reader.map(each).clone();
+      if (each == name) edit(values);
+      tensors.push_back(
+          {.name = each, .shape = values.sizes().vec(), .values = [values] { return values; }});
+    }
+    std::filesystem::remove(folder / "edited/model.safetensors");
+    checkpoint::write_safetensors(folder / "edited", tensors, at::kFloat, INT32_MAX);
+    return {"--checkpoint.initial_load_in_hf", "--checkpoint.initial_load_path", folder / "edited"};
+  }
+
+  [[nodiscard]] std::vector<double> skipped_steps(const std::string& name) const {
+    std::vector<double> steps;
+    for (const MetricsRow& row : metrics(name)) {
+      if (row.contains("skipped")) steps.push_back(row.at("step"));
+    }
+    return steps;
+  }
+};
+
+TEST_F(Health, ANonFiniteStepIsSkippedOnAllRanksAndTheRunGoesOn) {
+  std::vector<uint16_t> ids((24 * 12 * 6) + 1);
+  for (size_t i = 0; i < ids.size(); ++i) ids[i] = i * i % 97;
+  ids[(24 * 25) + 5] = 200;  // in one sample of step 3
+  const Arguments flags =
+      starting_with("model.embed_tokens.weight", [](at::Tensor& rows) { rows[200].fill_(NAN); }) +
+      words("--training.no_shuffle --training.steps=6 --checkpoint.no_enable") +
+      Arguments{"--training.dataset_path", folder.write("tokens.bin", bytes_of(ids))};
+  for (const std::string layout : {"fsdp=1", "fsdp=2,tp=2"}) {
+    EXPECT_TRUE(contains(succeed(train(layout) + flags + on_layout(layout)).err,
+                         {"warning: step 3 is skipped"}));
+    EXPECT_EQ(skipped_steps(layout), std::vector<double>{3});
+  }
+  expect_same_run({metrics("fsdp=2,tp=2").back()}, {metrics("fsdp=1").back()}, 1e-4);
+}
+
+TEST_F(Health, SeveralInARowStopTheRunAndNameTheParameter) {
+  const Arguments spoiled = starting_with("model.layers.1.mlp.down_proj.weight",
+                                          [](at::Tensor& rows) { rows[36][52].fill_(NAN); });
+  EXPECT_TRUE(ends_with_error(
+      run(train("run", "--checkpoint.interval=1 --metrics.log_freq=100") + spoiled +
+          on_layout("pp=2,fsdp=2") + words("--training.local_batch_size=2")),
+      1, {"step 3 has", "3 skipped in a row", "not finite is layers.1.feed_forward.w2.weight"}));
+  EXPECT_EQ(skipped_steps("run"), (std::vector<double>{1, 2, 3}));
+  EXPECT_TRUE(saved_steps("run").empty());
+}
+
+TEST_F(Health, WeightsThatAnUpdateMadeInfiniteAreNotSaved) {
+  EXPECT_TRUE(
+      ends_with_error(run(train("run", "--nproc 2 --optimizer.lr=1e40 --checkpoint.interval=1")), 1,
+                      {"step 1 is not saved", "tok_embeddings.weight"}));
+  EXPECT_TRUE(saved_steps("run").empty());
+}
+
+TEST_F(Health, ASpikeIsSkippedAndChangesNoWeight) {
+  succeed(train("untrained", "--training.steps=0"));
+  const std::string limit = "--nproc 2 --training.skip_grad_norm_above=1e-3 --training.steps=";
+  EXPECT_TRUE(contains(succeed(train("run", limit + "2")).err,
+                       {"step 2 is skipped", "training.skip_grad_norm_above = 0.001"}));
+  for (const std::string name : {"untrained", "run"}) {
+    succeed({"export", folder / name, folder / (name + "-hf"), "--dtype", "float32"});
+  }
+  EXPECT_EQ(io::read_file(folder / "run-hf/model.safetensors"),
+            io::read_file(folder / "untrained-hf/model.safetensors"));
+  EXPECT_TRUE(ends_with_error(run(train("stopped", limit + "9")), 1, {"The largest gradient is "}));
+}
+
+TEST_F(Health, AGradientThatStaysZeroAndAFlatLossGetAWarningEach) {
+  const std::string flags =
+      "--training.steps=60 --training.global_batch_size=2 --checkpoint.no_enable "
+      "--lr_scheduler.total_steps=60 ";
+  EXPECT_EQ(succeed(train("sound", flags)).err, "");
+  // With no way out of an attention block, the weights inside it get no gradient.
+  const Arguments blocked = starting_with("model.layers.1.self_attn.o_proj.weight",
+                                          [](at::Tensor& rows) { rows.zero_(); });
+  const std::string err = succeed(train("run", flags + "--optimizer.lr=0") + blocked).err;
+  EXPECT_TRUE(contains(
+      err, {"the gradient of layers.1.attention", "and 3 more stays zero", "the loss stays flat"}));
+  EXPECT_EQ(std::ranges::count(err, '\n'), 2) << err;
+}
+
+// A head this large cannot be balanced by two small blocks.
+TEST_F(Health, ARankThatIsAlwaysTheSlowestIsNamedOnce) {
+  const std::string err = succeed(train("run",
+                                        "--model.vocab_size=60000 --training.steps=30 "
+                                        "--training.local_batch_size=12 --checkpoint.no_enable") +
+                                  on_layout("pp=2"))
+                              .err;
+  EXPECT_TRUE(contains(err, {"warning: rank 1 was the slowest"}));
+  EXPECT_EQ(std::ranges::count(err, '\n'), 1) << err;
+}
+
+}  // namespace
+}  // namespace meshtrain::test

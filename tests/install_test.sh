@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# install_test.sh BUILD_FOLDER CXX CC
+# The installed program and the archive's must work alone, and the package must build the example.
+set -euxo pipefail
+source=$(cd "$(dirname "$0")/.." && pwd)
+build=$1
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+
+cmake --install "$build" --prefix "$work/first place" >/dev/null
+mv "first place" installed
+cpack --config "$build/CPackConfig.cmake" -B "$work/packed" >/dev/null
+mkdir unpacked
+tar -xf packed/meshtrain-*.tar.gz -C unpacked --strip-components=1
+
+for prefix in installed unpacked; do
+  # Nothing may lead back to the checkout, which can be gone.
+  if readelf --dynamic "$prefix/bin/meshtrain" | grep -F "$build"; then exit 1; fi
+  env -i "$prefix/bin/meshtrain" train "$prefix/share/meshtrain/configs/demo.toml" --nproc 2 \
+    --job.device=cpu --job.dump_folder="run-$prefix" --training.steps=2 \
+    --training.dataset_path="$prefix/share/doc/meshtrain/README.md"
+  env -i "$prefix/bin/meshtrain" inspect "run-$prefix" --verify >/dev/null
+done
+
+env -u CMAKE_PREFIX_PATH CXX="$2" CC="$3" cmake -S "$source/examples/own_model" -B example \
+  -DCMAKE_PREFIX_PATH="$work/installed"
+cmake --build example
+example/own_model 1 1 >alone
+example/own_model 2 3 >sharded
+paste alone sharded | awk '
+  NR == 1 { first = $1 }
+  { print; last = $1; if (NF != 2 || ($1 - $2) ^ 2 > 1e-8) differs = 1 }
+  END { exit differs || NR != 20 || !(last < first / 4) }'
