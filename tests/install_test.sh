@@ -26,8 +26,8 @@ done
 env -u CMAKE_PREFIX_PATH CXX="$2" CC="$3" cmake -S "$source/examples/own_model" -B example \
   -DCMAKE_PREFIX_PATH="$work/installed"
 cmake --build example
-example/own_model 1 1 >alone
-example/own_model 2 3 >sharded
+timeout 100 example/own_model 1 1 >alone
+timeout 100 example/own_model 2 3 >sharded
 paste alone sharded | awk '
   NR == 1 { first = $1 }
   { print; last = $1; if (NF != 2 || ($1 - $2) ^ 2 > 1e-8) differs = 1 }

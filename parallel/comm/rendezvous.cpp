@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <system_error>
 #include <thread>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
@@ -79,7 +80,9 @@ Store serve(StoreSocket socket) {
 
 Store reach_store(const LaunchEnvironment& launch, std::chrono::seconds timeout) {
   Store store;
-  if (launch.rank == 0 && !launch.launcher_hosts_store) {
+  if (launch.world_size == 1) {
+    store = c10::make_intrusive<c10d::HashStore>();  // a lone rank has no master
+  } else if (launch.rank == 0 && !launch.launcher_hosts_store) {
     store = serve(StoreSocket(launch.master_address, launch.master_port));
   } else {
     wait_for_master(launch, timeout);
