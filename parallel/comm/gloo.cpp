@@ -1,4 +1,5 @@
 #include <ATen/ops/add.h>
+#include <sched.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
@@ -88,9 +89,33 @@ class GlooTransport final : public Transport {
   uint64_t collectives_ = 0;
 };
 
+/// Threads that start meanwhile inherit a policy under which waking up takes no core from another.
+class UnhurriedThreads {
+ public:
+  UnhurriedThreads() {
+    if (was_usual_) set_policy(SCHED_BATCH);
+  }
+  UnhurriedThreads(const UnhurriedThreads&) = delete;
+  UnhurriedThreads& operator=(const UnhurriedThreads&) = delete;
+  ~UnhurriedThreads() {
+    if (was_usual_) set_policy(SCHED_OTHER);
+  }
+
+ private:
+  static void set_policy(int policy) {
+    const sched_param no_priority{};
+    ::sched_setscheduler(0, policy, &no_priority);
+  }
+
+  bool was_usual_ = ::sched_getscheduler(0) == SCHED_OTHER;
+};
+
 /// Gloo by itself goes by the host's name, which may lead to loopback or to another network.
 auto network_device(const LaunchEnvironment& launch) {
   using Gloo = c10d::ProcessGroupGloo;
+  // The device's thread spins while a sender holds a connection's lock. If it took the sender's
+  // core, it would spin away its whole time slice.
+  const UnhurriedThreads unhurried;
   if (const std::string names = process_variable("GLOO_SOCKET_IFNAME"); !names.empty()) {
     return Gloo::createDeviceForInterface(names.substr(0, names.find(',')));
   }
