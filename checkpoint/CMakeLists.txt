@@ -1,4 +1,4 @@
 meshtrain_library(checkpoint TORCH
   SOURCES folder.cpp hdf5.cpp index.cpp manifest.cpp reader.cpp safetensors.cpp writer.cpp
   USES parallel
-  LINKS HDF5::HDF5 nlohmann_json::nlohmann_json)
+  LINKS HDF5::HDF5)

@@ -3,14 +3,14 @@
 #include <c10/util/safe_numerics.h>
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "io/hash.h"
+#include "io/json.h"
 
 namespace meshtrain::checkpoint {
 namespace {
 
-using Json = nlohmann::json;
+using io::Json;
 
 void require(bool holds, const std::string& subject) {
   if (!holds) throw Error("its entry for ", subject, " is impossible");
@@ -27,10 +27,11 @@ int64_t byte_count(const parallel::Shape& shape, c10::ScalarType dtype, const st
 Piece parse_piece(const Json& json, const std::string& name, const StoredTensor& tensor,
                   const Manifest& manifest) {
   Piece piece{.file = json.at("file"),
-              .box = {.offset = json.at("offset"), .size = json.at("size")},
-              .byte_offset = json.at("byte_offset"),
-              .rows_per_block = json.at("rows_per_block"),
-              .first_hash = json.at("first_hash")};
+              .box = {.offset = io::whole_numbers(json.at("offset")),
+                      .size = io::whole_numbers(json.at("size"))},
+              .byte_offset = io::whole_number(json.at("byte_offset")),
+              .rows_per_block = io::whole_number(json.at("rows_per_block")),
+              .first_hash = io::whole_number(json.at("first_hash"))};
   const int64_t bytes = byte_count(piece.box.size, tensor.dtype, name);
   const size_t dims = tensor.shape.size();
   require(piece.box.size.size() == dims && piece.box.offset.size() == dims &&
@@ -49,24 +50,25 @@ Piece parse_piece(const Json& json, const std::string& name, const StoredTensor&
 }
 
 Manifest parse(const Json& json) {
-  Manifest manifest{.run = {.step = json.at("step"),
-                            .tokens_seen = json.at("tokens_seen"),
+  Manifest manifest{.run = {.step = io::whole_number(json.at("step")),
+                            .tokens_seen = io::whole_number(json.at("tokens_seen")),
                             .layout = json.at("layout"),
                             .config = json.at("config"),
                             .data = json.value("data", "")}};
   require(manifest.run.step >= 0 && manifest.run.tokens_seen >= 0, "the step");
   for (const auto& [name, entry] : json.at("files").items()) {
     const StoredFile file{
-        .size = entry.at("size"),
+        .size = io::whole_number(entry.at("size")),
         .frame_hash = std::stoull(entry.at("frame_hash").get<std::string>(), nullptr, 16),
-        .hashes_offset = entry.at("hashes_offset")};
-    require(!name.empty() && name[0] != '.' && name.find('/') == std::string::npos &&
-                file.hashes_offset >= 0 && file.hashes_offset <= file.size,
+        .hashes_offset = io::whole_number(entry.at("hashes_offset"))};
+    require(io::is_plain_name(name) && name[0] != '.' && file.hashes_offset >= 0 &&
+                file.hashes_offset <= file.size,
             name);
     manifest.files[name] = file;
   }
   for (const auto& [name, entry] : json.at("tensors").items()) {
-    StoredTensor tensor{.shape = entry.at("shape"), .dtype = parse_dtype(entry.at("dtype"))};
+    StoredTensor tensor{.shape = io::whole_numbers(entry.at("shape")),
+                        .dtype = parse_dtype(entry.at("dtype"))};
     byte_count(tensor.shape, tensor.dtype, name);
     for (const Json& piece : entry.at("pieces")) {
       tensor.pieces.push_back(parse_piece(piece, name, tensor, manifest));
@@ -74,6 +76,19 @@ Manifest parse(const Json& json) {
     manifest.tensors[name] = std::move(tensor);
   }
   return manifest;
+}
+
+/// The sum of a number drawn for each of its elements, modulo 2^64. The sums of boxes add up to
+/// that of a tensor if they cover it once, and otherwise all but never.
+uint64_t signature(const parallel::Box& box) {
+  uint64_t product = 1;
+  for (size_t dim = 0; dim < box.size.size(); ++dim) {
+    const auto sum_up_to = [&](int64_t index) {
+      return io::hash({reinterpret_cast<const char*>(&index), sizeof(index)}, dim);
+    };
+    product *= sum_up_to(box.offset[dim] + box.size[dim]) - sum_up_to(box.offset[dim]);
+  }
+  return product;
 }
 
 }  // namespace
@@ -87,7 +102,7 @@ parallel::Box Piece::block(int64_t index) const {
 
 Manifest Manifest::from_json(const std::string& text, const io::Path& origin) {
   try {
-    return parse(Json::parse(text));
+    return parse(io::parse_json(text));
   } catch (const std::exception& error) {
     throw Damaged(origin.string(), " has a malformed manifest: ", error.what());
   }
@@ -143,10 +158,21 @@ std::map<std::string, std::vector<ByteRange>> Manifest::piece_ranges() const {
 
 void check_coverage(const Manifest& manifest, const io::Path& origin) {
   for (const auto& [name, tensor] : manifest.tensors) {
-    int64_t missing = parallel::Box::whole(tensor.shape).numel();
-    for (const Piece& piece : tensor.pieces) missing -= missing < 0 ? 0 : piece.box.numel();
-    if (missing != 0)
+    const parallel::Box whole = parallel::Box::whole(tensor.shape);
+    int64_t missing = whole.numel();
+    uint64_t sum = 0;
+    for (const Piece& piece : tensor.pieces) {
+      missing -= missing < 0 ? 0 : piece.box.numel();
+      sum += signature(piece.box);
+    }
+    if (missing != 0 || sum != signature(whole))
       throw Damaged(origin.string(), " does not hold each element of ", name, " once");
+  }
+  // So the files' sizes bound the memory that the tensors take.
+  for (const auto& [file, ranges] : manifest.piece_ranges()) {
+    const auto overlap = [](ByteRange first, ByteRange next) { return first.end > next.begin; };
+    if (std::ranges::adjacent_find(ranges, overlap) != ranges.end())
+      throw Damaged(origin.string(), " puts two pieces in one place of ", file);
   }
 }
 

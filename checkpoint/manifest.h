@@ -87,7 +87,7 @@ struct Manifest {
   std::map<std::string, StoredFile> files;
 };
 
-/// Throws Damaged unless the pieces of each tensor cover it.
+/// Throws Damaged unless the pieces of each tensor cover it once, each with bytes of its own.
 void check_coverage(const Manifest& manifest, const io::Path& origin);
 uint64_t hash_frame(const io::File& file, const std::vector<ByteRange>& pieces);
 

@@ -5,16 +5,16 @@
 #include <algorithm>
 #include <array>
 #include <iomanip>
-#include <nlohmann/json.hpp>
 #include <set>
 
 #include "diagnostics/error.h"
+#include "io/json.h"
 
 namespace meshtrain::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
-using Json = nlohmann::json;
+using io::Json;
 
 constexpr const char* kSingleFile = "model.safetensors";
 constexpr const char* kIndexFile = "model.safetensors.index.json";
@@ -31,18 +31,27 @@ int64_t byte_count(const parallel::Shape& shape, c10::ScalarType dtype) {
   return parallel::Box::whole(shape).numel() * static_cast<int64_t>(c10::elementSize(dtype));
 }
 
+/// In a double, so that no shape from a header can overflow it.
+bool fits_bytes(const parallel::Shape& shape, c10::ScalarType dtype, int64_t bytes) {
+  auto product = static_cast<double>(c10::elementSize(dtype));
+  for (const int64_t size : shape) product *= static_cast<double>(std::max<int64_t>(size, 1));
+  return product < 0x1p53 &&
+         std::ranges::all_of(
+             shape, [](int64_t size) { return size >= 0; }) &&
+         byte_count(shape, dtype) == bytes;
+}
+
 std::set<io::Path> files_in_index(const io::Path& index) {
+  const std::string text = io::read_file(index);
   std::set<io::Path> files;
   try {
-    const Json parsed = Json::parse(io::read_file(index));
+    const Json parsed = io::parse_json(text);
     for (const Json& entry : parsed.at("weight_map")) {
       const std::string name = entry;
-      if (io::Path(name).filename() != name) {
-        throw InputError(index.string(), " names \"", name, "\", which is not a file beside it");
-      }
+      if (!io::is_plain_name(name)) throw Error(entry.dump(), " is not a file beside it");
       files.insert(index.parent_path() / name);
     }
-  } catch (const Json::exception& error) {
+  } catch (const std::exception& error) {
     throw InputError(index.string(), " is not a safetensors index: ", error.what());
   }
   return files;
@@ -100,21 +109,27 @@ void SafetensorsReader::read_header(const io::Path& path) {
                      file.size() < 1024 ? ". If it came from git, run `git lfs pull`" : "");
   }
   const int64_t data = 8 + length;
+  const std::string text = file.read(8, length);
   try {
-    const Json header = Json::parse(file.read(8, length));
+    const Json header = io::parse_json(text);
     for (const auto& [name, entry] : header.items()) {
       if (name == "__metadata__") continue;
-      const std::array<int64_t, 2> range = entry.at("data_offsets");
-      if (range[0] < 0 || range[0] > range[1] || range[1] > file.size() - data) {
+      const std::vector<int64_t> range = io::whole_numbers(entry.at("data_offsets"));
+      if (range.size() != 2 || range[0] < 0 || range[0] > range[1]) {
+        throw Error("the data_offsets of ", name, " are impossible");
+      }
+      if (range[1] > file.size() - data) {
         throw InputError(path.string(), " is cut short: ", name, " lies beyond its end");
       }
       entries_[name] = {.file = path,
                         .dtype = entry.at("dtype"),
-                        .shape = entry.at("shape"),
+                        .shape = io::whole_numbers(entry.at("shape")),
                         .begin = data + range[0],
                         .end = data + range[1]};
     }
-  } catch (const Json::exception& error) {
+  } catch (const InputError&) {
+    throw;
+  } catch (const std::exception& error) {
     throw InputError(path.string(), " has a malformed header: ", error.what());
   }
 }
@@ -138,7 +153,7 @@ void SafetensorsReader::expect(const std::string& name, const parallel::Shape& s
   if (dtype == kDtypes.end()) {
     throw InputError(where, " is ", entry.dtype, "; it must be F32, BF16 or F16");
   }
-  if (entry.end - entry.begin != byte_count(shape, dtype->type)) {
+  if (!fits_bytes(shape, dtype->type, entry.end - entry.begin)) {
     throw InputError(where, " has ", entry.end - entry.begin,
                      " bytes, which does not fit its shape");
   }

@@ -6,7 +6,7 @@ meshtrain_library(data
     tokenizers/bpe.cpp tokenizers/byte_level.cpp tokenizers/pattern.cpp tokenizers/tokenizer.cpp
     tokenizers/tokenizer_json.cpp tokenizers/train_vocabulary.cpp
   USES diagnostics io
-  LINKS "${SENTENCEPIECE_TRAIN_LIBRARY}" "${SENTENCEPIECE_LIBRARY}" nlohmann_json::nlohmann_json
+  LINKS "${SENTENCEPIECE_TRAIN_LIBRARY}" "${SENTENCEPIECE_LIBRARY}"
     PkgConfig::pcre2 PkgConfig::utf8proc PkgConfig::zlib PkgConfig::zstd simdjson::simdjson
     Threads::Threads ${CMAKE_DL_LIBS})
 target_include_directories(meshtrain_data SYSTEM PRIVATE "${SENTENCEPIECE_INCLUDE_DIR}")

@@ -1,13 +1,12 @@
 #include "data/token_description.h"
 
-#include <nlohmann/json.hpp>
-
 #include "diagnostics/error.h"
+#include "io/json.h"
 
 namespace meshtrain::data {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using io::Json;
 
 Json or_null(std::optional<int64_t> number) { return number ? Json(*number) : Json(); }
 
@@ -29,7 +28,7 @@ io::Path tokenizer_folder_for(const io::Path& tokens) { return tokens.string() +
 std::optional<TokenDescription> TokenDescription::read(const io::Path& tokens) {
   const io::Path path = path_for(tokens);
   if (!std::filesystem::exists(path)) return std::nullopt;
-  const Json json = Json::parse(io::read_file(path), nullptr, false);
+  const Json json = io::parse_json_or_null(io::read_file(path));
   const std::string dtype = json.is_object() ? text_in(json, "dtype") : "";
   if (dtype != kUint16.name() && dtype != kUint32.name()) {
     throw InputError(path.string(), R"( must give "dtype" as "uint16" or "uint32". )",
@@ -47,10 +46,11 @@ std::optional<TokenDescription> TokenDescription::read(const io::Path& tokens) {
 }
 
 void TokenDescription::write(const io::Path& tokens_path) const {
-  Json json{{"dtype", type.name()},          {"tokens", or_null(tokens)},
-            {"documents", counts.documents}, {"skipped_documents", counts.skipped},
-            {"tokenizer", tokenizer},        {"vocab_size", vocab_size},
-            {"bos_id", or_null(bos_id)},     {"eos_id", or_null(eos_id)}};
+  nlohmann::ordered_json json{
+      {"dtype", type.name()},          {"tokens", or_null(tokens)},
+      {"documents", counts.documents}, {"skipped_documents", counts.skipped},
+      {"tokenizer", tokenizer},        {"vocab_size", vocab_size},
+      {"bos_id", or_null(bos_id)},     {"eos_id", or_null(eos_id)}};
   if (counts.skipped > 0) json["first_skipped"] = counts.first_skipped;
   io::replace_file(path_for(tokens_path),
                    json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");

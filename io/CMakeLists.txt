@@ -1,1 +1,2 @@
-meshtrain_library(io SOURCES file.cpp hash.cpp USES diagnostics LINKS PkgConfig::xxhash)
+meshtrain_library(io SOURCES file.cpp hash.cpp json.cpp USES diagnostics LINKS PkgConfig::xxhash)
+target_link_libraries(meshtrain_io PUBLIC nlohmann_json::nlohmann_json)

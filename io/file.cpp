@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <climits>
 #include <system_error>
 #include <thread>
 
@@ -143,6 +144,11 @@ void PendingFile::commit() {
 
 bool has_extension(const Path& path, std::initializer_list<std::string_view> extensions) {
   return std::ranges::count(extensions, lowercase(path.extension().string())) > 0;
+}
+
+bool is_plain_name(std::string_view name) {
+  return !name.empty() && name.size() <= NAME_MAX && name != "." && name != ".." &&
+         name.find_first_of(std::string_view("/\0", 2)) == std::string_view::npos;
 }
 
 int64_t total_size(const std::vector<Path>& files) {

@@ -98,6 +98,8 @@ class PendingFile {
 
 /// In any letter case. `extensions` are in lower case, with their dot.
 bool has_extension(const Path& path, std::initializer_list<std::string_view> extensions);
+/// Whether it can only mean a file directly inside a folder. A name from a file must pass this.
+bool is_plain_name(std::string_view name);
 int64_t total_size(const std::vector<Path>& files);
 /// Also reads pipes, such as a shell's process substitution.
 std::string read_file(const Path& path);

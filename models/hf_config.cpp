@@ -1,13 +1,12 @@
 #include "models/hf_config.h"
 
-#include <nlohmann/json.hpp>
-
 #include "diagnostics/error.h"
+#include "io/json.h"
 
 namespace meshtrain::models {
 namespace {
 
-using Json = nlohmann::json;
+using io::Json;
 using nn::RopeScaling;
 
 /// Reads the fields of one object, where null means the same as absent.
@@ -35,6 +34,8 @@ class Fields {
       if (!value.is_string()) refuse(key, "a string");
     } else if (!value.is_number() || value <= 0 || value > 1e15) {
       refuse(key, "a positive number");
+    } else if (std::is_integral_v<T> && value != value.get<int64_t>()) {
+      refuse(key, "a whole number");
     }
     return value.get<T>();
   }
@@ -76,7 +77,7 @@ std::string read_family(const Fields& config) {
 }  // namespace
 
 HfModel read_hf_config(const io::Path& file) {
-  const Json parsed = Json::parse(io::read_file(file), nullptr, /*allow_exceptions=*/false);
+  const Json parsed = io::parse_json_or_null(io::read_file(file));
   const Fields config(parsed, file);
   HfModel model{.family = read_family(config)};
   config.expect("hidden_act", "silu");
@@ -91,7 +92,7 @@ HfModel read_hf_config(const io::Path& file) {
   ModelSizes& sizes = model.sizes;
   sizes.dim = config.get<int64_t>("hidden_size");
   sizes.n_layers = config.get<int64_t>("num_hidden_layers");
-  sizes.n_heads = std::max<int64_t>(1, config.get<int64_t>("num_attention_heads"));
+  sizes.n_heads = config.get<int64_t>("num_attention_heads");
   sizes.n_kv_heads = config.get<int64_t>("num_key_value_heads", sizes.n_heads);
   sizes.head_dim = config.get<int64_t>("head_dim", sizes.dim / sizes.n_heads);
   sizes.ffn_hidden_dim = config.get<int64_t>("intermediate_size");

@@ -1,8 +1,8 @@
 #include "trainer/metrics.h"
 
 #include <cmath>
-#include <nlohmann/json.hpp>
 
+#include "io/json.h"
 #include "trainer/lr_schedule.h"
 
 namespace meshtrain::trainer {
@@ -14,7 +14,7 @@ io::File open_up_to(const io::Path& path, int64_t last_step) {
     std::istringstream lines(io::read_file(path));
     for (std::string line; std::getline(lines, line);) {
       // A line that a kill cut short does not parse.
-      const auto row = nlohmann::json::parse(line, nullptr, false);
+      const io::Json row = io::parse_json_or_null(line);
       const bool has_step = row.is_object() && row.contains("step") && row["step"].is_number();
       if (has_step && row["step"] <= last_step) kept += line + "\n";
     }

@@ -101,7 +101,7 @@ class ByteLevelTokenizer final : public Tokenizer {
   explicit ByteLevelTokenizer(ByteLevelParts parts) : parts_(std::move(parts)) {}
 
   [[nodiscard]] std::string kind() const override { return "byte-level BPE"; }
-  [[nodiscard]] int64_t vocab_size() const override { return std::ssize(parts_.text_of_id); }
+  [[nodiscard]] int64_t vocab_size() const override { return parts_.vocab_size; }
   [[nodiscard]] std::optional<int64_t> bos_id() const override { return parts_.bos_id; }
   [[nodiscard]] std::optional<int64_t> eos_id() const override { return parts_.eos_id; }
 
@@ -114,7 +114,8 @@ class ByteLevelTokenizer final : public Tokenizer {
   [[nodiscard]] std::string decode(const std::vector<int>& ids) const override {
     std::string text;
     for (const int id : ids) {
-      if (id < vocab_size()) text += parts_.text_of_id[id];
+      const auto found = parts_.text_of_id.find(id);
+      if (found != parts_.text_of_id.end()) text += found->second;
     }
     return text;
   }

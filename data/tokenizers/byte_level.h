@@ -44,7 +44,9 @@ struct ByteLevelParts {
   std::array<std::optional<int>, 256> id_of_byte;
   Merges merges;
 
-  std::vector<std::string> text_of_id;  ///< empty for special tokens
+  /// Empty for special tokens. A map, so that one large id takes no more memory than a small one.
+  std::unordered_map<int, std::string> text_of_id;
+  int64_t vocab_size = 0;
   std::optional<int64_t> bos_id;
   std::optional<int64_t> eos_id;
 };

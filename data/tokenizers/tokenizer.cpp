@@ -3,14 +3,15 @@
 #include <sentencepiece_processor.h>
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "data/tokenizers/byte_level.h"
+#include "io/json.h"
 
 namespace meshtrain::data {
 namespace {
 
 namespace fs = std::filesystem;
+using io::Json;
 
 constexpr std::array kFileNames{kSentencePieceModel,
                                 kTokenizerJson,
@@ -113,14 +114,13 @@ void write_tokenizer_files(const TokenizerFiles& files, const io::Path& folder) 
 }
 
 TokenizerFiles with_tokenizer_class(TokenizerFiles files, std::optional<int64_t> eos_id) {
-  using Json = nlohmann::json;
   constexpr const char* kSettings = "tokenizer_config.json";
   if (!files.contains(kTokenizerJson) || files.contains(kSentencePieceModel)) return files;
   Json settings =
-      files.contains(kSettings) ? Json::parse(files.at(kSettings), nullptr, false) : Json::object();
+      files.contains(kSettings) ? io::parse_json_or_null(files.at(kSettings)) : Json::object();
   if (!settings.is_object() || settings.contains("tokenizer_class")) return files;
   settings["tokenizer_class"] = "PreTrainedTokenizerFast";
-  Json tokenizer = Json::parse(files.at(kTokenizerJson));
+  Json tokenizer = io::parse_json_or_null(files.at(kTokenizerJson));
   for (Json& token : tokenizer["added_tokens"]) {
     if (token["id"] == eos_id.value_or(-1)) settings.emplace("eos_token", token["content"]);
   }
@@ -136,7 +136,7 @@ bool same_tokenizer(const TokenizerFiles& first, const TokenizerFiles& second) {
 }
 
 TokenizerFiles byte_tokenizer_files() {
-  nlohmann::json tokenizer = nlohmann::json::parse(R"({
+  Json tokenizer = Json::parse(R"({
     "version": "1.0",
     "added_tokens": [{"id": 256, "content": "<|end_of_text|>", "special": true, "lstrip": false,
                       "rstrip": false, "normalized": false, "single_word": false}],

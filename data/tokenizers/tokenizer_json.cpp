@@ -123,7 +123,7 @@ void refuse_other_stages(Json root) {
 }
 
 void set_text(ByteLevelParts& parts, int id, std::string spelling) {
-  if (id >= std::ssize(parts.text_of_id)) parts.text_of_id.resize(id + 1);
+  parts.vocab_size = std::max<int64_t>(parts.vocab_size, id + 1);
   parts.text_of_id[id] = std::move(spelling);
 }
 
@@ -238,7 +238,7 @@ void read_post_processor(Json root, ByteLevelParts& parts) {
       throw UnsupportedTokenizer("the post_processor ", type);
     }
   }
-  if (std::max(parts.bos_id, parts.eos_id) >= std::ssize(parts.text_of_id)) {
+  if (std::max(parts.bos_id, parts.eos_id) >= parts.vocab_size) {
     throw InputError("its post_processor adds an id that its vocab lacks");
   }
 }

@@ -112,6 +112,22 @@ TEST(Manifest, CannotLeadOutOfItsFolderOrItsFiles) {
   EXPECT_TRUE(refuses(with("/tensors/model~1w/shape/0", int64_t{1} << 62), {"model/w"}));
 }
 
+TEST(Manifest, PiecesMustHoldEachElementOnceInBytesOfTheirOwn) {
+  const auto checking = [](const parallel::Box& second, int64_t byte_offset) {
+    checkpoint::Manifest manifest;
+    manifest.tensors["w"] = {
+        .shape = {4, 2},
+        .dtype = at::kFloat,
+        .pieces = {{.file = "shard", .box = {{0, 0}, {2, 2}}},
+                   {.file = "shard", .box = second, .byte_offset = byte_offset}}};
+    return [manifest] { checkpoint::check_coverage(manifest, "index.h5"); };
+  };
+  EXPECT_NO_THROW(checking({{2, 0}, {2, 2}}, 16)());
+  EXPECT_TRUE(refuses(checking({{1, 0}, {2, 2}}, 16), {"each element of w"}));
+  EXPECT_TRUE(refuses(checking({{0, 1}, {4, 1}}, 16), {"each element of w"}));
+  EXPECT_TRUE(refuses(checking({{2, 0}, {2, 2}}, 12), {"one place of shard"}));
+}
+
 TEST(Checkpoint, ReplicasShareTheWritingAndStoreNothingTwice) {
   on_ranks(4, [](parallel::World& world) {
     const TempFolder own;
@@ -187,8 +203,11 @@ TEST(Safetensors, BadFilesAreRefusedByName) {
       refuses(file(R"("dtype": "F16", "shape": [4], "data_offsets": [0, 8])"), {"[4]", "[2]"}));
   EXPECT_TRUE(refuses(file(R"("dtype": "F32")"), {"model.safetensors", "malformed"}));
   EXPECT_TRUE(refuses(reading("model.safetensors", "version 1 of a pointer"), {"git lfs"}));
-  EXPECT_TRUE(refuses(reading("model.safetensors.index.json", R"({"weight_map": {"a": "../x"}})"),
-                      {"../x"}));
+  for (const char* name : {"../x", "/x", "a/x", "..", "", "a\\u0000x"}) {
+    const std::string index = concat(R"({"weight_map": {"a": ")", name, R"("}})");
+    EXPECT_TRUE(refuses(reading("model.safetensors.index.json", index),
+                        {concat('"', name, R"(" is not a file beside it)")}));
+  }
 }
 
 }  // namespace

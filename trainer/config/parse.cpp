@@ -1,7 +1,5 @@
 #include "trainer/config/parse.h"
 
-#include <toml++/toml.h>
-
 #include <algorithm>
 #include <charconv>
 #include <map>
@@ -9,6 +7,7 @@
 #include "diagnostics/error.h"
 #include "trainer/config/ignored_keys.h"
 #include "trainer/config/keys.h"
+#include "trainer/config/toml_library.h"
 
 namespace meshtrain::trainer {
 namespace {
@@ -228,8 +227,10 @@ Config parse_config(std::string_view toml, const std::string& origin,
     const IgnoredKey* ignored = known.find_ignored(name);
     if (ignored == nullptr) known.refuse_unknown(name, setting.place);
     if (ignored->asks_for_something(setting.spelling)) {
-      log.warn(setting.place, ": ", name, " is ", setting.spelling,
-               ", but meshtrain does not do that, and ignores it");
+      log.warn(
+          setting.place, ": ", name, " is ", setting.value ? setting.spelling : "set",
+          ", but meshtrain does not do that, and ignores it",
+          name.ends_with(".dataset") ? concat(". It takes its data from ", name, "_path") : "");
     }
   }
   return config;
