@@ -3,6 +3,7 @@ project(meshtrain VERSION 0.1.0 LANGUAGES C CXX)
 
 option(MESHTRAIN_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(MESHTRAIN_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
+option(MESHTRAIN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -11,6 +12,7 @@ endif()
 include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
+include(cmake/sanitizers.cmake)
 include(cmake/targets.cmake)
 
 foreach(folder diagnostics io device kernels nn parallel models data checkpoint trainer apps/train)

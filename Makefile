@@ -17,12 +17,16 @@ override DATA := $(value DATA)
 export DATA
 ACTIVATE := . $(BUILD)/activate &&
 COMPILE := $(ACTIVATE) cmake --build $(BUILD) --parallel $(JOBS)
+SANITIZED := $(BUILD)/sanitize
+FUZZ_SECONDS ?= 600
+# One more than the cores, since the tests of faults mostly wait.
+CTEST = ctest --output-on-failure --no-tests=error --timeout 300 --parallel $$(($(JOBS) + 1)) --test-dir
 TESTS := $(BUILD)/tests/meshtrain_tests
 # torch, torchtitan and transformers, for comparisons only.
 PEER_PYTHON = . scripts/environments.sh && "$$(python_environment peer "$$PWD/bench/requirements.txt")/bin/python"
 
-.PHONY: all demo tests test test-interop test-cuda-build test-gpu soak lint format bench bench-gpu \
-  install package clean configure
+.PHONY: all demo tests test test-interop test-cuda-build test-gpu sanitized test-sanitize fuzz soak \
+  lint format bench bench-gpu install package clean configure
 
 all: configure
 	@$(COMPILE) --target meshtrain
@@ -42,7 +46,7 @@ tests: configure
 	@$(COMPILE)
 
 test: tests
-	@$(ACTIVATE) ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --timeout 300
+	@$(ACTIVATE) $(CTEST) $(BUILD)
 
 test-interop: all
 	@. scripts/environments.sh && export MESHTRAIN_TEST_MPI="$$(mpi_environment)" && \
@@ -56,6 +60,15 @@ test-cuda-build: tests
 test-gpu:
 	@$(MAKE) --no-print-directory CUDA=1 tests
 	@MESHTRAIN_TEST_GPU=1 $(TESTS) --gtest_filter='*Gpu*'
+
+sanitized:
+	@$(MAKE) --no-print-directory CUDA=0 CLANG=1 PRESET=sanitize BUILD=$(SANITIZED) tests
+
+test-sanitize: sanitized
+	@. $(SANITIZED)/activate && $(CTEST) $(SANITIZED) --label-regex unit
+
+fuzz: sanitized
+	@. $(SANITIZED)/activate && scripts/fuzz.sh $(SANITIZED) $(FUZZ_SECONDS) $(PARSERS)
 
 soak: tests
 	@MESHTRAIN_TEST_SOAK_STEPS=2000 MESHTRAIN_TEST_KILLS=50 $(TESTS) --gtest_filter='Fault.Soak*'

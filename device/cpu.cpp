@@ -9,6 +9,7 @@
 #include <thread>
 #include <tuple>
 
+#include "device/cgroup.h"
 #include "diagnostics/text.h"
 
 namespace meshtrain::device {
@@ -93,12 +94,7 @@ std::vector<int> allowed_cores() {
   return cores;
 }
 
-double core_quota() {
-  double quota = 0;
-  double period = 0;
-  const bool limited = std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0;
-  return limited ? std::ceil(quota / period) : INFINITY;
-}
+double core_quota() { return std::ceil(CgroupLimits::of_this_process().cores); }
 
 int usable_cores() {
   return static_cast<int>(std::min(core_quota(), static_cast<double>(allowed_cores().size())));

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/core/ScalarType.h>
+
 #include <optional>
 #include <span>
 #include <string_view>
@@ -8,6 +10,10 @@ namespace meshtrain::device {
 
 /// From NVIDIA's data sheets. FLOP/s are dense, with sums in float32.
 struct GpuModel {
+  [[nodiscard]] double peak_flops(c10::ScalarType dtype) const {
+    return 1e12 * (dtype == c10::kFloat ? float32_tflops : bfloat16_tflops);
+  }
+
   std::string_view key;            ///< as `plan --device` takes it
   std::string_view words_in_name;  ///< as the driver spells them
   double bfloat16_tflops;

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "device/arena.h"
+#include "device/cgroup.h"
 #include "device/gpu.h"
 
 namespace meshtrain::device {
@@ -62,8 +63,8 @@ int64_t peak_memory_bytes(c10::Device device) {
 int64_t total_memory_bytes(c10::Device device) {
   if (device.is_cuda()) return gpu_properties(device.index()).memory_bytes;
   const int64_t physical = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  int64_t limit = 0;
-  return std::ifstream("/sys/fs/cgroup/memory.max") >> limit ? std::min(physical, limit) : physical;
+  return static_cast<int64_t>(
+      std::min(static_cast<double>(physical), CgroupLimits::of_this_process().memory_bytes));
 }
 
 }  // namespace meshtrain::device

@@ -2,9 +2,12 @@
 
 #include <ATen/Parallel.h>
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
+
+#include "diagnostics/text.h"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -35,10 +38,18 @@ struct FlushDenormals {};
 
 }  // namespace
 
-void set_thread_count(int threads) {
-  at::set_num_threads(threads);
+void start_thread_runtime() {
+  if (kmp_set_blocktime == nullptr) return;
   // By default a waiting thread spins for 200 ms, on a core that another process may need.
-  if (kmp_set_blocktime != nullptr) kmp_set_blocktime(1);
+  kmp_set_blocktime(1);
+  // By this file the runtime would notice a second copy of itself. Only a calm exit removes it.
+  const std::string file = concat("__KMP_REGISTERED_LIB_", ::getpid(), "_", ::getuid());
+  for (const char* folder : {"/dev/shm/", "/tmp/"}) ::unlink((folder + file).c_str());
+}
+
+void set_thread_count(int threads) {
+  start_thread_runtime();
+  at::set_num_threads(threads);
 }
 
 void pin_threads(std::span<const int> cores) {

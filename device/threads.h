@@ -7,6 +7,8 @@
 
 namespace meshtrain::device {
 
+/// Starts OpenMP so that it leaves nothing in shared memory, however the process ends.
+void start_thread_runtime();
 /// For LibTorch, oneDNN and our kernels alike.
 void set_thread_count(int threads);
 int thread_count();

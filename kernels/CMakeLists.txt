@@ -1,7 +1,9 @@
 set(simd_sources
   cpu/adamw.cpp cpu/attention_backward.cpp cpu/attention_forward.cpp cpu/cross_entropy.cpp
   cpu/gemm_packed.cpp cpu/random.cpp cpu/rms_norm.cpp cpu/rope.cpp cpu/swiglu.cpp)
-set_source_files_properties(${simd_sources} PROPERTIES COMPILE_OPTIONS -O3)
+if(NOT MESHTRAIN_SANITIZE)
+  set_source_files_properties(${simd_sources} PROPERTIES COMPILE_OPTIONS -O3)
+endif()
 
 # Kept apart from LibTorch, whose wheel carries the headers of another version of oneDNN.
 if(ONEDNN_INCLUDE_DIR)

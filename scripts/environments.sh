@@ -58,6 +58,8 @@ cuda_environment() {
   cached_environment cuda "$list" install_with_conda_for_cuda
 }
 
+lint_environment() { conda_environment lint "$root/cmake/conda-lint-packages.txt"; }
+
 # Nothing without conda, and the test then looks on the PATH.
 mpi_environment() {
   if find_conda >/dev/null; then conda_environment mpi "$root/cmake/conda-mpi-packages.txt"; fi

@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$root"
 
 find_conda >/dev/null || fail "the linters come from conda-forge: put micromamba, mamba or conda on the PATH"
-PATH=$(conda_environment lint "$root/cmake/conda-lint-packages.txt")/bin:$PATH
+PATH=$(lint_environment)/bin:$PATH
 
 mapfile -t sources < <(find . \( -name '.?*' -o -name build -o -name outputs \) -prune -o \
   \( -name '*.h' -o -name '*.cpp' -o -name '*.cu' \) -print)

@@ -2,6 +2,7 @@
 # Installs what the build needs, and prints the shell variables that select it.
 # MESHTRAIN_DEPS=conda or MESHTRAIN_DEPS=system picks the route; by default conda's, if present.
 # MESHTRAIN_DEPS=installed installs nothing: it takes Python's torch, and CMAKE_PREFIX_PATH.
+# CLANG=1 makes conda's route compile with Clang, which libFuzzer needs.
 set -euo pipefail
 . "$(dirname "$0")/environments.sh"
 
@@ -9,6 +10,17 @@ debian_packages=(g++ cmake ninja-build ccache pkg-config python3-venv libcli11-d
   libgtest-dev libgmock-dev libhdf5-dev libhwy-dev libpcre2-dev libsentencepiece-dev
   libsimdjson-dev libspdlog-dev libtomlplusplus-dev libutf8proc-dev libxxhash-dev libzstd-dev
   nlohmann-json3-dev zlib1g-dev)
+
+# On the headers and the C++ library of the GCC in the environment $1, as its packages were built.
+use_clang_beside() {
+  local gcc=$1/bin/x86_64-conda-linux-gnu-gcc tools flags
+  tools=$(lint_environment)/bin
+  flags="--no-default-config --target=$("$gcc" -dumpmachine) --sysroot=$("$gcc" -print-sysroot)"
+  flags+=" --gcc-install-dir=$(dirname "$("$gcc" -print-libgcc-file-name)")"
+  printf 'export CC=%q CXX=%q\n' "$tools/clang-22" "$tools/clang++-22"
+  printf 'export CFLAGS=%q CXXFLAGS=%q LDFLAGS=%q\n' "$flags" "$flags" "-Wl,-rpath,$1/lib"
+  printf 'export ASAN_SYMBOLIZER_PATH=%q\n' "$tools/llvm-symbolizer"
+}
 
 use_conda() {
   find_conda >/dev/null || fail "MESHTRAIN_DEPS=conda needs micromamba, mamba or conda on the PATH"
@@ -20,8 +32,12 @@ use_conda() {
     prefix=$(conda_environment build "$root/cmake/conda-packages.txt")
   fi
   printf 'export PATH=%q:"$PATH"\n' "$prefix/bin"
-  printf 'export CC=%q\n' "$prefix/bin/x86_64-conda-linux-gnu-gcc"
-  printf 'export CXX=%q\n' "$prefix/bin/x86_64-conda-linux-gnu-g++"
+  if [ "${CLANG:-0}" = 1 ]; then
+    use_clang_beside "$prefix"
+  else
+    printf 'export CC=%q\n' "$prefix/bin/x86_64-conda-linux-gnu-gcc"
+    printf 'export CXX=%q\n' "$prefix/bin/x86_64-conda-linux-gnu-g++"
+  fi
   printf 'export CMAKE_PREFIX_PATH=%q\n' "$prefix"
 }
 

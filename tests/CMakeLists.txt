@@ -1,17 +1,24 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+meshtrain_library(parsers TORCH SOURCES fuzz/parsers.cpp USES commands)
+if(MESHTRAIN_WITH_FUZZER)
+  add_executable(meshtrain_fuzzer fuzz/fuzzer.cpp)
+  meshtrain_configure(meshtrain_fuzzer)
+  target_link_libraries(meshtrain_fuzzer PRIVATE meshtrain_parsers -fsanitize=fuzzer)
+endif()
+
 add_executable(meshtrain_tests
   support/checks.cpp support/parity.cpp support/plain_model.cpp support/program.cpp
   support/ranks.cpp support/stream_checker.cpp support/token_files.cpp
-  device/arena_test.cpp device/gpu_models_test.cpp
+  device/arena_test.cpp device/cgroup_test.cpp device/gpu_models_test.cpp
   kernels/attention_test.cpp kernels/kernels_test.cpp kernels/self_check_test.cpp
   nn/tape_test.cpp
   parallel/dtensor_test.cpp parallel/fsdp_test.cpp parallel/parity_test.cpp
   parallel/launch_test.cpp parallel/schedule_test.cpp parallel/streams_test.cpp parallel/watch_test.cpp
   models/models_test.cpp
   data/documents_test.cpp data/samples_test.cpp data/token_file_test.cpp data/tokenizer_test.cpp
-  checkpoint/checkpoint_test.cpp
+  checkpoint/checkpoint_test.cpp fuzz/replay_test.cpp
   trainer/config_test.cpp trainer/generator_test.cpp trainer/saver_test.cpp
   apps/compare_test.cpp apps/data_test.cpp apps/reference_test.cpp apps/resume_test.cpp
   apps/cluster_test.cpp apps/gpu_test.cpp apps/plan_test.cpp apps/train_test.cpp
@@ -20,10 +27,30 @@ meshtrain_configure(meshtrain_tests)
 target_precompile_headers(meshtrain_tests REUSE_FROM meshtrain_precompiled)
 set_source_files_properties(support/program.cpp PROPERTIES COMPILE_DEFINITIONS
   "MESHTRAIN_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\";MESHTRAIN_PROGRAM=\"$<TARGET_FILE:meshtrain>\"")
-target_link_libraries(meshtrain_tests PRIVATE meshtrain_trainer GTest::gtest_main
-  nlohmann_json::nlohmann_json PkgConfig::zlib PkgConfig::zstd)
+target_link_libraries(meshtrain_tests PRIVATE meshtrain_parsers GTest::gtest_main
+  PkgConfig::zlib PkgConfig::zstd)
 add_dependencies(meshtrain_tests meshtrain)
-gtest_discover_tests(meshtrain_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+
+# Each process takes 0.3 s to load LibTorch, so the many short cases of these suites share one.
+set(short_suites On/Kernels On/Attention Our/Parsers)
+foreach(suite IN LISTS short_suites)
+  add_test(NAME ${suite} COMMAND meshtrain_tests --gtest_brief=1 "--gtest_filter=${suite}.*")
+  set_tests_properties(${suite} PROPERTIES LABELS unit
+    FAIL_REGULAR_EXPRESSION " 0 tests from 0 test suites")
+endforeach()
+set(program_suites AnyBuild Cluster Compare Data Fault Gpu Health On/Reference PlanCommand
+  ReferenceRun Resume Train)
+foreach(kind short program)
+  list(JOIN ${kind}_suites ".*:" ${kind})
+  string(APPEND ${kind} ".*")
+endforeach()
+# Other work on the cores would change which rank is the slowest.
+set(alone "Health.ARankThatIsAlwaysTheSlowest*")
+set(discovery DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+gtest_discover_tests(meshtrain_tests ${discovery} TEST_FILTER "${program}-${alone}")
+gtest_discover_tests(meshtrain_tests ${discovery} TEST_FILTER "${alone}" PROPERTIES RUN_SERIAL ON)
+gtest_discover_tests(meshtrain_tests ${discovery} TEST_FILTER "-${short}:${program}"
+  PROPERTIES LABELS unit)
 
 add_test(NAME Layering COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}"
   -P "${CMAKE_CURRENT_SOURCE_DIR}/layering.cmake")

@@ -23,7 +23,7 @@ std::vector<DatasetFiles> find_all(const Config& config, const std::string& path
   }
   if (!path.empty() && !list.empty()) {
     throw InputError("both ", path_key, " and ", list_key, " are set. Unset one, as with --",
-                     list_key, "=None");
+                     path_key, "=None or --", list_key, "=None");
   }
   if (list.empty()) return {find_dataset({.path = path}, path_key, config)};
   std::vector<DatasetFiles> found;

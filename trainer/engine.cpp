@@ -10,6 +10,7 @@
 #include "diagnostics/stopwatch.h"
 #include "trainer/lr_schedule.h"
 #include "trainer/model_sizes.h"
+#include "trainer/parallelize.h"
 
 namespace meshtrain::trainer {
 namespace {

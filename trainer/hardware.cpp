@@ -34,8 +34,8 @@ c10::ScalarType choose_dtype(const Config& config, const parallel::Group& everyo
                              const Log& log) {
   if (config.training.mixed_precision_param == "float32") return c10::kFloat;
   const std::string& setting = config.debug.cpu_bfloat16;
-  if (std::ranges::count(everyone.share(cpu_takes_bfloat16(config) ? "yes" : "no"), "no") == 0)
-    return c10::kBFloat16;
+  const bool can = planned_dtype(config, /*is_gpu=*/false) == c10::kBFloat16;
+  if (std::ranges::count(everyone.share(can ? "yes" : "no"), "no") == 0) return c10::kBFloat16;
   log.info("computing in float32, not bfloat16: ",
            setting == "off" ? "debug.cpu_bfloat16 is off" : "the CPU has no instructions for it");
   return c10::kFloat;
@@ -121,13 +121,12 @@ Description set_up_gpu(const Config& config, c10::Device gpu, const parallel::Gr
     at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
     at::globalContext().setDeterministicFillUninitializedMemory(false);
   }
-  const bool wide = config.training.mixed_precision_param == "float32";
+  const c10::ScalarType dtype = planned_dtype(config, /*is_gpu=*/true);
   Description description{
-      .hardware = {.compute = at::TensorOptions(gpu).dtype(wide ? at::kFloat : at::kBFloat16)},
+      .hardware = {.compute = at::TensorOptions(gpu).dtype(dtype)},
       .name = concat(properties.name, ", ", byte_size(properties.memory_bytes))};
   if (const auto model = device::find_gpu_model(properties.name)) {
-    description.hardware.peak_flops =
-        1e12 * (wide ? model->float32_tflops : model->bfloat16_tflops);
+    description.hardware.peak_flops = model->peak_flops(dtype);
     description.source_of_peak = "its data sheet";
   } else {
     description.hardware.peak_flops = measure_gpu_flops(description.hardware.compute);
@@ -177,11 +176,14 @@ c10::Device take_device(const Config& config, int local_rank) {
   return {c10::kCUDA, static_cast<c10::DeviceIndex>(index)};
 }
 
-bool cpu_takes_bfloat16(const Config& config) {
+c10::ScalarType planned_dtype(const Config& config, bool is_gpu) {
+  if (config.training.mixed_precision_param == "float32") return c10::kFloat;
   const std::string& setting = config.debug.cpu_bfloat16;
   const InstructionSet usable =
       std::min(device::instruction_set(), limit_for(config.debug.cpu_instructions));
-  return setting == "on" || (setting == "auto" && usable == InstructionSet::kAvx512Bfloat16);
+  const bool cpu_takes_it =
+      setting == "on" || (setting == "auto" && usable == InstructionSet::kAvx512Bfloat16);
+  return is_gpu || cpu_takes_it ? c10::kBFloat16 : c10::kFloat;
 }
 
 Hardware set_up_hardware(const Config& config, c10::Device device, int ranks_on_this_machine,

@@ -13,8 +13,8 @@ std::string resolve_device(const std::string& setting);
 /// The CPU, or the local rank's GPU, which becomes the current one. `config` is resolved.
 c10::Device take_device(const Config& config, int local_rank);
 
-/// Whether this machine's CPU would compute in bfloat16, if the config asks for that.
-bool cpu_takes_bfloat16(const Config& config);
+/// What this machine would compute in, on that kind of device.
+c10::ScalarType planned_dtype(const Config& config, bool is_gpu);
 
 struct Hardware {
   c10::TensorOptions compute;

@@ -133,6 +133,10 @@ void export_checkpoint(checkpoint::Reader& reader, const io::Path& folder,
   for (const io::Path& path : entries_of(folder)) {
     if (holds_weights(path.filename().string())) fs::remove(path);
   }
+  // So would another tokenizer's files. Where the checkpoint has none, they are the user's.
+  if (const data::TokenizerFiles files = reader.attachments(); !files.empty()) {
+    data::write_tokenizer_files(files, folder);
+  }
   for (const io::Path& path : entries_of(draft)) fs::rename(path, folder / path.filename());
   fs::remove(draft);
   io::sync_folder(folder);

@@ -5,12 +5,11 @@
 #include <algorithm>
 
 #include "data/token_description.h"
-#include "device/memory.h"
 #include "trainer/config/format.h"
 #include "trainer/hardware.h"
 #include "trainer/hugging_face.h"
 #include "trainer/layout.h"
-#include "trainer/planning/estimate.h"
+#include "trainer/planning/memory_check.h"
 
 namespace meshtrain::trainer {
 namespace {
@@ -39,21 +38,33 @@ ChosenTokenizer choose_tokenizer(const Config& config, const StartingPoint& star
   const bool by_file = !config.model.tokenizer_path.empty();
   const std::string path = by_file ? config.model.tokenizer_path : config.model.hf_assets_path;
   if (!path.empty()) {
-    const std::string origin =
-        concat(by_file ? "model.tokenizer_path" : "model.hf_assets_path", " = \"", path, "\"");
+    const char* key = by_file ? "model.tokenizer_path" : "model.hf_assets_path";
+    const std::string origin = concat(key, " = \"", path, "\"");
+    const std::string remedy =
+        concat(". Name a tokenizer, or give --", key, "=None to read text as bytes");
     if (fs::exists(path)) {
       data::TokenizerFiles files = data::read_tokenizer_files(path);
-      if (!files.empty() || (needed && start.tokenizer.empty())) {
-        return {.files = std::move(files), .origin = origin};
-      }
+      if (!files.empty()) return {.files = std::move(files), .origin = origin};
+      if (needed && start.tokenizer.empty())
+        throw InputError(origin, " has neither a tokenizer.json nor a tokenizer.model", remedy);
     } else if (start.tokenizer.empty() && (needed || by_file)) {
-      throw InputError(origin, " does not exist");
+      throw InputError(origin, " does not exist", remedy);
     } else {
       log.warn(origin, " does not exist, and the run does without it");
     }
   }
   if (start.tokenizer.empty()) return tokenizer_of_data(sources, log);
   return {.files = start.tokenizer, .origin = "the tokenizer of " + start.paths.front().string()};
+}
+
+void warn_of_changed_tokenizer(const ChosenTokenizer& chosen, const StartingPoint& start,
+                               const Log& log) {
+  if (start.tokenizer.empty() || chosen.files == start.tokenizer ||
+      data::same_tokenizer(chosen.files, start.tokenizer)) {
+    return;
+  }
+  log.warn(chosen.origin, " is not the tokenizer of ", start.paths.front().string(),
+           ", so its ids may mean other text to those weights. Unset the key to keep that one");
 }
 
 void check_dump_folder(const Config& config) {
@@ -82,37 +93,6 @@ void resolve_model(Config& config, const StartingPoint& start, const data::Token
     check_fits(config.model, stored, log);
   }
   if (start.kind == Kind::kHuggingFace) check_import(start.paths.front(), config.model, log);
-}
-
-/// By its tensors alone, so that a run that might just fit may try.
-void check_memory(const Config& config, RankCount ranks) {
-  const bool on_gpu = config.job.device == "cuda";
-  const auto available = static_cast<double>(
-      device::total_memory_bytes(on_gpu ? c10::Device(c10::kCUDA, 0) : c10::kCPU));
-  const int sharers = on_gpu ? 1 : ranks.on_this_machine;
-  // Weights, gradients and moments. Sizes beyond all reason stop here, before they can overflow.
-  double needed = 16.0 * static_cast<double>(build_model(config.model)->parameter_count()) *
-                  Layout::of(config).ddp * sharers / ranks.total;
-  const bool state_fits = needed <= available;
-  if (state_fits) {
-    const StepCounts counts = StepCounts::of(config, planned_dtype(config, on_gpu));
-    needed = static_cast<double>(counts.fullest().peak_bytes());
-    if (sharers > 1) {
-      needed = 0;
-      for (const RankStep& stage : counts.stages) needed += static_cast<double>(stage.peak_bytes());
-      needed *= static_cast<double>(sharers) / static_cast<double>(counts.stages.size());
-    }
-  }
-  if (needed <= available) return;
-  throw InputError(
-      state_fits ? "the run needs an estimated "
-                 : "the weights, gradients and optimizer state alone need an estimated ",
-      fixed(needed / 0x1p30, 1), " GiB on ", on_gpu ? "a GPU" : "this machine", ", which has ",
-      fixed(available / 0x1p30, 1), " GiB. ",
-      state_fits
-          ? R"(Lower training.local_batch_size or training.seq_len, or set activation_checkpoint.mode = "full")"
-          : "Choose a smaller model, or shard it over more devices",
-      ". `meshtrain plan --search` finds the layouts that fit");
 }
 
 std::vector<Dataset> open_all(const DatasetOpener& opener, const std::vector<DatasetFiles>& found,
@@ -159,6 +139,7 @@ Job prepare_job(Config config, RankCount ranks, const Log& log) {
   check_dump_folder(config);
   StartingPoint start = find_starting_point(config, log);
   const ChosenTokenizer tokenizer = choose_tokenizer(config, start, training_files, log);
+  warn_of_changed_tokenizer(tokenizer, start, log);
   const DatasetOpener opener(tokenizer, log);
   resolve_model(config, start, opener.tokenizer(), log);
   if (!config.model.tokenizer_path.empty()) opener.check_tokenizer_fits(config);
@@ -166,7 +147,7 @@ Job prepare_job(Config config, RankCount ranks, const Log& log) {
     config.training.global_batch_size = start.saved_config->training.global_batch_size;
   }
   resolve_layout(config, ranks.total);
-  check_memory(config, ranks);
+  check_memory(config, ranks.on_this_machine);
   if (start.saved_config) list_changes(*start.saved_config, config, log);
   const std::vector<Dataset> sources =
       open_all(opener, training_files, config, config.training.seq_len, "training.seq_len");

@@ -41,9 +41,5 @@ void fit_batch(Config& config, const Layout& layout);
 
 /// The samples of one forward pass.
 int64_t micro_batch_size(const Config& config);
-/// Applies tensor and context parallelism, the two axes that split a unit's own work.
-parallel::Layouts split_units(nn::Model& model, const Config& config, parallel::World& world);
-parallel::PipelinePlan plan_pipeline(const Config& config, const nn::Model& model);
-parallel::FsdpOptions fsdp_options(const Config& config);
 
 }  // namespace meshtrain::trainer

@@ -38,34 +38,39 @@ void Saver::copy_to_staging(std::vector<checkpoint::Part>& parts) {
   for (size_t i = 0; i < parts.size(); ++i) parts[i].values = staging_.at(i).copy_(parts[i].values);
 }
 
-void Saver::save(const Progress& progress) {
+void Saver::save(const Progress& progress, Older older) {
   const Stopwatch pause;
   finish();
   const Config::Checkpoint& settings = job_->config.checkpoint;
   const bool is_last = progress.step == job_->config.training.steps;
-  checkpoint::Snapshot snapshot = snapshot_of(progress, is_last && settings.last_save_model_only);
+  checkpoint::Snapshot snapshot = snapshot_of(progress, holds_weights_alone(progress.step));
   if (is_last || settings.async_mode == "disabled") {
-    write(snapshot);
+    write(snapshot, older);
     return;
   }
   copy_to_staging(snapshot.parts);
   log_.info("saving step ", progress.step, " in the background; training paused for ",
             fixed(pause.seconds(), 3), " s");
-  writing_ =
-      std::async(std::launch::async, [this, staged = std::move(snapshot)] { write(staged); });
+  const auto task = std::make_shared<std::packaged_task<void()>>(
+      [this, older, staged = std::move(snapshot)] { write(staged, older); });
+  writing_ = task->get_future();
+  background_.run([task] { (*task)(); });
 }
 
-void Saver::write(const checkpoint::Snapshot& snapshot) const {
+bool Saver::holds_weights_alone(int64_t step) const {
+  return job_->config.checkpoint.last_save_model_only && step == job_->config.training.steps;
+}
+
+void Saver::write(const checkpoint::Snapshot& snapshot, Older older) const {
   const Stopwatch writing;
   const checkpoint::CheckpointFolder folder = checkpoint_folder(job_->config);
   checkpoint::write_checkpoint(everyone_, folder, snapshot);
   log_.info("saved ", folder.path_of(snapshot.run.step).string(), " in ",
             fixed(writing.seconds(), 3), " s");
   const Config::Checkpoint& settings = job_->config.checkpoint;
-  if (everyone_.rank() == 0) {
+  if (everyone_.rank() == 0 && older == Older::kPrune) {
     // Weights alone cannot be resumed from, so they never replace the last checkpoint that can.
-    const bool weights_alone =
-        settings.last_save_model_only && snapshot.run.step == job_->config.training.steps;
+    const bool weights_alone = holds_weights_alone(snapshot.run.step);
     const int64_t keep = weights_alone && settings.keep_latest_k == 1 ? 2 : settings.keep_latest_k;
     folder.prune(snapshot.run.step, keep, settings.keep_every);
   }
@@ -80,6 +85,10 @@ void Saver::poll() {
 
 void Saver::finish() {
   if (writing_.valid()) writing_.get();
+}
+
+void Saver::wait_at_most(std::chrono::seconds patience) const {
+  if (writing_.valid()) writing_.wait_for(patience);
 }
 
 void Saver::export_last(int64_t step) const {

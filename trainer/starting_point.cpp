@@ -10,14 +10,14 @@ namespace {
 
 using Kind = StartingPoint::Kind;
 
-std::vector<io::Path> own_checkpoints(const Config& config, const Log& log) {
+std::vector<io::Path> own_checkpoints(const Config& config, std::vector<int64_t> steps,
+                                      const Log& log) {
   if (!config.checkpoint.enable && config.checkpoint.load_step != -1) {
     throw InputError("checkpoint.load_step is ", config.checkpoint.load_step,
                      ", which needs checkpoint.enable = true");
   }
   if (!config.checkpoint.enable) return {};
   const checkpoint::CheckpointFolder folder = checkpoint_folder(config);
-  std::vector<int64_t> steps = folder.steps();
   if (const int64_t wanted = config.checkpoint.load_step; wanted != -1) {
     if (std::ranges::count(steps, wanted) == 0) {
       throw InputError("checkpoint.load_step is ", wanted, ", but ", folder.path().string(),
@@ -93,9 +93,13 @@ StartingPoint from_hugging_face(const Config& config) {
 }  // namespace
 
 StartingPoint find_starting_point(const Config& config, const Log& log) {
-  if (std::vector<io::Path> own = own_checkpoints(config, log); !own.empty()) {
-    return from_checkpoints(config.checkpoint.load_step == -1 ? Kind::kResume : Kind::kResumeChosen,
-                            std::move(own), log);
+  const std::vector<int64_t> steps =
+      config.checkpoint.enable ? checkpoint_folder(config).steps() : std::vector<int64_t>();
+  if (std::vector<io::Path> own = own_checkpoints(config, steps, log); !own.empty()) {
+    const Kind kind = config.checkpoint.load_step == -1 ? Kind::kResume : Kind::kResumeChosen;
+    StartingPoint start = from_checkpoints(kind, std::move(own), log);
+    start.own_steps = steps;
+    return start;
   }
   if (config.checkpoint.initial_load_in_hf) return from_hugging_face(config);
   const io::Path path = config.checkpoint.initial_load_path;

@@ -30,6 +30,7 @@ struct StartingPoint {
   Kind kind = Kind::kSeed;
   /// Folders to try in turn. Only a resume has more than one.
   std::vector<io::Path> paths;
+  std::vector<int64_t> own_steps;  ///< what the run's checkpoint folder held
   std::optional<StoredModel> model;
   data::TokenizerFiles tokenizer;
   std::optional<int64_t> eos_id;

@@ -5,6 +5,7 @@
 #include "diagnostics/stopwatch.h"
 #include "trainer/agreement.h"
 #include "trainer/config/format.h"
+#include "trainer/dump_folder.h"
 #include "trainer/hardware.h"
 #include "trainer/health.h"
 #include "trainer/metrics.h"
@@ -47,35 +48,6 @@ void describe(const Job& job, const Engine& engine, const Log& log) {
            passes > 1 ? concat(", in ", passes, " passes") : "");
 }
 
-/// Two runs in one folder would write into each other's checkpoints.
-io::File claim_dump_folder(const Config& config) {
-  io::make_folder(config.job.dump_folder);
-  io::File lock = io::File::update(io::Path(config.job.dump_folder) / ".lock");
-  constexpr double kTimeForAKilledRunToGo = 5;
-  if (!lock.lock(kTimeForAKilledRunToGo)) {
-    throw InputError("another run is using ", config.job.dump_folder,
-                     ". Stop it, or choose another job.dump_folder");
-  }
-  return lock;
-}
-
-/// For a run that is about to start a new log.
-void spare_earlier_metrics(const Config& config, const Log& log) {
-  const io::Path folder = config.job.dump_folder;
-  if (!checkpoint_folder(config).steps().empty()) {
-    log.warn(folder.string(), " has checkpoints, but this run does not resume, because ",
-             "checkpoint.enable is false");
-  }
-  std::error_code absent;
-  if (std::filesystem::file_size(folder / kMetricsFile, absent) == 0 || absent) return;
-  io::Path kept;
-  for (int number = 1; kept.empty() || std::filesystem::exists(kept); ++number) {
-    kept = folder / concat("metrics.earlier-", number, ".jsonl");
-  }
-  std::filesystem::rename(folder / kMetricsFile, kept);
-  log.warn("this run starts afresh. The log of the one before is now ", kept.string());
-}
-
 parallel::Group everyone_if_agreed(const Job& job, parallel::World& world,
                                    const std::string& version) {
   parallel::Group everyone = world.everyone(concat(parallel::kSlowGroup, " start and end"));
@@ -89,7 +61,8 @@ class Run {
       : job_(&job),
         world_(&world),
         log_(log),
-        lock_(world.rank() == 0 ? std::optional(claim_dump_folder(job.config)) : std::nullopt),
+        lock_(world.rank() == 0 ? std::optional(claim_dump_folder(job.config, job.start))
+                                : std::nullopt),
         everyone_(everyone_if_agreed(job, world, process.version)),
         hardware_(set_up_hardware(job.config, process.device, process.ranks_on_this_machine,
                                   everyone_, log)),
@@ -104,7 +77,7 @@ class Run {
                    : parallel::Group(),
                log),
         guard_(job.config.training, log),
-        symptoms_(job.config.model.vocab_size.value_or(0), log) {
+        symptoms_(sizes_of(job.config.model).vocab_size, log) {
     describe(job, engine_, log);
     progress_ = restore(job, engine_, everyone_, log);
     if (job.start.resumes()) saved_step_ = progress_.step;
@@ -141,6 +114,9 @@ class Run {
     if (!done) log_.info("stopped on request after step ", progress_.step);
     return done ? 0 : signal;
   }
+
+  /// Gives a background save the time that the report of an error can wait.
+  void let_save_end() const { saver_.wait_at_most(std::chrono::seconds(2)); }
 
  private:
   void open_dump_folder() {
@@ -212,7 +188,7 @@ class Run {
       give_up(concat("step ", progress_.step, " is not saved, because ", *name,
                      " is not finite. Try a lower optimizer.lr"));
     }
-    saver_.save(progress_);
+    saver_.save(progress_, guard_.skipped_last() ? Saver::Older::kKeep : Saver::Older::kPrune);
     saved_step_ = progress_.step;
   }
 
@@ -238,9 +214,10 @@ int train(const Job& job, parallel::World& world, const Process& process, const 
   auto run = std::make_unique<Run>(job, world, process, log);
   try {
     return run->until_done_or_stopped(process.stop_signal);
-  } catch (const PeerError&) {
-    // Destroying it would wait for a background save, and that for the rank that is lost.
-    [[maybe_unused]] const Run* const abandoned = run.release();
+  } catch (const std::exception& error) {
+    // Destroying it would wait for a background save, however slow, or for a rank that is lost.
+    const Run* const abandoned = run.release();
+    if (dynamic_cast<const PeerError*>(&error) == nullptr) abandoned->let_save_end();
     throw;
   }
 }

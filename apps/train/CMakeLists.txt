@@ -3,8 +3,7 @@ meshtrain_library(commands TORCH
     tokenize.cpp train.cpp
     compare/comparison.cpp compare/layout_runs.cpp compare/page.cpp compare/run_log.cpp
     compare/tables.cpp
-  USES trainer
-  LINKS nlohmann_json::nlohmann_json)
+  USES trainer)
 
 add_executable(meshtrain main.cpp)
 meshtrain_configure(meshtrain)

@@ -110,5 +110,7 @@ int report(const std::exception& error, const std::string& prefix = "");
 void report_named(const std::string& cause);
 std::string message_of(const std::exception& error);
 int status_of(const std::exception& error);
+/// Without the static destructors, in which LibTorch spends a fifth of a short command's time.
+[[noreturn]] void exit_now(int status);
 
 }  // namespace meshtrain::app

@@ -3,6 +3,7 @@
 #include <iostream>
 
 #include "apps/train/commands.h"
+#include "device/threads.h"
 #include "diagnostics/error.h"
 #include "trainer/config/format.h"
 
@@ -66,12 +67,13 @@ class CommandLine {
   }
 
   void add_train() {
-    CLI::App* command = add("train", "Train a model, or resume its run",
-                            "Example:\n  meshtrain train configs/demo.toml --nproc 4 "
-                            "--parallelism.tensor_parallel_degree=2\n\n"
-                            "Each key of the config is also an option:\n" +
-                                trainer::key_help(),
-                            run_train, train_);
+    CLI::App* command =
+        add("train", "Train a model, or resume its run",
+            "Example:\n  meshtrain train configs/demo.toml --nproc 4 "
+            "--job.dump_folder=outputs/tp \\\n    --parallelism.tensor_parallel_degree=2\n\n"
+            "Each key of the config is also an option:\n" +
+                trainer::key_help(),
+            run_train, train_);
     command->add_option("config", train_.config, "A TOML file")->required();
     command
         ->add_option("--nproc,--nproc-per-node,--nproc_per_node", train_.nproc,
@@ -140,7 +142,7 @@ class CommandLine {
         "--device", plan_.device,
         "cpu (this machine), a100, h100, h200 and so on; auto is what `train` would take here");
     command
-        ->add_option("--gpus-per-machine", plan_.gpus_per_machine,
+        ->add_option("--gpus-per-machine,--gpus_per_machine", plan_.gpus_per_machine,
                      "Those that share the fast links")
         ->check(CLI::Range(1, 1024));
     command->add_flag("--search", plan_.search,
@@ -224,7 +226,9 @@ class CommandLine {
     command->add_option("dir", export_.folder, "The folder to write")->required();
     command->add_option("--dtype", export_.dtype, "float32, bfloat16 or float16")
         ->capture_default_str();
-    command->add_option("--max-shard-size", export_.max_shard_size, "Of one safetensors file [5GB]")
+    command
+        ->add_option("--max-shard-size,--max_shard_size", export_.max_shard_size,
+                     "Of one safetensors file [5GB]")
         ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true));
   }
 
@@ -236,7 +240,9 @@ class CommandLine {
     command->option_defaults()->always_capture_default();
     command->add_option("checkpoint", generate_.checkpoint, kCheckpointHelp)->required();
     CLI::Option* prompt = command->add_option("--prompt", generate_.prompt, "The text to continue");
-    command->add_option("--prompt-ids", generate_.prompt_ids, "The prompt as ids, with commas")
+    command
+        ->add_option("--prompt-ids,--prompt_ids", generate_.prompt_ids,
+                     "The prompt as ids, with commas")
         ->delimiter(',')
         ->allow_extra_args(false)
         ->excludes(prompt);
@@ -281,9 +287,11 @@ std::string version() { return MESHTRAIN_VERSION; }
 }  // namespace meshtrain::app
 
 int main(int argc, char** argv) {
+  using namespace meshtrain::app;
+  meshtrain::device::start_thread_runtime();
   try {
-    return meshtrain::app::CommandLine().run({argv, argv + argc});
+    exit_now(CommandLine().run({argv, argv + argc}));
   } catch (const std::exception& error) {
-    return meshtrain::app::report(error);
+    exit_now(report(error));
   }
 }

@@ -1,7 +1,5 @@
 #include <c10/util/Exception.h>
 
-#include <algorithm>
-#include <array>
 #include <csignal>
 #include <cstdlib>
 #include <iostream>
@@ -9,6 +7,7 @@
 
 #include "apps/train/commands.h"
 #include "diagnostics/error.h"
+#include "parallel/comm/launch_environment.h"
 #include "parallel/comm/launcher.h"
 
 namespace meshtrain::app {
@@ -17,12 +16,7 @@ namespace {
 /// Under another launcher than ours. Most errors come to all ranks alike, and once rank 0 has
 /// reported one and exited, the launcher ends the rest.
 void let_first_rank_speak() {
-  const auto is_later = [](const char* variable) {
-    return std::strtol(parallel::process_variable(variable).c_str(), nullptr, 10) > 0;
-  };
-  if (std::ranges::none_of(std::array{"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"},
-                           is_later))
-    return;
+  if (!parallel::is_later_rank()) return;
   std::signal(SIGTERM, SIG_DFL);
   std::this_thread::sleep_for(std::chrono::seconds(2));
 }
@@ -51,5 +45,10 @@ int report(const std::exception& error, const std::string& prefix) {
 }
 
 void report_named(const std::string& cause) { tell("", cause, parallel::Blame::kNamed); }
+
+void exit_now(int status) {
+  std::cout.flush();
+  std::_Exit(status);
+}
 
 }  // namespace meshtrain::app

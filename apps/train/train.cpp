@@ -13,7 +13,7 @@ namespace meshtrain::app {
 namespace {
 
 /// Returns a function that gives the stop signal that has come, or 0. A process has one set of
-/// handlers, so this is the one place with static variables.
+/// handlers, so their state is static.
 std::function<int()> watch_for_stop(bool second_interrupt_kills) {
   static std::atomic<int> received = 0;
   static parallel::InterruptCounter interrupts;
@@ -66,14 +66,9 @@ int launch(const TrainOptions& options, const parallel::Machines& machines) {
   return outcome.status;
 }
 
-/// An unwound rank may have operations in flight, which closing its groups would wait for.
-[[noreturn]] void exit_now(int status) {
-  std::cout.flush();
-  std::_Exit(status);
-}
-
 /// Ends a rank that has failed, or has heard that another has. Either thread may come first, and
-/// the other then waits here for the end.
+/// the other then waits here for the end. It unwinds no further: operations may be in flight, which
+/// closing its groups would wait for.
 class RankExit {
  public:
   [[noreturn]] void on_verdict(const parallel::Verdict& verdict) {

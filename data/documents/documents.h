@@ -21,8 +21,6 @@ struct DocumentOptions {
 
 /// A document, or a part of a long one. It is valid UTF-8.
 struct Passage {
-  [[nodiscard]] bool starts_document() const { return context.empty(); }
-
   std::string_view text;
   std::string_view context;  ///< the last characters of the passage before, in this document
   bool ends_document = true;

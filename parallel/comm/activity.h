@@ -19,7 +19,6 @@ struct Operation {
 
 /// Where a rank is in its run.
 struct Whereabouts {
-  bool operator==(const Whereabouts&) const = default;
   [[nodiscard]] bool waits() const { return !operation.empty(); }
   [[nodiscard]] std::string to_text() const;
   static Whereabouts from_text(const std::string& text);

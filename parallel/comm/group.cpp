@@ -117,7 +117,6 @@ Wait Group::exchange(const std::vector<Message>& sends,
   const std::vector<Message> outgoing = flattened(sends);
   const std::vector<Message> incoming = flattened(receives);
   if (outgoing.empty() && incoming.empty()) return finished();
-  state_->traffic.sends += std::ssize(outgoing);
   device::Accesses accesses;
   for (const Message& message : outgoing) {
     state_->traffic.bytes_sent += bytes_of(accesses.reads.emplace_back(message.tensor));

@@ -26,7 +26,6 @@ struct Traffic {
   int64_t all_gathers = 0;
   int64_t reduce_scatters = 0;
   int64_t all_reduces = 0;
-  int64_t sends = 0;
   double seconds_waited = 0;
 };
 

@@ -137,6 +137,14 @@ std::string process_variable(const char* name) {
   return value == nullptr ? "" : value;
 }
 
+bool is_later_rank() {
+  const auto is_positive = [](const char* name) {
+    return std::strtol(process_variable(name).c_str(), nullptr, 10) > 0;
+  };
+  return std::ranges::any_of(kLaunchers, is_positive, &Launcher::rank) ||
+         is_positive("SLURM_PROCID");
+}
+
 std::optional<LaunchEnvironment> LaunchEnvironment::read(const MasterChoice& master,
                                                          const Variables& variable) {
   const Reader reader(variable);

@@ -34,6 +34,9 @@ struct LaunchEnvironment {
   int restart_count = 0;
 };
 
+/// Whether any launcher gives this process a rank above 0. Unlike `read`, it never throws.
+bool is_later_rank();
+
 constexpr const char* kTorchrun = "torchrun";
 constexpr int kUsualPort = 29500;
 

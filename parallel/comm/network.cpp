@@ -1,12 +1,11 @@
 #include "parallel/comm/network.h"
 
-#include <netdb.h>
 #include <sys/socket.h>
 
 #include <array>
 #include <memory>
 
-#include "io/file.h"
+#include "diagnostics/text.h"
 
 namespace meshtrain::parallel {
 
@@ -14,25 +13,32 @@ bool is_loopback(const std::string& address) {
   return address == "localhost" || address.starts_with("127.") || address == "::1";
 }
 
+bool for_sockets_of(const char* host, int port, int type,
+                    const std::function<bool(io::Descriptor&, const addrinfo&)>& use) {
+  const addrinfo hints{.ai_socktype = type};
+  addrinfo* list = nullptr;
+  if (::getaddrinfo(host, concat(port).c_str(), &hints, &list) != 0) return false;
+  const std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)> owner(list, ::freeaddrinfo);
+  for (const addrinfo* address = list; address != nullptr; address = address->ai_next) {
+    io::Descriptor socket(::socket(address->ai_family, type | SOCK_CLOEXEC, 0));
+    if (socket.get() >= 0 && use(socket, *address)) return true;
+  }
+  return false;
+}
+
 // Connecting a datagram socket only chooses its route.
 std::optional<std::string> own_address_towards(const std::string& host) {
-  const addrinfo hints{.ai_socktype = SOCK_DGRAM};
-  addrinfo* list = nullptr;
-  if (::getaddrinfo(host.c_str(), "1", &hints, &list) != 0) return std::nullopt;
-  const std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)> owner(list, ::freeaddrinfo);
-  for (const addrinfo* remote = list; remote != nullptr; remote = remote->ai_next) {
-    const io::Descriptor probe(::socket(remote->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  std::array<char, NI_MAXHOST> text{};
+  const auto finds_route = [&](const io::Descriptor& probe, const addrinfo& remote) {
     sockaddr_storage storage{};
     auto* local = reinterpret_cast<sockaddr*>(&storage);
     socklen_t length = sizeof(storage);
-    std::array<char, NI_MAXHOST> text{};
-    if (::connect(probe.get(), remote->ai_addr, remote->ai_addrlen) == 0 &&
-        ::getsockname(probe.get(), local, &length) == 0 &&
-        ::getnameinfo(local, length, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) == 0) {
-      return text.data();
-    }
-  }
-  return std::nullopt;
+    return ::connect(probe.get(), remote.ai_addr, remote.ai_addrlen) == 0 &&
+           ::getsockname(probe.get(), local, &length) == 0 &&
+           ::getnameinfo(local, length, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) == 0;
+  };
+  if (!for_sockets_of(host.c_str(), 1, SOCK_DGRAM, finds_route)) return std::nullopt;
+  return text.data();
 }
 
 }  // namespace meshtrain::parallel

@@ -1,12 +1,21 @@
 #pragma once
 
+#include <netdb.h>
+
+#include <functional>
 #include <optional>
 #include <string>
+
+#include "io/file.h"
 
 namespace meshtrain::parallel {
 
 /// By its spelling. A host's own name may resolve to loopback too, but only on that host.
 bool is_loopback(const std::string& address);
+
+/// Calls `use` with a socket of that type for each address of the host, until it returns true.
+bool for_sockets_of(const char* host, int port, int type,
+                    const std::function<bool(io::Descriptor&, const addrinfo&)>& use);
 
 /// The address of the interface through which this machine reaches `host`. Nothing is sent.
 std::optional<std::string> own_address_towards(const std::string& host);

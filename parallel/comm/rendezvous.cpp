@@ -21,6 +21,9 @@
 namespace meshtrain::parallel {
 namespace {
 
+constexpr const char* kIfTokenizing =
+    ". If that machine is still tokenizing, raise the key, or run `meshtrain tokenize` first";
+
 /// Calls `attempt` until it succeeds, less and less often. False once `patience` is over.
 bool keep_trying(std::chrono::seconds patience, const std::function<bool()>& attempt) {
   for (const Stopwatch waiting; !attempt();) {
@@ -31,20 +34,6 @@ bool keep_trying(std::chrono::seconds patience, const std::function<bool()>& att
   return true;
 }
 
-/// Calls `use` with a socket for each address of the host in turn, until it returns true.
-bool for_sockets_of(const char* host, int port,
-                    const std::function<bool(io::Descriptor&, const addrinfo&)>& use) {
-  const addrinfo hints{.ai_socktype = SOCK_STREAM};
-  addrinfo* list = nullptr;
-  if (::getaddrinfo(host, concat(port).c_str(), &hints, &list) != 0) return false;
-  const std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)> owner(list, ::freeaddrinfo);
-  for (const addrinfo* address = list; address != nullptr; address = address->ai_next) {
-    io::Descriptor socket(::socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
-    if (socket.get() >= 0 && use(socket, *address)) return true;
-  }
-  return false;
-}
-
 /// The store's own client would print a stack trace for each try that fails.
 void wait_for_master(const LaunchEnvironment& launch, std::chrono::seconds patience) {
   const auto connects = [](const io::Descriptor& socket, const addrinfo& address) {
@@ -53,12 +42,14 @@ void wait_for_master(const LaunchEnvironment& launch, std::chrono::seconds patie
     return ::connect(socket.get(), address.ai_addr, address.ai_addrlen) == 0;
   };
   if (keep_trying(patience, [&] {
-        return for_sockets_of(launch.master_address.c_str(), launch.master_port, connects);
+        return for_sockets_of(launch.master_address.c_str(), launch.master_port, SOCK_STREAM,
+                              connects);
       })) {
     return;
   }
   throw PeerError("rank 0 never arrived: nothing answered at ", launch.master_address, ":",
-                  launch.master_port, " within comm.init_timeout_seconds = ", patience.count());
+                  launch.master_port, " within comm.init_timeout_seconds = ", patience.count(),
+                  kIfTokenizing);
 }
 
 /// c10d warns that an address has no name, on any network without reverse DNS, and prints a stack
@@ -125,7 +116,7 @@ void call_the_roll(c10d::Store& store, const LaunchEnvironment& launch,
   std::this_thread::sleep_for(std::chrono::seconds(1));
   throw PeerError(name_ranks(missing), " of ", launch.world_size, " never arrived at ",
                   launch.master_address, ":", launch.master_port,
-                  " within comm.init_timeout_seconds = ", patience.count());
+                  " within comm.init_timeout_seconds = ", patience.count(), kIfTokenizing);
 }
 
 template <class Call>
@@ -167,6 +158,8 @@ Connector connector(const Store& store, const LaunchEnvironment& launch, Timeout
 }  // namespace
 
 Meeting meet(const LaunchEnvironment& launch, Timeouts timeouts, c10::Device device) {
+  // c10d's record of its last 2,000 calls would grow for as many steps, and only NCCL reads it.
+  if (device.is_cpu()) ::setenv("TORCH_FR_BUFFER_SIZE", "0", /*overwrite=*/0);
   return while_connecting(launch, [&]() -> Meeting {
     const Store store = reach_store(launch, timeouts.connect);
     call_the_roll(*store, launch, timeouts.connect);
@@ -197,9 +190,9 @@ StoreSocket::StoreSocket(const std::string& master_address, int wanted_port) {
   };
   const bool loopback = is_loopback(master_address);
   own_address = loopback && master_address != "localhost" ? master_address : "127.0.0.1";
-  if (loopback ? for_sockets_of(own_address.c_str(), wanted_port, listens)
-               : for_sockets_of("::", wanted_port, listens) ||
-                     for_sockets_of("0.0.0.0", wanted_port, listens)) {
+  if (loopback ? for_sockets_of(own_address.c_str(), wanted_port, SOCK_STREAM, listens)
+               : for_sockets_of("::", wanted_port, SOCK_STREAM, listens) ||
+                     for_sockets_of("0.0.0.0", wanted_port, SOCK_STREAM, listens)) {
     return;
   }
   throw InputError("cannot listen on port ", wanted_port, ": ",

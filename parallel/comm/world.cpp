@@ -40,7 +40,6 @@ Traffic World::traffic(const std::string& prefix) const {
     total.all_gathers += group.traffic().all_gathers;
     total.reduce_scatters += group.traffic().reduce_scatters;
     total.all_reduces += group.traffic().all_reduces;
-    total.sends += group.traffic().sends;
     total.seconds_waited += group.traffic().seconds_waited;
   }
   return total;

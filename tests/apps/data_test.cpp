@@ -67,6 +67,26 @@ TEST_F(Data, DocumentsTrainAsTheirTokenFileDoesAndTheTokenizerTravels) {
       {"vocab_size is 263", "290"}));
 }
 
+TEST_F(Data, NoTokenizerTakesAnothersPlaceInSilence) {
+  const io::Path tokens = folder / "a.bin";
+  succeed({"tokenize", lines("a.jsonl", 200), "--output", tokens, "--train-vocab=290"});
+  const std::string flags = "--model.vocab_size=290 --training.steps=";
+  succeed(train("bytes", flags + "1"));
+  succeed(train("pieces", flags + "1") + on(tokens));
+  succeed({"export", folder / "bytes", folder / "exported"});
+  succeed({"export", folder / "pieces", folder / "exported"});
+  EXPECT_TRUE(fs::exists(folder / "exported/tokenizer.model"));
+  EXPECT_FALSE(fs::exists(folder / "exported/tokenizer.json"));
+
+  const Arguments exported{"--model.hf_assets_path", folder / "exported"};
+  EXPECT_EQ(succeed(train("pieces", flags + "2") + on(tokens) + exported).err, "");
+  EXPECT_TRUE(contains(succeed(train("bytes", flags + "2") + exported).err,
+                       {"model.hf_assets_path", "is not the tokenizer of", "step-1"}));
+  EXPECT_TRUE(ends_with_error(run(train("none", "--model.vocab_size=None") +
+                                  Arguments{"--model.hf_assets_path", folder / "bytes"}),
+                              2, {"has neither a tokenizer.json", "--model.hf_assets_path=None"}));
+}
+
 TEST_F(Data, RunsThatStartTogetherShareOneCacheEntry) {
   const Arguments shared =
       on(lines("a.jsonl", 20'000)) +

@@ -1,6 +1,7 @@
 // Ranks that die, freeze or are asked to stop.
 
 #include <csignal>
+#include <set>
 #include <thread>
 
 #include "diagnostics/text.h"
@@ -84,7 +85,21 @@ TEST_F(Fault, ASecondInterruptWaitsForNoStep) {
   EXPECT_TRUE(saved_steps("run").empty());
 }
 
-TEST_F(Fault, NoRankOutlivesAKilledLauncher) {
+TEST_F(Fault, ALoneRankTakesASecondInterruptToo) {
+  Program program(endless("run", "--training.global_batch_size=100000"));
+  program.wait_for_output("layout: ");
+  program.signal(SIGINT);
+  std::this_thread::sleep_for(std::chrono::milliseconds(500));
+  program.signal(SIGINT);
+  EXPECT_EQ(program.finish().status, 128 + SIGINT);
+  EXPECT_TRUE(saved_steps("run").empty());
+}
+
+TEST_F(Fault, NoRankOrSharedMemoryOutlivesAKilledLauncher) {
+  const auto shared_files = [] {
+    return std::set<io::Path>(std::filesystem::directory_iterator("/dev/shm"), {});
+  };
+  const std::set<io::Path> before = shared_files();
   Program program(endless("run", "--nproc 2"));
   program.wait_for_output("step: 2");
   const std::vector<pid_t> ranks = program.ranks();
@@ -92,6 +107,37 @@ TEST_F(Fault, NoRankOutlivesAKilledLauncher) {
   program.signal(SIGKILL);
   program.finish();
   for (const pid_t rank : ranks) EXPECT_NE(::kill(rank, 0), 0);
+  for (const io::Path& file : shared_files()) EXPECT_TRUE(before.contains(file)) << file;
+}
+
+// The run waits for its turn at the cache's entry, as it does while another process tokenizes.
+TEST_F(Fault, TokenizingIsNoHang) {
+  const Arguments cache{"--training.token_cache", folder / "cache"};
+  succeed(train("first", "--training.steps=0") + cache);
+  std::optional<io::File> turn;
+  for (const io::Path& file :
+       std::set<io::Path>(std::filesystem::directory_iterator(folder / "cache"), {})) {
+    if (file.extension() == ".lock") turn = io::File::update(file);
+    if (file.extension() == ".bin") std::filesystem::remove(file);
+  }
+  ASSERT_TRUE(turn && turn->lock(0));
+  Program program(train("run", "--nproc 2 --comm.train_timeout_seconds=2") + cache);
+  std::this_thread::sleep_for(std::chrono::seconds(4));
+  EXPECT_FALSE(std::filesystem::exists(folder / "run/metrics.jsonl"));
+  turn.reset();
+  EXPECT_EQ(program.finish().status, 0);
+}
+
+TEST_F(Fault, ARunThatWaitedForItsFolderDoesNotStartFromAnOutdatedCheckpoint) {
+  succeed(train("run", "--training.steps=1"));
+  Program first(endless("run", ""));
+  first.wait_for_output("step: 3");
+  Program second(endless("run", "--nproc 2"));
+  second.wait_for_output("changed since the checkpoint");
+  first.signal(SIGTERM);
+  ASSERT_EQ(first.finish().status, 128 + SIGTERM);
+  EXPECT_TRUE(ends_with_error(second.finish(), 2, {"another run has saved in"}));
+  EXPECT_EQ(std::ssize(metrics("run")), saved_steps("run").front());
 }
 
 TEST_F(Fault, RestartsResumeUntilTheyAreUsedUp) {

@@ -5,19 +5,30 @@
 namespace meshtrain::test {
 namespace {
 
+/// But for that of a slow rank, which other tests on the same cores can cause.
+std::string warnings_of(const Result& result) {
+  std::istringstream lines(result.err);
+  std::string warnings;
+  for (std::string line; std::getline(lines, line);) {
+    if (!contains(line, {"was the slowest"})) warnings += line + "\n";
+  }
+  return warnings;
+}
+
 /// `make test-cuda-build` also runs these on the CUDA build's program.
 class AnyBuild : public ReferenceRun {};
 
 TEST_F(AnyBuild, GivesTheReferenceRunOnTheCpu) {
   for (const std::string layout : {"fsdp=1", "fsdp=2,tp=2"}) {
-    EXPECT_EQ(succeed(reference(layout) + on_layout(layout)).err, "");
+    EXPECT_EQ(warnings_of(succeed(reference(layout) + on_layout(layout))), "");
     expect_same_run(metrics(layout), published(), 1e-4);
   }
 }
 
 TEST_F(AnyBuild, GivesItWithTheKernelsOfAGraphicsCardRunOnTheHost) {
   for (const std::string layout : {"fsdp=2", "cp=2,tp=2"}) {
-    EXPECT_EQ(succeed(reference(layout, "--debug.kernels=gpu") + on_layout(layout)).err, "");
+    EXPECT_EQ(warnings_of(succeed(reference(layout, "--debug.kernels=gpu") + on_layout(layout))),
+              "");
     expect_same_run(metrics(layout), published(), 1e-4);
   }
 }
@@ -40,7 +51,7 @@ std::vector<std::string> layouts() {
 TEST_F(ReferenceRun, HoldsOnAGpu) {
   if (!use_gpu_if_asked()) GTEST_SKIP() << "`make test-gpu` runs this";
   for (const std::string& layout : layouts()) {
-    EXPECT_EQ(succeed(reference(layout, "--job.device=cuda") + on_layout(layout)).err, "");
+    EXPECT_EQ(warnings_of(succeed(reference(layout, "--job.device=cuda") + on_layout(layout))), "");
     expect_same_run(metrics(layout), published(), 1e-4);
   }
   EXPECT_EQ(

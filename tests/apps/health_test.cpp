@@ -82,6 +82,13 @@ TEST_F(Health, ASpikeIsSkippedAndChangesNoWeight) {
   EXPECT_TRUE(ends_with_error(run(train("stopped", limit + "9")), 1, {"The largest gradient is "}));
 }
 
+TEST_F(Health, ALastSaveAfterASkippedStepPushesNoCheckpointOut) {
+  const std::string flags = "--checkpoint.keep_latest_k=1 --training.steps=";
+  succeed(train("run", flags + "4"));
+  succeed(train("run", flags + "5 --training.skip_grad_norm_above=1e-3"));
+  EXPECT_EQ(saved_steps("run"), (std::vector<int64_t>{5, 4}));
+}
+
 TEST_F(Health, AGradientThatStaysZeroAndAFlatLossGetAWarningEach) {
   const std::string flags =
       "--training.steps=60 --training.global_batch_size=2 --checkpoint.no_enable "

@@ -23,13 +23,14 @@ TEST_F(Resume, TwiceAndAfterAnEpochsEndEqualsNoStop) {
 
 TEST_F(Resume, PrimeSizesMoveBetweenMeshes) {
   const Arguments layouts{"fsdp=1", "fsdp=3", "tp=3"};
+  const std::string flags = "--training.local_batch_size=4";
   for (const std::string& from : layouts) {
-    succeed(train(from) + on_layout(from));
+    succeed(train(from, flags) + on_layout(from));
     for (const std::string& to : layouts) {
       const std::string name = concat(from, "-to-", to);
       SCOPED_TRACE(name);
       copy_step(from, 4, name);
-      succeed(train(name) + on_layout(to));
+      succeed(train(name, flags) + on_layout(to));
       expect_same_run(metrics(name), metrics("fsdp=1"), 1e-4, 5);
     }
   }
@@ -39,8 +40,8 @@ TEST_F(Resume, WorksWithEachAttentionBackEndOnShardedHeads) {
   succeed(train("one"));
   for (const std::string backend : {"flash", "math"}) {
     for (const int steps : {5, 12}) {
-      succeed(train(backend,
-                    concat("--model.attention_backend=", backend, " --training.steps=", steps)) +
+      succeed(train(backend, concat("--model.attention_backend=", backend, " --training.steps=",
+                                    steps, " --training.local_batch_size=3")) +
               on_layout("fsdp=2,tp=3"));
     }
     expect_same_run(metrics(backend), metrics("one"), 1e-4);

@@ -35,7 +35,7 @@ class Documents : public testing::Test {
     counts = data::read_documents({folder / name}, options, "", [&](const data::Passage& passage) {
       EXPECT_EQ(data::valid_utf8_length(passage.text), passage.text.size());
       EXPECT_LE(passage.text.size(), data::kLargestPassage);
-      if (passage.starts_document()) texts.emplace_back();
+      if (passage.context.empty()) texts.emplace_back();
       EXPECT_TRUE(texts.back().ends_with(passage.context));
       texts.back() += passage.text;
     });

@@ -5,6 +5,7 @@
 #include "tests/support/plain_model.h"
 #include "tests/support/ranks.h"
 #include "trainer/model_sizes.h"
+#include "trainer/parallelize.h"
 
 namespace meshtrain::test {
 namespace {

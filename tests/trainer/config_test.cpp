@@ -114,7 +114,7 @@ TEST(Layout, WhatCannotBeSplitIsRefusedWithTheRemedy) {
                       {"seq_len = 18", "would work: 1, 2"}));
   EXPECT_TRUE(refuses([] { small_config("cp=3"); }, {"seq_len is 16", "multiple of 6"}));
   EXPECT_TRUE(refuses([] { small_config("fsdp=2", "--training.global_batch_size=6"); },
-                      {"is 6", "multiple of 4"}));
+                      {"is 6", "multiple of 4", "local_batch_size = 1 gives the same run"}));
   EXPECT_TRUE(refuses([] { small_config("pp=6"); }, {"6 stages", "at most 5"}));
   EXPECT_TRUE(
       refuses([] { small_config("pp=2", "--parallelism.pipeline_parallel_microbatch_size=3"); },

@@ -6,6 +6,7 @@
 #include "parallel/pipeline/simulator.h"
 #include "trainer/batches.h"
 #include "trainer/model_sizes.h"
+#include "trainer/parallelize.h"
 #include "trainer/planning/ledger.h"
 
 namespace meshtrain::trainer {

@@ -41,7 +41,7 @@ Machine this_cpu(const Config& config, int world_size) {
 // GPU.
 Machine gpu(const device::GpuModel& model, const Config& config, int gpus_per_machine) {
   const c10::ScalarType dtype = planned_dtype(config, true);
-  const double peak = 1e12 * (dtype == c10::kFloat ? model.float32_tflops : model.bfloat16_tflops);
+  const double peak = config.metrics.peak_flops.value_or(model.peak_flops(dtype));
   return {.name = std::string(model.words_in_name),
           .is_gpu = true,
           .dtype = dtype,
@@ -58,12 +58,6 @@ Machine gpu(const device::GpuModel& model, const Config& config, int gpus_per_ma
 }
 
 }  // namespace
-
-c10::ScalarType planned_dtype(const Config& config, bool is_gpu) {
-  const bool narrow =
-      config.training.mixed_precision_param == "bfloat16" && (is_gpu || cpu_takes_bfloat16(config));
-  return narrow ? c10::kBFloat16 : c10::kFloat;
-}
 
 Machine Machine::named(const std::string& device, const Config& config, int world_size,
                        int gpus_per_machine) {

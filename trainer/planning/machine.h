@@ -30,7 +30,4 @@ struct Machine {
   double hop_seconds = 0;
 };
 
-/// The dtype that a run on that kind of device would compute in.
-c10::ScalarType planned_dtype(const Config& config, bool is_gpu);
-
 }  // namespace meshtrain::trainer

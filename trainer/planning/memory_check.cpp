@@ -1,0 +1,41 @@
+#include "trainer/planning/memory_check.h"
+
+#include "device/memory.h"
+#include "diagnostics/error.h"
+#include "trainer/hardware.h"
+#include "trainer/model_sizes.h"
+#include "trainer/planning/estimate.h"
+
+namespace meshtrain::trainer {
+
+void check_memory(const Config& config, int ranks_on_this_machine) {
+  const bool on_gpu = config.job.device == "cuda";
+  const auto available = static_cast<double>(
+      device::total_memory_bytes(on_gpu ? c10::Device(c10::kCUDA, 0) : c10::kCPU));
+  const int sharers = on_gpu ? 1 : ranks_on_this_machine;
+  // Weights, gradients and moments. Sizes beyond all reason stop here, before they can overflow.
+  double needed = 16.0 * static_cast<double>(build_model(config.model)->parameter_count()) *
+                  Layout::of(config).ddp * sharers / Layout::of(config).world_size();
+  const bool state_fits = needed <= available;
+  if (state_fits) {
+    const StepCounts counts = StepCounts::of(config, planned_dtype(config, on_gpu));
+    needed = static_cast<double>(counts.fullest().peak_bytes());
+    if (sharers > 1) {
+      needed = 0;
+      for (const RankStep& stage : counts.stages) needed += static_cast<double>(stage.peak_bytes());
+      needed *= static_cast<double>(sharers) / static_cast<double>(counts.stages.size());
+    }
+  }
+  if (needed <= available) return;
+  throw InputError(
+      state_fits ? "the run needs an estimated "
+                 : "the weights, gradients and optimizer state alone need an estimated ",
+      fixed(needed / 0x1p30, 1), " GiB on ", on_gpu ? "a GPU" : "this machine", ", which has ",
+      fixed(available / 0x1p30, 1), " GiB. ",
+      state_fits
+          ? R"(Lower training.local_batch_size or training.seq_len, or set activation_checkpoint.mode = "full")"
+          : "Choose a smaller model, or shard it over more devices",
+      ". `meshtrain plan --search` finds the layouts that fit");
+}
+
+}  // namespace meshtrain::trainer

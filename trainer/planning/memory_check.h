@@ -1,0 +1,11 @@
+#pragma once
+
+#include "trainer/config/config.h"
+
+namespace meshtrain::trainer {
+
+/// Refuses a resolved config that cannot fit this machine. It goes by the tensors alone, so that a
+/// run that might just fit may try.
+void check_memory(const Config& config, int ranks_on_this_machine);
+
+}  // namespace meshtrain::trainer
