@@ -16,11 +16,11 @@ constexpr int64_t rows_per_task(int64_t width) {
   return ceil_div(16384, std::max<int64_t>(width, 1));
 }
 
-/// The rows of a matrix. Those of an undefined tensor are null.
+/// The rows of a matrix. Those of an undefined or empty tensor are null.
 template <class T>
 class Rows {
  public:
-  Rows(T* data, int64_t stride) : data_(data), stride_(stride) {}
+  Rows(T* data, int64_t stride) : data_(data), stride_(data == nullptr ? 0 : stride) {}
   explicit Rows(const at::Tensor& matrix)
       : Rows(matrix.defined() ? matrix.data_ptr<T>() : nullptr,
              matrix.defined() ? matrix.stride(0) : 0) {}

@@ -96,3 +96,7 @@ int repetitions(const char* variable, int usual) {
 }
 
 }  // namespace meshtrain::test
+
+// OpenMP's runtime loses a few of its own records when the number of threads changes.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming): the sanitizer's name
+extern "C" const char* __lsan_default_suppressions() { return "leak:__kmp_allocate"; }
