@@ -16,6 +16,12 @@ if(NOT TORCH_INCLUDE_DIR OR NOT TORCH_CPU_LIBRARY OR NOT TORCH_C10_LIBRARY)
     "for a wheel that is the output of: python -c 'import torch; print(torch.utils.cmake_prefix_path)'")
 endif()
 
+# The wheel brings GCC's OpenMP runtime, and that copy is the one loaded. So link to it.
+cmake_path(REPLACE_FILENAME TORCH_CPU_LIBRARY libgomp.so.1 OUTPUT_VARIABLE torch_gomp)
+if(EXISTS "${torch_gomp}" AND NOT IS_SYMLINK "${torch_gomp}")
+  set(OpenMP_gomp_LIBRARY "${torch_gomp}" CACHE FILEPATH "GCC's OpenMP runtime")
+endif()
+
 include("${CMAKE_CURRENT_LIST_DIR}/packages.cmake")
 add_library(meshtrain_torch INTERFACE)
 target_include_directories(meshtrain_torch SYSTEM INTERFACE

@@ -39,6 +39,8 @@ use_conda() {
     printf 'export CXX=%q\n' "$prefix/bin/x86_64-conda-linux-gnu-g++"
   fi
   printf 'export CMAKE_PREFIX_PATH=%q\n' "$prefix"
+  # Only here is the compiler ours to choose. Another's false alarm must not stop a user's build.
+  echo 'export MESHTRAIN_WARNINGS_AS_ERRORS=ON'
 }
 
 install_system_packages() {

@@ -146,7 +146,7 @@ TEST_F(Documents, WhatIsNotTextIsRefusedWithItsPlace) {
   for (const char* bad : {"\xE9 ", "\xC0\x80", "\xED\xA0\x80", "\xF4\x90\x80\x80", "\xE2\x82"}) {
     EXPECT_TRUE(refused("a.txt", concat("ab\nc", bad), {"byte 4", "line 2"}));
   }
-  const std::string late = std::string(600'000, '\n') + "\xFF";
+  const std::string late = concat(std::string(600'000, '\n'), "\xFF");
   EXPECT_TRUE(refused("a.txt", late, {"byte 600000", "line 600001"}));
   EXPECT_TRUE(refuses([&] { read("a.txt", late, {.skip_bad = true}); }, {"every document"}));
   EXPECT_TRUE(refused("a.txt", "\xFF\xFEhi", {"UTF-16"}));
