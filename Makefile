@@ -19,8 +19,9 @@ ACTIVATE := . $(BUILD)/activate &&
 COMPILE := $(ACTIVATE) cmake --build $(BUILD) --parallel $(JOBS)
 SANITIZED := $(BUILD)/sanitize
 FUZZ_SECONDS ?= 600
-# One more than the cores, since the tests of faults mostly wait.
-CTEST = ctest --output-on-failure --no-tests=error --timeout 300 --parallel $$(($(JOBS) + 1)) --test-dir
+# One more than the cores, since the tests of faults mostly wait. So no thread may spin.
+CTEST = OMP_WAIT_POLICY=passive ctest --output-on-failure --no-tests=error --timeout 300 \
+  --parallel $$(($(JOBS) + 1)) --test-dir
 TESTS := $(BUILD)/tests/meshtrain_tests
 # torch, torchtitan and transformers, for comparisons only.
 PEER_PYTHON = . scripts/environments.sh && "$$(python_environment peer "$$PWD/bench/requirements.txt")/bin/python"

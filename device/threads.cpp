@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 
 #include "diagnostics/text.h"
 
@@ -14,7 +15,7 @@
 #endif
 
 // Only in LLVM's and Intel's OpenMP.
-extern "C" [[gnu::weak]] void kmp_set_blocktime(int milliseconds);
+extern "C" [[gnu::weak]] int kmp_get_blocktime();
 
 namespace meshtrain::device {
 namespace {
@@ -39,9 +40,16 @@ struct FlushDenormals {};
 }  // namespace
 
 void start_thread_runtime() {
-  if (kmp_set_blocktime == nullptr) return;
-  // By default a waiting thread spins for 200 ms, on a core that another process may need.
-  kmp_set_blocktime(1);
+  // A waiting thread must soon sleep, since another process may need its core. It must not yield:
+  // that process would then keep the core for a whole time slice, at each of our barriers.
+  if (std::getenv("OMP_WAIT_POLICY") == nullptr) {
+    ::setenv("KMP_BLOCKTIME", "100us", /*overwrite=*/0);
+    ::setenv("KMP_USE_YIELD", "2", /*overwrite=*/0);  // only with more threads than cores
+    // GCC's runtime reads this as it is loaded, so it reaches only the processes that we start.
+    ::setenv("GOMP_SPINCOUNT", "10000", /*overwrite=*/0);
+  }
+  if (kmp_get_blocktime == nullptr) return;
+  kmp_get_blocktime();  // any call starts the runtime
   // By this file the runtime would notice a second copy of itself. Only a calm exit removes it.
   const std::string file = concat("__KMP_REGISTERED_LIB_", ::getpid(), "_", ::getuid());
   for (const char* folder : {"/dev/shm/", "/tmp/"}) ::unlink((folder + file).c_str());

@@ -7,7 +7,8 @@
 
 namespace meshtrain::device {
 
-/// Starts OpenMP so that it leaves nothing in shared memory, however the process ends.
+/// Starts OpenMP so that it shares cores fairly, and leaves nothing in shared memory however the
+/// process ends. The first of these holds only if no parallel work came before.
 void start_thread_runtime();
 /// For LibTorch, oneDNN and our kernels alike.
 void set_thread_count(int threads);

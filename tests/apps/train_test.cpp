@@ -104,6 +104,17 @@ TEST_F(Train, RanksDivideTheCoresUnlessTheyOutnumberThem) {
   for (const cpu_set_t& set : affinities(4)) EXPECT_EQ(CPU_COUNT(&set), cores);
 }
 
+// The runtime reads its settings once, so anything that started it before `main` would undo ours.
+TEST_F(Train, WaitingThreadsSoonSleepAndDoNotYield) {
+  for (const char* name : {"OMP_WAIT_POLICY", "KMP_BLOCKTIME", "KMP_USE_YIELD"}) ::unsetenv(name);
+  ::setenv("KMP_SETTINGS", "1", 1);
+  const std::string shown = run({"--version"}).err;
+  ::unsetenv("KMP_SETTINGS");
+  if (shown.empty()) GTEST_SKIP() << "this OpenMP is not LLVM's";
+  EXPECT_TRUE(contains(shown.substr(shown.find("Effective settings")),
+                       {"KMP_BLOCKTIME=100us", "KMP_USE_YIELD=2"}));
+}
+
 TEST_F(Train, TracesEachRanksUnitsCollectivesWaitsAndActions) {
   succeed(
       train("run", "--training.steps=3 --profiling.enable_profiling --profiling.profile_freq=2") +
