@@ -3,6 +3,7 @@ project(meshtrain VERSION 0.1.0 LANGUAGES C CXX)
 
 option(MESHTRAIN_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(MESHTRAIN_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
+option(MESHTRAIN_PROGRAM_ONLY "Install no libraries, headers or manual, as for a wheel" OFF)
 option(MESHTRAIN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
@@ -21,6 +22,10 @@ endforeach()
 
 if(PROJECT_IS_TOP_LEVEL)
   include(cmake/install.cmake)
+endif()
+
+if(MESHTRAIN_WITH_CUDA AND PROJECT_IS_TOP_LEVEL)
+  add_subdirectory(tests/cuda_double EXCLUDE_FROM_ALL) # for `make test-cuda-build`
 endif()
 
 if(MESHTRAIN_BUILD_TESTS)

@@ -6,12 +6,12 @@ SHELL := bash
 
 PREFIX ?= /usr/local
 BUILD ?= build
+DIST ?= dist
 PRESET ?= default
 # 1 or 0. By default, whether this machine has an NVIDIA GPU.
 override CUDA := $(or $(filter 0 1,$(CUDA)),$(shell nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU' && echo 1 || echo 0))
 export CUDA
-# A compiler may take 2 GB.
-JOBS ?= $(shell awk -v cores=$$(nproc) '/MemTotal/ { n = int($$2 / 2e6); print n < 1 ? 1 : n < cores ? n : cores }' /proc/meminfo)
+export JOBS ?= $(shell . scripts/environments.sh && compile_jobs)
 # A file name reaches the demo as it was typed, dollar signs and all.
 override DATA := $(value DATA)
 export DATA
@@ -25,9 +25,13 @@ CTEST = OMP_WAIT_POLICY=passive ctest --output-on-failure --no-tests=error --tim
 TESTS := $(BUILD)/tests/meshtrain_tests
 # torch, torchtitan and transformers, for comparisons only.
 PEER_PYTHON = . scripts/environments.sh && "$$(python_environment peer "$$PWD/bench/requirements.txt")/bin/python"
+PYTEST = $(PEER_PYTHON) -m pytest -p no:cacheprovider -rs
+# $(call with_wheel,FOLDER,CUDA) tells the tests of a wheel, and of the Python with its PyTorch.
+with_wheel = . scripts/environments.sh && \
+  export MESHTRAIN_TEST_WHEELS=build/wheels/$(1) MESHTRAIN_TEST_PYTHON="$$(CUDA=$(2) wheel_python)"
 
-.PHONY: all demo tests test test-interop test-cuda-build test-gpu sanitized test-sanitize fuzz soak \
-  lint format bench bench-gpu install package clean configure
+.PHONY: all demo tests test test-interop test-cuda-build test-packages test-gpu sanitized \
+  test-sanitize fuzz soak lint format bench bench-gpu install package wheel clean configure
 
 all: configure
 	@$(COMPILE) --target meshtrain
@@ -51,12 +55,20 @@ test: tests
 
 test-interop: all
 	@. scripts/environments.sh && export MESHTRAIN_TEST_MPI="$$(mpi_environment)" && \
-	  $(PEER_PYTHON) -m pytest -p no:cacheprovider -rs tests/interop
+	  $(PYTEST) tests/interop
 
-# Needs no GPU: the CUDA build must compile, link, and train on the CPU as the other build does.
+# Needs no GPU. The CUDA wheel must install and train on the CPU, and its program must run on a test
+# double of CUDA and NCCL.
 test-cuda-build: tests
-	@$(MAKE) --no-print-directory CUDA=1 BUILD=$(BUILD)/cuda all
-	@MESHTRAIN_TEST_PROGRAM="$$PWD/$(BUILD)/cuda/bin/meshtrain" $(TESTS) --gtest_filter='AnyBuild.*'
+	@$(MAKE) --no-print-directory CUDA=1 DIST=build/wheels/cuda wheel
+	@. build/wheel-cuda/activate && cmake --build build/wheel-cuda --parallel $(JOBS) --target cuda_double cuda_misuse
+	@MESHTRAIN_TEST_PROGRAM="$$PWD/build/wheel-cuda/bin/meshtrain" $(TESTS) --gtest_filter='AnyBuild.*'
+	@$(call with_wheel,cuda,1) && $(PYTEST) tests/cuda_double tests/packaging/test_packages.py::test_wheel
+
+# The CPU wheel, the last commit by its git URL, and the archive.
+test-packages: package
+	@$(MAKE) --no-print-directory CUDA=0 DIST=build/wheels/cpu wheel
+	@$(call with_wheel,cpu,0) && $(PYTEST) tests/packaging
 
 test-gpu:
 	@$(MAKE) --no-print-directory CUDA=1 tests
@@ -94,6 +106,11 @@ install: all
 
 package: all
 	@$(COMPILE) --target package
+
+wheel:
+	@. scripts/environments.sh && python=$$(wheel_python) && \
+	  tools=$$(python_environment wheel-tools "$$PWD/python/build-requirements.txt") && \
+	  MESHTRAIN_PYTHON=$$python "$$tools/bin/pip" wheel --verbose --no-deps --no-build-isolation --wheel-dir "$(DIST)" .
 
 clean:
 	rm -rf $(BUILD)

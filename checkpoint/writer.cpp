@@ -78,7 +78,7 @@ void finish_draft(const io::Path& draft, const Snapshot& snapshot,
   write_index(draft, manifest);
 }
 
-/// Runs `work` on each rank and returns all results, or throws the first failure on all.
+/// Runs `work` on each rank. Returns all results on rank 0, or throws the first failure on all.
 std::vector<std::string> together(const parallel::Group& group,
                                   const std::function<std::string()>& work) {
   std::string own;
@@ -87,11 +87,11 @@ std::vector<std::string> together(const parallel::Group& group,
   } catch (const std::exception& error) {
     own = concat("-", error.what());
   }
-  std::vector<std::string> results = group.share(own);
-  for (std::string& result : results) {
-    if (result[0] == '-') throw Error(result.substr(1));
-    result.erase(0, 1);
-  }
+  std::vector<std::string> results = group.collect(own);
+  const auto failed = std::ranges::find(results, '-', [](const auto& result) { return result[0]; });
+  const std::string failure = group.broadcast(failed == results.end() ? "" : *failed);
+  if (!failure.empty()) throw Error(failure.substr(1));
+  for (std::string& result : results) result.erase(0, 1);
   return results;
 }
 

@@ -30,12 +30,27 @@ endif()
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
 endif()
-set(CMAKE_CUDA_RUNTIME_LIBRARY Shared) # LibTorch's, so that there is one
+set(CMAKE_CUDA_RUNTIME_LIBRARY None) # LibTorch's is linked below, so that there is one
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
 set(MESHTRAIN_WITH_CUDA ON)
 
+# A PyTorch wheel brings NVIDIA's libraries along. Those of the toolkit may be of another version,
+# and must not be loaded beside them.
+cmake_path(SET nvidia_wheels NORMALIZE "${torch_libraries}/../../nvidia")
+file(GLOB nvidia_includes "${nvidia_wheels}/*/include")
+foreach(name cudart cublasLt)
+  file(GLOB library "${nvidia_wheels}/*/lib/lib${name}.so.${CUDAToolkit_VERSION_MAJOR}")
+  if(library)
+    list(GET library 0 library)
+  else()
+    set(library CUDA::${name})
+  endif()
+  list(APPEND nvidia_libraries "${library}")
+endforeach()
+
 add_library(meshtrain_cuda INTERFACE)
-target_include_directories(meshtrain_cuda SYSTEM INTERFACE "${NCCL_INCLUDE_DIR}")
+target_include_directories(meshtrain_cuda SYSTEM INTERFACE
+  "${NCCL_INCLUDE_DIR}" ${CUDAToolkit_INCLUDE_DIRS} ${nvidia_includes})
 target_link_libraries(meshtrain_cuda INTERFACE
-  "${TORCH_CUDA_LIBRARY}" "${TORCH_C10_CUDA_LIBRARY}" CUDA::cudart CUDA::cublasLt)
+  "${TORCH_CUDA_LIBRARY}" "${TORCH_C10_CUDA_LIBRARY}" ${nvidia_libraries})

@@ -6,6 +6,10 @@ install(TARGETS meshtrain)
 if(TARGET meshtrain_parquet)
   install(TARGETS meshtrain_parquet LIBRARY DESTINATION "${CMAKE_INSTALL_LIBDIR}")
 endif()
+if(MESHTRAIN_PROGRAM_ONLY)
+  return()
+endif()
+
 install(FILES LICENSE README.md TYPE DOC)
 install(DIRECTORY docs TYPE DOC)
 install(DIRECTORY configs DESTINATION "${CMAKE_INSTALL_DATADIR}/meshtrain")
@@ -29,4 +33,5 @@ install(FILES cmake/packages.cmake "${PROJECT_BINARY_DIR}/meshtrain-config.cmake
   "${PROJECT_BINARY_DIR}/meshtrain-config-version.cmake" DESTINATION "${package}")
 
 set(CPACK_GENERATOR TGZ)
+set(CPACK_PRE_BUILD_SCRIPTS "${CMAKE_CURRENT_LIST_DIR}/bundle.cmake")
 include(CPack)

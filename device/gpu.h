@@ -24,5 +24,13 @@ void use_gpu(int index);
 void* current_gpu_stream();
 /// The most that LibTorch's allocator has held.
 int64_t peak_reserved_bytes(int index);
+/// What tensors can have: the free memory, and what LibTorch's allocator holds already. It leaves
+/// out CUDA's context, NCCL's buffers and other processes.
+int64_t usable_gpu_bytes(int index);
+/// Gives the allocator's unused memory back to the driver, and starts its peak anew.
+void release_gpu_cache(int index);
+
+/// As in "driver for CUDA 13.0, runtime 13.0, cuBLASLt 13.1.0, cuDNN 9.19.0, NCCL 2.28.9".
+std::string gpu_library_versions();
 
 }  // namespace meshtrain::device

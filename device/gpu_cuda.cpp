@@ -1,12 +1,40 @@
 #include <ATen/Context.h>
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/AllocatorConfig.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAStream.h>
+#include <cublasLt.h>
+#include <torch/csrc/cuda/nccl.h>
+
+#include <cstdlib>
 
 #include "device/gpu.h"
+#include "diagnostics/text.h"
 
 namespace meshtrain::device {
+namespace {
+
+/// With fixed segments, fragmentation can end a run that fits.
+void prefer_expandable_segments() {
+  std::string settings;
+  for (const char* name : {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}) {
+    if (const char* value = std::getenv(name); value != nullptr && *value != 0) settings = value;
+  }
+  for (const char* users_choice : {"expandable_segments", "backend"}) {
+    if (settings.find(users_choice) != std::string::npos) return;
+  }
+  c10::CachingAllocator::setAllocatorSettings(
+      concat(settings, settings.empty() ? "" : ",", "expandable_segments:True"));
+}
+
+auto reserved_bytes(int index) {
+  return c10::cuda::CUDACachingAllocator::getDeviceStats(static_cast<c10::DeviceIndex>(index))
+      .reserved_bytes[static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE)];
+}
+
+}  // namespace
 
 bool built_with_cuda() { return true; }
 
@@ -28,17 +56,40 @@ GpuProperties gpu_properties(int index) {
 }
 
 void use_gpu(int index) {
+  prefer_expandable_segments();
   c10::cuda::set_device(static_cast<c10::DeviceIndex>(index));
   at::globalContext().lazyInitDevice(c10::kCUDA);
 }
 
 void* current_gpu_stream() { return c10::cuda::getCurrentCUDAStream().stream(); }
 
-int64_t peak_reserved_bytes(int index) {
-  const auto statistics =
-      c10::cuda::CUDACachingAllocator::getDeviceStats(static_cast<c10::DeviceIndex>(index));
-  return statistics.reserved_bytes[static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE)]
-      .peak;
+int64_t peak_reserved_bytes(int index) { return reserved_bytes(index).peak; }
+
+int64_t usable_gpu_bytes(int index) {
+  const auto [free, total] =
+      c10::cuda::CUDACachingAllocator::get()->getMemoryInfo(static_cast<c10::DeviceIndex>(index));
+  return static_cast<int64_t>(free) + reserved_bytes(index).current;
+}
+
+void release_gpu_cache(int index) {
+  c10::cuda::CUDACachingAllocator::emptyCache();
+  c10::cuda::CUDACachingAllocator::resetPeakStats(static_cast<c10::DeviceIndex>(index));
+}
+
+std::string gpu_library_versions() {
+  int driver = 0;
+  int runtime = 0;
+  C10_CUDA_CHECK(cudaDriverGetVersion(&driver));
+  C10_CUDA_CHECK(cudaRuntimeGetVersion(&runtime));
+  const auto of_cuda = [](int number) { return concat(number / 1000, ".", number % 1000 / 10); };
+  const auto in_hundreds = [](auto number) {
+    return concat(number / 10000, ".", number / 100 % 100, ".", number % 100);
+  };
+  const uint64_t nccl = torch::cuda::nccl::version();
+  return concat("driver for CUDA ", of_cuda(driver), ", runtime ", of_cuda(runtime), ", cuBLASLt ",
+                in_hundreds(cublasLtGetVersion()), ", cuDNN ",
+                in_hundreds(at::detail::getCUDAHooks().versionRuntimeCuDNN()), ", NCCL ",
+                nccl >> 32U, ".", (nccl >> 16U) & 0xFFFFU, ".", nccl & 0xFFFFU);
 }
 
 }  // namespace meshtrain::device

@@ -50,7 +50,9 @@ Streams Streams::of(c10::Device device) {
   };
   return {.compute = std::make_shared<GpuStream>(
               c10::impl::VirtualGuardImpl(device.type()).getStream(device)),
-          .make = make};
+          .make = make,
+          .device = device,
+          .concurrent = true};
 }
 
 SideStream::Pending SideStream::start(Accesses accesses, c10::function_ref<void()> enqueue) const {

@@ -41,6 +41,9 @@ struct Streams {
   /// Where all else runs, and where all memory is allocated and freed.
   std::shared_ptr<Stream> compute;
   std::function<std::shared_ptr<Stream>(const std::string& name)> make;
+  c10::Device device = c10::kCPU;
+  /// Whether they run side by side, so that work moved off the compute stream is hidden.
+  bool concurrent = false;
 };
 
 /// A stream beside the compute stream. All ordering between streams is made here.

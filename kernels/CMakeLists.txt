@@ -19,12 +19,13 @@ if(MESHTRAIN_WITH_CUDA)
   add_library(meshtrain_launch STATIC gpu/launch.cu)
   target_compile_features(meshtrain_launch PRIVATE cuda_std_20)
   target_include_directories(meshtrain_launch PRIVATE "${PROJECT_SOURCE_DIR}")
+  target_link_libraries(meshtrain_launch PRIVATE "$<LINK_ONLY:meshtrain_cuda>")
   # Without fused multiply-adds, initial values have the bits that they have on a CPU.
   target_compile_options(meshtrain_launch PRIVATE --expt-relaxed-constexpr --fmad=false)
 endif()
 
 meshtrain_library(kernels TORCH
-  SOURCES dispatch.cpp self_check.cpp shapes.cpp
+  SOURCES check_cases.cpp dispatch.cpp fallbacks.cpp self_check.cpp serving.cpp shapes.cpp
     cpu/attention_problem.cpp cpu/matmul.cpp ${simd_sources}
     gpu/attention.cpp gpu/flash.cpp gpu/fused.cpp gpu/matmul.cpp
     reference/adamw.cpp reference/attention.cpp reference/copies.cpp reference/cross_entropy.cpp
@@ -32,4 +33,5 @@ meshtrain_library(kernels TORCH
     reference/swiglu.cpp
   USES device
   LINKS meshtrain_gemm PkgConfig::highway $<TARGET_NAME_IF_EXISTS:meshtrain_launch>)
-meshtrain_cuda_sources(kernels WITH gpu/multiply_cuda.cpp WITHOUT gpu/launch_absent.cpp)
+meshtrain_cuda_sources(kernels
+  WITH gpu/multiply_cuda.cpp gpu/selector_cuda.cpp WITHOUT gpu/launch_absent.cpp gpu/selector_absent.cpp)

@@ -25,11 +25,13 @@ void force_variant(Operation operation, std::optional<Variant> variant) {
 
 void force_variant_of_all(std::optional<Variant> variant) { forced_variants().fill(variant); }
 
+std::optional<Variant> forced_variant(Operation operation) {
+  return forced_variants().at(static_cast<size_t>(operation));
+}
+
 Variant variant_for(Operation operation, const at::Tensor& tensor) {
   if (tensor.is_meta()) return Variant::kShapes;
-  return forced_variants()
-      .at(static_cast<size_t>(operation))
-      .value_or(tensor.is_cpu() ? Variant::kCpu : Variant::kGpu);
+  return forced_variant(operation).value_or(tensor.is_cpu() ? Variant::kCpu : Variant::kGpu);
 }
 
 void matmul(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, Write write) {

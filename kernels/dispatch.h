@@ -29,6 +29,23 @@ enum class Variant : uint8_t { kCpu, kGpu, kReference, kShapes };
 /// run on the host, slowly.
 void force_variant(Operation operation, std::optional<Variant> variant);
 void force_variant_of_all(std::optional<Variant> variant);
+std::optional<Variant> forced_variant(Operation operation);
 Variant variant_for(Operation operation, const at::Tensor& tensor);
+
+/// Forces a variant for as long as it lives.
+class ForcedVariant {
+ public:
+  ForcedVariant(Operation operation, std::optional<Variant> variant)
+      : operation_(operation), before_(forced_variant(operation)) {
+    force_variant(operation, variant);
+  }
+  ForcedVariant(const ForcedVariant&) = delete;
+  ForcedVariant& operator=(const ForcedVariant&) = delete;
+  ~ForcedVariant() { force_variant(operation_, before_); }
+
+ private:
+  Operation operation_;
+  std::optional<Variant> before_;
+};
 
 }  // namespace meshtrain::kernels

@@ -23,6 +23,8 @@ inline void check_alike(const at::Tensor& model, std::initializer_list<at::Tenso
     TORCH_CHECK(tensor.sizes() == model.sizes() && tensor.dtype() == model.dtype(),
                 "a kernel expected ", model.dtype(), model.sizes(), " and got ", tensor.dtype(),
                 tensor.sizes());
+    TORCH_CHECK(tensor.device() == model.device(), "a kernel on ", model.device(),
+                " got a tensor on ", tensor.device());
     TORCH_CHECK(tensor.size(-1) <= 1 || tensor.stride(-1) == 1 || tensor.numel() == 0,
                 "a kernel needs the last dimension to be contiguous");
   }
@@ -31,7 +33,13 @@ inline void check_alike(const at::Tensor& model, std::initializer_list<at::Tenso
 inline void check_product(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b) {
   TORCH_CHECK(a.size(1) == b.size(0) && out.size(0) == a.size(0) && out.size(1) == b.size(1),
               "cannot multiply ", a.sizes(), " by ", b.sizes(), " into ", out.sizes());
+  TORCH_CHECK(a.device() == out.device() && b.device() == out.device(), "a GEMM's matrices are on ",
+              a.device(), ", ", b.device(), " and ", out.device());
 }
+
+constexpr const char* kStridedGemm =
+    "some GEMMs go through LibTorch, because an operand's strides or dtype do not suit BLAS. "
+    "Make the model's tensors contiguous";
 
 /// Nothing for a matrix that a BLAS routine cannot address.
 inline std::optional<MatrixLayout> layout_of(const at::Tensor& matrix) {

@@ -35,6 +35,10 @@ struct Family {
   std::string hf_model_type;
   std::string hf_architecture;
   std::vector<HfName> hf_names;
+  /// For a config.json without `head_dim`. Zero is the width over the number of heads.
+  int64_t hf_default_head_dim = 0;
+  /// The flavors that turn `model.document_mask` on.
+  std::vector<std::string> flavors_with_documents;
 };
 
 std::vector<Family> families();

@@ -94,7 +94,9 @@ HfModel read_hf_config(const io::Path& file) {
   sizes.n_layers = config.get<int64_t>("num_hidden_layers");
   sizes.n_heads = config.get<int64_t>("num_attention_heads");
   sizes.n_kv_heads = config.get<int64_t>("num_key_value_heads", sizes.n_heads);
-  sizes.head_dim = config.get<int64_t>("head_dim", sizes.dim / sizes.n_heads);
+  const int64_t usual_head_dim = find_family(model.family).hf_default_head_dim;
+  sizes.head_dim = config.get<int64_t>(
+      "head_dim", usual_head_dim > 0 ? usual_head_dim : sizes.dim / sizes.n_heads);
   sizes.ffn_hidden_dim = config.get<int64_t>("intermediate_size");
   sizes.vocab_size = config.get<int64_t>("vocab_size");
   sizes.rope_theta = config.child("rope_parameters")

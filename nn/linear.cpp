@@ -56,21 +56,33 @@ void for_each_run(const Tensors& matrices, const at::Tensor& wide,
   }
 }
 
-at::Tensor project(const Layers& layers, const at::Tensor& x, int64_t width) {
-  at::Tensor out = x.new_empty({x.size(0), width});
+void project(const Layers& layers, const at::Tensor& out, const at::Tensor& x) {
   for_each_run(weights_of(layers), out, [&](const at::Tensor& weight, const at::Tensor& columns) {
     kernels::matmul(columns, x, weight.t(), Write::kOverwrite);
   });
-  return out;
 }
 
-at::Tensor input_gradient(const Layers& layers, const at::Tensor& grad, const at::Tensor& x) {
-  at::Tensor grad_x = x.new_empty(x.sizes());
+void input_gradient(const Layers& layers, const at::Tensor& grad_x, const at::Tensor& grad) {
   Write write = Write::kOverwrite;
   for_each_run(weights_of(layers), grad, [&](const at::Tensor& weight, const at::Tensor& columns) {
     kernels::matmul(grad_x, columns, weight, std::exchange(write, Write::kAccumulate));
   });
-  return grad_x;
+}
+
+struct Exchanged {
+  at::Tensor all_rows;  ///< the GEMM's operand
+  std::function<at::Tensor()> result;
+};
+
+/// All-gather, GEMM, reduce-scatter. Forward and backward differ in which slot does which.
+Exchanged gemm_between(const ExchangeSlot& gather, const ExchangeSlot& sum, const at::Tensor& rows,
+                       const RowGemm& gemm) {
+  if (sum.empty()) {
+    const GatheredGemm gathered = gather.gather_then_gemm(rows, gemm);
+    return {.all_rows = gathered.all_rows, .result = sum.start_sum(gathered.result)};
+  }
+  const at::Tensor all_rows = gather.gather(rows);
+  return {.all_rows = all_rows, .result = sum.gemm_then_sum(all_rows, gemm)};
 }
 
 void add_weight_gradients(const Layers& layers, const at::Tensor& grad, const at::Tensor& x) {
@@ -97,21 +109,32 @@ LeafResult run(Tape& tape, const Layers& layers, const Tensors& inputs) {
   const Linear::Strategy& strategy = layers.front()->strategy();
   std::vector<int64_t> widths;
   for (const at::Tensor& weight : weights_of(layers)) widths.push_back(weight.size(0));
-  const at::Tensor x = strategy.input.gather(inputs[0]);
+  at::Tensor x;
   const at::Tensor out = tape.costly([&] {
     const int64_t width = std::accumulate(widths.begin(), widths.end(), int64_t{0});
-    const at::Tensor product = strategy.output.sum(project(layers, x, width));
+    const auto write = [&](const at::Tensor& to, const at::Tensor& rows) {
+      project(layers, to, rows);
+    };
+    const Exchanged projected =
+        gemm_between(strategy.input, strategy.output, inputs[0], {.width = width, .write = write});
+    x = projected.all_rows;
+    const at::Tensor product = projected.result();
     return Tensors{inputs.size() > 1 ? product.add_(inputs[1]) : product};
   })[0];
+  if (!x.defined()) x = strategy.input.gather(inputs[0]);  // a recomputation that kept `out`
 
   const auto backward = [&tape, &strategy, layers, x,
                          has_residual = inputs.size() > 1](const Tensors& grads) {
     const Tensors joined = join_neighbours(grads, 1);
-    const at::Tensor grad =
-        strategy.output.gather(joined.size() == 1 ? joined[0] : at::cat(joined, 1));
-    const auto grad_x = strategy.input.start_sum(input_gradient(layers, grad, x));
-    tape.queue_weight_gradient([layers, grad, x] { add_weight_gradients(layers, grad, x); });
-    return has_residual ? Tensors{grad_x(), grads[0]} : Tensors{grad_x()};
+    const auto write = [&](const at::Tensor& to, const at::Tensor& rows) {
+      input_gradient(layers, to, rows);
+    };
+    const Exchanged grad_x = gemm_between(strategy.output, strategy.input,
+                                          joined.size() == 1 ? joined[0] : at::cat(joined, 1),
+                                          {.width = x.size(1), .write = write});
+    tape.queue_weight_gradient(
+        [layers, grad = grad_x.all_rows, x] { add_weight_gradients(layers, grad, x); });
+    return has_residual ? Tensors{grad_x.result(), grads[0]} : Tensors{grad_x.result()};
   };
   return {.outputs = layers.size() == 1 ? Tensors{out} : out.split_with_sizes(widths, 1),
           .backward = backward,

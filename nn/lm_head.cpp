@@ -40,7 +40,8 @@ LmHead::LmHead(Module& parent, std::string_view name, Parameter& tied_weight)
       strategy_(whole_vocabulary(*weight_)) {}
 
 at::Tensor LmHead::logits_of(const at::Tensor& rows, at::ScalarType dtype) const {
-  at::Tensor logits = rows.new_empty({rows.size(0), weight_->value().size(0)}, dtype);
+  at::Tensor logits =
+      kernels::empty_for_matmul(rows, rows.size(0), weight_->value().size(0), dtype);
   kernels::matmul(logits, rows, weight_->value().t(), Write::kOverwrite);
   return logits;
 }

@@ -1,10 +1,28 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 
 #include <functional>
 
 namespace meshtrain::nn {
+
+/// A GEMM with a weight. It treats each row alone, so it can be run on any range of rows.
+struct RowGemm {
+  [[nodiscard]] at::Tensor operator()(const at::Tensor& rows) const {
+    at::Tensor out = rows.new_empty({rows.size(0), width});
+    write(out, rows);
+    return out;
+  }
+
+  int64_t width;  ///< of the result
+  c10::function_ref<void(const at::Tensor& out, const at::Tensor& rows)> write;
+};
+
+struct GatheredGemm {
+  at::Tensor all_rows;
+  at::Tensor result;
+};
 
 /// How a leaf reaches the ranks that share its weight. Between such leaves each rank holds its own
 /// tokens; inside them each holds all tokens and a part of the features. Either operation is the
@@ -20,6 +38,18 @@ class TokenExchange {
   [[nodiscard]] virtual at::Tensor gather(const at::Tensor& own_rows) const = 0;
   /// Starts to sum over the ranks. The result waits for this rank's rows of the sum.
   [[nodiscard]] virtual std::function<at::Tensor()> start_sum(const at::Tensor& all_rows) const = 0;
+
+  // The same two with the GEMM that they serve, so that an exchange can overlap them.
+
+  [[nodiscard]] virtual GatheredGemm gather_then_gemm(const at::Tensor& own_rows,
+                                                      const RowGemm& gemm) const {
+    const at::Tensor all_rows = gather(own_rows);
+    return {.all_rows = all_rows, .result = gemm(all_rows)};
+  }
+  [[nodiscard]] virtual std::function<at::Tensor()> gemm_then_sum(const at::Tensor& all_rows,
+                                                                  const RowGemm& gemm) const {
+    return start_sum(gemm(all_rows));
+  }
 };
 
 /// A leaf's slot for an exchange. While it is empty, rows stay as they are.
@@ -37,6 +67,14 @@ class ExchangeSlot {
     return [rows] { return rows; };
   }
   [[nodiscard]] at::Tensor sum(const at::Tensor& rows) const { return start_sum(rows)(); }
+  [[nodiscard]] GatheredGemm gather_then_gemm(const at::Tensor& rows, const RowGemm& gemm) const {
+    const at::Tensor dense = rows.contiguous();
+    return exchange_ ? exchange_->gather_then_gemm(dense, gemm) : GatheredGemm{dense, gemm(dense)};
+  }
+  [[nodiscard]] std::function<at::Tensor()> gemm_then_sum(const at::Tensor& rows,
+                                                          const RowGemm& gemm) const {
+    return exchange_ ? exchange_->gemm_then_sum(rows, gemm) : start_sum(gemm(rows));
+  }
   [[nodiscard]] bool empty() const { return exchange_ == nullptr; }
   bool operator==(const ExchangeSlot&) const = default;
 

@@ -36,6 +36,10 @@ cached_environment() {
 install_with_conda() {
   local packages
   mapfile -t packages < <(grep -v '^#' "$2")
+  if ! find_conda >/dev/null; then
+    "$MESHTRAIN_INSTALLER" "$root/python/install_packages.py" "$1" "${packages[@]}"
+    return
+  fi
   "$(find_conda)" create --yes --quiet --prefix "$1" --override-channels --channel conda-forge \
     "${packages[@]}"
 }
@@ -50,12 +54,46 @@ install_with_pip() {
 conda_environment() { cached_environment "$1" "$2" install_with_conda; }
 python_environment() { cached_environment "$1" "$2" install_with_pip; }
 
-cuda_environment() {
-  local list=$cache/conda-cuda-packages.txt
+# From the package lists on standard input. Of two lines for one package, the first counts.
+merged_environment() {
+  local name=$1 installer=$2 list=$cache/conda-$1-packages.txt
   mkdir -p "$cache"
-  awk -F= '!/^#/ && !seen[$1]++' "$root"/cmake/conda-{cuda-,}packages.txt >"$list.$$"
+  awk -F= '!/^#/ && !seen[$1]++' >"$list.$$"
   mv "$list.$$" "$list"
-  cached_environment cuda "$list" install_with_conda_for_cuda
+  cached_environment "$name" "$list" "$installer"
+}
+
+cuda_environment() {
+  cat "$root"/cmake/conda-{cuda-,}packages.txt | merged_environment cuda install_with_conda_for_cuda
+}
+
+wheel_environment() {
+  cat "$root"/cmake/conda-{wheel-,}packages.txt | grep -Ev '^(libtorch|libparquet|gtest)=' |
+    if [ "${CUDA:-0}" = 1 ]; then
+      # oneDNN serves only CPUs, and would take the wheel past 50 MiB.
+      { grep -v '^onednn='; printf '%s\n' "cuda-version=$CUDA_RELEASE" cuda-nvcc cuda-cudart-dev; } |
+        merged_environment wheel-cuda install_with_conda
+    else
+      merged_environment wheel-cpu install_with_conda
+    fi
+}
+
+# The Python whose PyTorch `make wheel` builds for.
+wheel_python() {
+  if [ -n "${MESHTRAIN_PYTHON:-}" ]; then
+    echo "$MESHTRAIN_PYTHON"
+  elif [ "${CUDA:-0}" = 1 ]; then
+    echo "$(python_environment pytorch-cuda "$root/cmake/wheel-cuda-requirements.txt")/bin/python"
+  elif [ -n "$(python3 -I "$root/python/meshtrain/pytorch.py")" ]; then
+    python3 -c 'import sys; print(sys.executable)'
+  else
+    echo "$(python_environment wheel "$root/cmake/wheel-requirements.txt")/bin/python"
+  fi
+}
+
+# A compiler may take 2 GB.
+compile_jobs() {
+  awk -v cores="$(nproc)" '/MemTotal/ { n = int($2 / 2e6); print n < 1 ? 1 : n < cores ? n : cores }' /proc/meminfo
 }
 
 lint_environment() { conda_environment lint "$root/cmake/conda-lint-packages.txt"; }

@@ -18,4 +18,5 @@ clang-format --dry-run --Werror "${sources[@]}"
 ruff format --check .
 ruff check .
 mypy bench scripts
+mypy python
 python scripts/tidy.py build "$cache/tidy"

@@ -3,6 +3,7 @@
 # MESHTRAIN_DEPS=conda or MESHTRAIN_DEPS=system picks the route; by default conda's, if present.
 # MESHTRAIN_DEPS=installed installs nothing: it takes Python's torch, and CMAKE_PREFIX_PATH.
 # CLANG=1 makes conda's route compile with Clang, which libFuzzer needs.
+# WHEEL=1 leaves PyTorch to python/build_backend.py, and takes conda's route even without conda.
 set -euo pipefail
 . "$(dirname "$0")/environments.sh"
 
@@ -22,14 +23,20 @@ use_clang_beside() {
   printf 'export ASAN_SYMBOLIZER_PATH=%q\n' "$tools/llvm-symbolizer"
 }
 
+can_use_conda() { [ "${WHEEL:-0}" = 1 ] || find_conda >/dev/null; }
+
 use_conda() {
-  find_conda >/dev/null || fail "MESHTRAIN_DEPS=conda needs micromamba, mamba or conda on the PATH"
+  can_use_conda || fail "MESHTRAIN_DEPS=conda needs micromamba, mamba or conda on the PATH"
   local prefix
-  if [ "${CUDA:-0}" = 1 ]; then
+  if [ "${WHEEL:-0}" = 1 ]; then
+    prefix=$(wheel_environment)
+  elif [ "${CUDA:-0}" = 1 ]; then
     prefix=$(cuda_environment)
-    printf 'export CUDACXX=%q CUDAHOSTCXX=%q\n' "$prefix/bin/nvcc" "$prefix/bin/x86_64-conda-linux-gnu-g++"
   else
     prefix=$(conda_environment build "$root/cmake/conda-packages.txt")
+  fi
+  if [ "${CUDA:-0}" = 1 ]; then
+    printf 'export CUDACXX=%q CUDAHOSTCXX=%q\n' "$prefix/bin/nvcc" "$prefix/bin/x86_64-conda-linux-gnu-g++"
   fi
   printf 'export PATH=%q:"$PATH"\n' "$prefix/bin"
   if [ "${CLANG:-0}" = 1 ]; then
@@ -72,6 +79,7 @@ sys.exit(1) if torch.__version__ < (2, 10) else print(torch.utils.cmake_prefix_p
 }
 
 use_torch_of() {
+  [ "${WHEEL:-0}" = 0 ] || return 0
   local torch
   torch=$(locate_torch "$1") || fail "$1 has no torch 2.10 or later"
   printf 'export CMAKE_PREFIX_PATH=%q"${CMAKE_PREFIX_PATH:+:$CMAKE_PREFIX_PATH}"\n' "$torch"
@@ -80,14 +88,14 @@ use_torch_of() {
 use_system() {
   install_system_packages >&2
   local python=python3
-  if ! locate_torch "$python" >/dev/null; then
+  if [ "${WHEEL:-0}" = 0 ] && ! locate_torch "$python" >/dev/null; then
     python=$(python_environment wheel "$root/cmake/wheel-requirements.txt")/bin/python
   fi
   use_torch_of "$python"
 }
 
 case ${MESHTRAIN_DEPS:-auto} in
-  auto) if find_conda >/dev/null; then use_conda; else use_system; fi ;;
+  auto) if can_use_conda; then use_conda; else use_system; fi ;;
   conda) use_conda ;;
   system) use_system ;;
   installed) use_torch_of python3 ;;

@@ -15,9 +15,11 @@
 srun --kill-on-bad-exit=0 --wait=120 "${MESHTRAIN:-meshtrain}" train "$@" --checkpoint.enable
 status=$?
 
-# 138 is a stop on SIGUSR1, after saving, and 1 a failure while running, such as a lost node. A
-# preempted job is requeued by Slurm itself, and a refused config (2) would be refused again.
-if [ "$status" -eq 138 ] || { [ "$status" -eq 1 ] && [ "${SLURM_RESTART_COUNT:-0}" -lt "${MAX_RESTARTS:-20}" ]; }; then
-  scontrol requeue "$SLURM_JOB_ID"
-fi
+# A preempted job is requeued by Slurm itself.
+case $status in
+  0 | 2 | 130 | 143) ;;                    # done, refused, or cancelled
+  138) scontrol requeue "$SLURM_JOB_ID" ;; # saved and stopped before the time limit
+  # A failure: 1 is ours, 134 NCCL's watchdog, 137 a kill for memory, and srun has more.
+  *) [ "${SLURM_RESTART_COUNT:-0}" -ge "${MAX_RESTARTS:-20}" ] || scontrol requeue "$SLURM_JOB_ID" ;;
+esac
 exit "$status"

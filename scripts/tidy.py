@@ -72,14 +72,16 @@ def main(build: Path, cache: Path) -> int:
     entries = entries_of(build)
     toolchain = toolchain_flags(shlex.split(entries[0]["command"])[0])
     flags = {
-        Path(entry["file"]).resolve(): compile_flags(entry["command"]) for entry in entries_of(build / "cuda") + entries
+        Path(entry["file"]).resolve(): compile_flags(entry["command"])
+        for entry in entries_of(build / "wheel-cuda") + entries
     }
     folders = [path for path in ROOT.iterdir() if (path / "CMakeLists.txt").exists()] + [
         ROOT / "apps",
         ROOT / "examples",
     ]
     sources = sorted(source for folder in folders for source in folder.rglob("*.cpp"))
-    for source in [path for path in sources if path.stem.endswith("_cuda") and path not in flags]:
+    need_cuda = [path for path in sources if path.stem.endswith("_cuda") or path.parent.name == "cuda_double"]
+    for source in [path for path in need_cuda if path not in flags]:
         print(f"clang-tidy leaves out {source.relative_to(ROOT)}, which needs `make test-cuda-build` first")
         sources.remove(source)
     version = output_of("clang-tidy", "--version").splitlines()[1]

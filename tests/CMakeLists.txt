@@ -14,15 +14,15 @@ add_executable(meshtrain_tests
   device/arena_test.cpp device/cgroup_test.cpp device/gpu_models_test.cpp
   kernels/attention_test.cpp kernels/kernels_test.cpp kernels/self_check_test.cpp
   nn/tape_test.cpp
-  parallel/dtensor_test.cpp parallel/fsdp_test.cpp parallel/parity_test.cpp
+  parallel/comm_test.cpp parallel/dtensor_test.cpp parallel/fsdp_test.cpp parallel/parity_test.cpp
   parallel/launch_test.cpp parallel/schedule_test.cpp parallel/streams_test.cpp parallel/watch_test.cpp
   models/models_test.cpp
   data/documents_test.cpp data/samples_test.cpp data/token_file_test.cpp data/tokenizer_test.cpp
   checkpoint/checkpoint_test.cpp fuzz/replay_test.cpp
-  trainer/config_test.cpp trainer/generator_test.cpp trainer/saver_test.cpp
+  trainer/config_test.cpp trainer/generator_test.cpp trainer/saver_test.cpp trainer/start_test.cpp
   apps/compare_test.cpp apps/data_test.cpp apps/reference_test.cpp apps/resume_test.cpp
   apps/cluster_test.cpp apps/gpu_test.cpp apps/plan_test.cpp apps/train_test.cpp
-  apps/fault_test.cpp apps/health_test.cpp)
+  apps/check_test.cpp apps/fault_test.cpp apps/health_test.cpp)
 meshtrain_configure(meshtrain_tests)
 target_precompile_headers(meshtrain_tests REUSE_FROM meshtrain_precompiled)
 set_source_files_properties(support/program.cpp PROPERTIES COMPILE_DEFINITIONS
@@ -38,14 +38,14 @@ foreach(suite IN LISTS short_suites)
   set_tests_properties(${suite} PROPERTIES LABELS unit
     FAIL_REGULAR_EXPRESSION " 0 tests from 0 test suites")
 endforeach()
-set(program_suites AnyBuild Cluster Compare Data Fault Gpu Health On/Reference PlanCommand
-  ReferenceRun Resume Train)
+set(program_suites AnyBuild Check CheckAlone Cluster Compare Data Fault Gpu Health On/Reference
+  PlanCommand ReferenceRun Resume Train)
 foreach(kind short program)
   list(JOIN ${kind}_suites ".*:" ${kind})
   string(APPEND ${kind} ".*")
 endforeach()
 # Other work on the cores would change which rank is the slowest.
-set(alone "Health.ARankThatIsAlwaysTheSlowest*")
+set(alone "Health.ARankThatIsAlwaysTheSlowest*:CheckAlone.*")
 set(discovery DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
 gtest_discover_tests(meshtrain_tests ${discovery} TEST_FILTER "${program}-${alone}")
 gtest_discover_tests(meshtrain_tests ${discovery} TEST_FILTER "${alone}" PROPERTIES RUN_SERIAL ON)

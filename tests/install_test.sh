@@ -10,9 +10,10 @@ cd "$work"
 
 cmake --install "$build" --prefix "$work/first place" >/dev/null
 mv "first place" installed
-cpack --config "$build/CPackConfig.cmake" -B "$work/packed" >/dev/null
-mkdir unpacked
-tar -xf packed/meshtrain-*.tar.gz -C unpacked --strip-components=1
+# What `make package` packs, without the minute that compressing takes.
+cp -r installed unpacked
+cmake -DPREFIX="$work/unpacked" -P "$source/cmake/bundle.cmake"
+if ldd unpacked/bin/meshtrain | grep '=>' | grep -Ev "=> ($work/unpacked|(/usr)?/lib)"; then exit 1; fi
 
 for prefix in installed unpacked; do
   # Nothing may lead back to the checkout, which can be gone.

@@ -102,7 +102,7 @@ StepTotals Engine::compute_gradients(const ReadSample& read,
                                      const std::function<int()>& stop_signal) {
   const Stopwatch working;
   const double waited_before = world_->traffic("").seconds_waited;
-  const BytesByAxis sent_before = bytes_sent(*world_);
+  BytesByAxis sent_before = bytes_sent(*world_);
   double data_seconds = 0;
   at::Tensor loss;
   sharded_.clear_gradients();
@@ -110,6 +110,10 @@ StepTotals Engine::compute_gradients(const ReadSample& read,
     const Stopwatch reading;
     const std::vector<nn::MicroBatch> batches = batches_.read_pass(pass, read, device());
     data_seconds += reading.seconds();
+    if (pass == 0 && world_->streams().concurrent) {
+      pipeline_.warm_up(batches.front(), nn::Gradients::kOn);
+      sent_before = bytes_sent(*world_);
+    }
     const at::Tensor sum = pipeline_.train(batches, pass + 1 == batches_.passes());
     loss = pass == 0 ? sum : loss.add_(sum);
   }
@@ -152,8 +156,9 @@ void Engine::update(int64_t step, const StepTotals& totals) {
 double Engine::evaluate(const Batches& batches, const ReadSample& read) {
   double sum = 0;
   for (int64_t pass = 0; pass < batches.passes(); ++pass) {
-    const at::Tensor own =
-        own_share_of(pipeline_.evaluate(batches.read_pass(pass, read, device())));
+    const std::vector<nn::MicroBatch> micro_batches = batches.read_pass(pass, read, device());
+    if (world_->streams().concurrent) pipeline_.warm_up(micro_batches.front(), nn::Gradients::kOff);
+    const at::Tensor own = own_share_of(pipeline_.evaluate(micro_batches));
     // Meeting after each pass keeps a rank from running so far ahead that its wait times out.
     sum += from_every_rank(everyone_, {own}).sum().item<double>();
   }

@@ -17,7 +17,7 @@
 #include "device/threads.h"
 #include "diagnostics/stopwatch.h"
 #include "kernels/matmul.h"
-#include "kernels/self_check.h"
+#include "trainer/kernel_choice.h"
 
 namespace meshtrain::trainer {
 namespace {
@@ -39,12 +39,6 @@ c10::ScalarType choose_dtype(const Config& config, const parallel::Group& everyo
   log.info("computing in float32, not bfloat16: ",
            setting == "off" ? "debug.cpu_bfloat16 is off" : "the CPU has no instructions for it");
   return c10::kFloat;
-}
-
-std::string host_name() {
-  std::array<char, 256> name{};
-  ::gethostname(name.data(), name.size() - 1);
-  return name.data();
 }
 
 /// Starts this rank's threads, and returns how many cores they can keep busy. Ranks with the same
@@ -86,23 +80,6 @@ Description set_up_cpu(const Config& config, double cores, const parallel::Group
                          threads, threads == 1 ? " thread" : " threads", " a rank")};
 }
 
-/// The best of some large matrix products.
-double measure_gpu_flops(const at::TensorOptions& compute) {
-  constexpr int64_t kSide = 4096;
-  constexpr int kProducts = 8;
-  const at::Tensor factor = at::ones({kSide, kSide}, compute);
-  const at::Tensor product = factor.clone();
-  double fastest = INFINITY;
-  for (int round = 0; round < 4; ++round) {
-    const Stopwatch stopwatch;
-    for (int i = 0; i < kProducts; ++i)
-      kernels::matmul(product, factor, factor.t(), kernels::Write::kOverwrite);
-    product[0][0].item();  // waits for the GPU
-    fastest = std::min(fastest, stopwatch.seconds());
-  }
-  return 2.0 * kSide * kSide * kSide * kProducts / fastest;
-}
-
 Description set_up_gpu(const Config& config, c10::Device gpu, const parallel::Group& everyone) {
   const device::GpuProperties properties = device::gpu_properties(gpu.index());
   const std::vector<std::string> ids = everyone.share(properties.id);
@@ -129,31 +106,11 @@ Description set_up_gpu(const Config& config, c10::Device gpu, const parallel::Gr
     description.hardware.peak_flops = model->peak_flops(dtype);
     description.source_of_peak = "its data sheet";
   } else {
-    description.hardware.peak_flops = measure_gpu_flops(description.hardware.compute);
-    description.source_of_peak = "a matrix product, measured, since this GPU is not in our table";
+    description.hardware.peak_flops =
+        measure_gemm_flops(description.hardware.compute, /*side=*/4096, /*seconds=*/0.05);
+    description.source_of_peak = "a GEMM, measured, since this GPU is not in our table";
   }
   return description;
-}
-
-void choose_kernels(const Config& config, const at::TensorOptions& compute,
-                    const parallel::Group& everyone, const Log& log) {
-  if (config.debug.kernels == "reference") {
-    kernels::force_variant_of_all(kernels::Variant::kReference);
-  } else if (config.debug.kernels == "gpu" || compute.device().is_cuda()) {
-    const std::vector<std::string> reports =
-        everyone.share(join(kernels::use_gpu_kernels_that_pass(kernels::kernel_checks(compute),
-                                                               compute.dtype().toScalarType()),
-                            "; "));
-    // Of the two, only the flash kernel has a backward that repeats.
-    if (config.debug.deterministic)
-      kernels::force_variant(kernels::Operation::kCudnnAttention, kernels::Variant::kReference);
-    std::map<std::string, std::vector<int>> ranks_by_report;
-    for (int rank = 0; rank < everyone.size(); ++rank) {
-      if (!reports[rank].empty()) ranks_by_report[reports[rank]].push_back(rank);
-    }
-    for (const auto& [report, ranks] : ranks_by_report)
-      log.warn("on ", name_ranks(ranks), ", ", report);
-  }
 }
 
 }  // namespace
@@ -176,6 +133,12 @@ c10::Device take_device(const Config& config, int local_rank) {
   return {c10::kCUDA, static_cast<c10::DeviceIndex>(index)};
 }
 
+std::string host_name() {
+  std::array<char, 256> name{};
+  ::gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
 c10::ScalarType planned_dtype(const Config& config, bool is_gpu) {
   if (config.training.mixed_precision_param == "float32") return c10::kFloat;
   const std::string& setting = config.debug.cpu_bfloat16;
@@ -184,6 +147,22 @@ c10::ScalarType planned_dtype(const Config& config, bool is_gpu) {
   const bool cpu_takes_it =
       setting == "on" || (setting == "auto" && usable == InstructionSet::kAvx512Bfloat16);
   return is_gpu || cpu_takes_it ? c10::kBFloat16 : c10::kFloat;
+}
+
+double measure_gemm_flops(const at::TensorOptions& compute, int64_t side, double seconds) {
+  const at::Tensor factor = at::ones({side, side}, compute);
+  const at::Tensor result = factor.clone();
+  const auto multiply = [&](int times) {
+    for (int i = 0; i < times; ++i)
+      kernels::matmul(result, factor, factor.t(), kernels::Write::kOverwrite);
+    result[0][0].item();  // waits for a GPU
+    return times;
+  };
+  multiply(1);  // The library chooses and loads its kernel.
+  const Stopwatch stopwatch;
+  int count = multiply(1);
+  while (stopwatch.seconds() < seconds) count += multiply((count + 3) / 4);
+  return 2 * std::pow(side, 3) * count / stopwatch.seconds();
 }
 
 Hardware set_up_hardware(const Config& config, c10::Device device, int ranks_on_this_machine,

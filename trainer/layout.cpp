@@ -157,7 +157,8 @@ void resolve_layout(Config& config, int world_size) {
   }
   resolve_batch(config, layout);
   fsdp_options(config);
-  parallel::simulate(plan_pipeline(config, *build_model(config.model)).schedule);
+  parallel::simulate(plan_pipeline(config, *build_model(config.model)).schedule,
+                     parallel::FirstLaunch::kWaitsForTransfers);
 }
 
 void fit_batch(Config& config, const Layout& layout) {

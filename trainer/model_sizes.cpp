@@ -69,6 +69,9 @@ void resolve_sizes(Config::Model& model, const std::optional<StoredModel>& store
   ModelSizes base{.vocab_size = tokenizer_size.value_or(0)};
   if (!model.flavor.empty()) {
     base = flavor_sizes(model);
+    for (const std::string& name : models::find_family(model.name).flavors_with_documents) {
+      if (lowercase(name) == lowercase(model.flavor)) model.document_mask = true;
+    }
   } else if (stored && !(model.dim && model.n_layers && model.n_heads)) {
     base = stored->sizes;
     if (model.name == Config().model.name) model.name = stored->family;

@@ -61,7 +61,9 @@ parallel::Layouts split_units(nn::Model& model, const Config& config, parallel::
   const parallel::DeviceMesh mesh = Layout::of(config).mesh();
   parallel::Layouts layouts = parallel::apply_plan(
       models::find_family(config.model.name).plan(sizes_of(config.model)), model, world,
-      mesh.slice({"tp"}), !config.parallelism.disable_loss_parallel);
+      mesh.slice({"tp"}), !config.parallelism.disable_loss_parallel,
+      config.parallelism.enable_async_tensor_parallel ? parallel::TensorTraffic::kOverlapped
+                                                      : parallel::TensorTraffic::kWhole);
   parallel::apply_context_parallel(model, parallel::group_of(world, mesh.slice({"cp"}), "cp"),
                                    config.parallelism.context_parallel_rotate_method == "alltoall"
                                        ? parallel::ContextMethod::kRing

@@ -16,7 +16,9 @@ bool has_optimizer(const checkpoint::Manifest& manifest) {
 }
 
 Progress load(const Job& job, const io::Path& path, const Engine& engine) {
-  checkpoint::Reader reader(path);
+  std::shared_ptr<checkpoint::Reader> opened = std::exchange(job.start.opened, nullptr);
+  if (!opened || opened->folder() != path) opened = std::make_shared<checkpoint::Reader>(path);
+  checkpoint::Reader& reader = *opened;
   const checkpoint::RunState& run = reader.manifest().run;
   const bool whole = job.start.restores_progress();
   if (whole && !has_optimizer(reader.manifest()) && run.step < job.config.training.steps) {

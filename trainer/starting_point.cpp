@@ -37,7 +37,8 @@ std::vector<io::Path> own_checkpoints(const Config& config, std::vector<int64_t>
 }
 
 void describe_checkpoint(StartingPoint& start) {
-  checkpoint::Reader reader(start.paths.front());
+  start.opened = std::make_shared<checkpoint::Reader>(start.paths.front());
+  checkpoint::Reader& reader = *start.opened;
   start.tokenizer = reader.attachments();
   const Config saved = saved_config(reader);
   start.eos_id = saved.model.eos_id;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -38,6 +39,9 @@ struct StartingPoint {
   std::optional<Config> saved_config;
   int64_t tokens_seen = 0;
   std::string data_fingerprint;
+  /// The first of `paths`, kept open until it is loaded. A large run's index takes seconds to
+  /// parse.
+  mutable std::shared_ptr<checkpoint::Reader> opened;
 };
 
 StartingPoint find_starting_point(const Config& config, const Log& log);

@@ -8,7 +8,9 @@
 #include "trainer/dump_folder.h"
 #include "trainer/hardware.h"
 #include "trainer/health.h"
+#include "trainer/kernel_choice.h"
 #include "trainer/metrics.h"
+#include "trainer/planning/memory_check.h"
 #include "trainer/saver.h"
 #include "trainer/validation.h"
 
@@ -77,7 +79,10 @@ class Run {
                    : parallel::Group(),
                log),
         guard_(job.config.training, log),
-        symptoms_(sizes_of(job.config.model).vocab_size, log) {
+        symptoms_(sizes_of(job.config.model).vocab_size, log),
+        fallbacks_(everyone_, log) {
+    if (process.device.is_cuda())
+      check_gpu_memory_left(job.config, world.rank(), process.device.index());
     describe(job, engine_, log);
     progress_ = restore(job, engine_, everyone_, log);
     if (job.start.resumes()) saved_step_ = progress_.step;
@@ -105,6 +110,7 @@ class Run {
     }
     save();
     saver_.finish();
+    fallbacks_.report();
     everyone_.barrier();
     world_->activity().finish();
     const bool done = progress_.step >= config.training.steps;
@@ -142,6 +148,11 @@ class Run {
     const bool traced = profiling.enable_profiling && number % profiling.profile_freq == 0;
     if (traced) world_->trace().start();
     world_->activity().begin_step(number);
+    // A request to stop does not put it off, or the resumed run would lack this step's loss.
+    const bool validates = number % job_->config.validation.freq == 0;
+    const bool brings_new_shapes =
+        !has_stepped_ || (validates && !has_validated_ && !job_->validation.empty());
+    if (brings_new_shapes) allow_time_for_first_use();
 
     const Stopwatch stopwatch;
     const int64_t first = next_sample(job_->config, progress_.tokens_seen);
@@ -155,13 +166,26 @@ class Run {
     if (traced) write_trace();
     if (applied) symptoms_.observe(totals, engine_);
 
-    // A request to stop does not put it off, or the resumed run would lack this step's loss.
-    const bool validates = number % job_->config.validation.freq == 0;
     const auto losses =
         validates ? validate(*job_, engine_, world_->rank()) : std::vector<SetLoss>();
+    if (brings_new_shapes) end_first_use(validates);
     if (metrics_) metrics_->record(progress_, totals, seconds, !applied, losses);
     if (const auto reason = guard_.reason_to_stop(number, engine_)) give_up(*reason);
     return totals.stop_signal;
+  }
+
+  /// Libraries load, compile and connect when they first see a shape, which can take minutes.
+  void allow_time_for_first_use() const {
+    const Config::Comm& comm = job_->config.comm;
+    world_->set_timeout(
+        std::chrono::seconds(std::max(comm.init_timeout_seconds, comm.train_timeout_seconds)));
+  }
+
+  void end_first_use(bool validated) {
+    has_stepped_ = true;
+    has_validated_ = has_validated_ || validated;
+    world_->set_timeout(std::chrono::seconds(job_->config.comm.train_timeout_seconds));
+    fallbacks_.report();
   }
 
   /// All ranks together, once rank 0 has logged the step and any earlier save is whole.
@@ -203,6 +227,9 @@ class Run {
   Saver saver_;
   StepGuard guard_;
   Symptoms symptoms_;
+  FallbackLog fallbacks_;
+  bool has_stepped_ = false;
+  bool has_validated_ = false;
   Progress progress_;
   int64_t saved_step_ = -1;
   std::optional<Metrics> metrics_;

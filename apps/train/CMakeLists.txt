@@ -1,6 +1,7 @@
 meshtrain_library(commands TORCH
-  SOURCES compare.cpp eval.cpp export.cpp generate.cpp inspect.cpp plan.cpp report.cpp
-    tokenize.cpp train.cpp
+  SOURCES check.cpp compare.cpp eval.cpp export.cpp generate.cpp inspect.cpp plan.cpp ranks.cpp
+    report.cpp tokenize.cpp train.cpp
+    check/findings.cpp check/layouts.cpp check/machine.cpp check/speed.cpp
     compare/comparison.cpp compare/layout_runs.cpp compare/page.cpp compare/run_log.cpp
     compare/tables.cpp
   USES trainer)
@@ -8,5 +9,7 @@ meshtrain_library(commands TORCH
 add_executable(meshtrain main.cpp)
 meshtrain_configure(meshtrain)
 target_link_libraries(meshtrain PRIVATE meshtrain_commands CLI11::CLI11)
+# DT_RPATH, unlike DT_RUNPATH, also serves the libraries' own dependencies in a bundle.
+target_link_options(meshtrain PRIVATE LINKER:--disable-new-dtags)
 target_compile_definitions(meshtrain PRIVATE MESHTRAIN_VERSION="${PROJECT_VERSION}")
 set_target_properties(meshtrain PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")

@@ -17,8 +17,8 @@ constexpr int kRefused = 2;
 
 std::string version();
 
-struct TrainOptions {
-  std::string config;
+/// The flags of a command that runs on several ranks.
+struct LaunchOptions {
   std::optional<int> nproc;
   std::optional<int> nnodes;
   std::optional<int> node_rank;
@@ -27,7 +27,17 @@ struct TrainOptions {
   std::vector<trainer::Override> overrides;
   std::vector<std::string> command_line;  ///< for the ranks
 };
+
+struct TrainOptions : LaunchOptions {
+  std::string config;
+};
 int run_train(const TrainOptions& options);
+
+struct CheckOptions : LaunchOptions {
+  std::string folder;
+  bool json = false;
+};
+int run_check(const CheckOptions& options);
 
 struct CompareOptions {
   std::vector<std::string> runs;  ///< or one config, if there are layouts

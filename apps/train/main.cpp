@@ -19,6 +19,7 @@ class CommandLine {
     app_.set_version_flag("--version", "meshtrain " + version());
     app_.require_subcommand(0, 1);
     add_train();
+    add_check();
     add_compare();
     add_plan();
     add_tokenize();
@@ -29,11 +30,11 @@ class CommandLine {
   }
 
   int run(std::vector<std::string> arguments) {
-    train_.command_line = arguments;
+    train_.command_line = check_.command_line = arguments;
     arguments.erase(arguments.begin());
-    if (!arguments.empty() &&
-        (arguments[0] == "train" || arguments[0] == "compare" || arguments[0] == "plan")) {
-      train_.overrides = plan_.overrides = compare_.overrides =
+    if (!arguments.empty() && (arguments[0] == "train" || arguments[0] == "compare" ||
+                               arguments[0] == "plan" || arguments[0] == "check")) {
+      train_.overrides = check_.overrides = plan_.overrides = compare_.overrides =
           trainer::extract_overrides(arguments);
     }
     try {
@@ -66,6 +67,42 @@ class CommandLine {
     return command;
   }
 
+  static void add_launch_flags(CLI::App* command, LaunchOptions& options) {
+    command
+        ->add_option("--nproc,--nproc-per-node,--nproc_per_node", options.nproc,
+                     "Start this many ranks on this machine")
+        ->check(CLI::Range(1, 4096));
+    command
+        ->add_option("--nnodes", options.nnodes,
+                     "The machines of the run, which each get this command")
+        ->check(CLI::Range(1, 1 << 16));
+    command->add_option("--node-rank,--node_rank", options.node_rank,
+                        "This machine's number, from 0");
+    command->add_option("--master-addr,--master_addr", options.master.address,
+                        "The machine with rank 0");
+    command
+        ->add_option("--master-port,--master_port", options.master.port,
+                     "Where the ranks meet on it [29500]")
+        ->check(CLI::Range(1, 65535));
+  }
+
+  void add_check() {
+    CLI::App* command = add(
+        "check", "Test this machine or cluster: kernels, layouts, checkpoints, ranks and links",
+        "Examples:\n  meshtrain check --nproc 8\n  srun --ntasks-per-node 8 meshtrain check "
+        "--json\n\n"
+        "It needs no files, and exits with 1 if anything fails. --job.device=cpu checks the CPU\n"
+        "of a machine that has GPUs.\n",
+        run_check, check_);
+    add_launch_flags(command, check_);
+    command
+        ->add_option("--folder", check_.folder,
+                     "Where to try a checkpoint [the temporary folder; on several machines, the "
+                     "current one]")
+        ->check(CLI::ExistingDirectory);
+    command->add_flag("--json", check_.json, "Print the result as JSON");
+  }
+
   void add_train() {
     CLI::App* command =
         add("train", "Train a model, or resume its run",
@@ -75,27 +112,12 @@ class CommandLine {
                 trainer::key_help(),
             run_train, train_);
     command->add_option("config", train_.config, "A TOML file")->required();
-    command
-        ->add_option("--nproc,--nproc-per-node,--nproc_per_node", train_.nproc,
-                     "Start this many ranks on this machine")
-        ->check(CLI::Range(1, 4096));
-    command
-        ->add_option("--nnodes", train_.nnodes,
-                     "The machines of the run, which each get this command")
-        ->check(CLI::Range(1, 1 << 16));
+    add_launch_flags(command, train_);
     command
         ->add_option("--max-restarts,--max_restarts", train_.max_restarts,
                      "After a failure, start the ranks again from the newest checkpoint, up to "
                      "this many times")
         ->check(CLI::Range(0, 1 << 30));
-    command->add_option("--node-rank,--node_rank", train_.node_rank,
-                        "This machine's number, from 0");
-    command->add_option("--master-addr,--master_addr", train_.master.address,
-                        "The machine with rank 0");
-    command
-        ->add_option("--master-port,--master_port", train_.master.port,
-                     "Where the ranks meet on it [29500]")
-        ->check(CLI::Range(1, 65535));
     command
         ->add_flag_callback(
             "--help-markdown",
@@ -271,6 +293,7 @@ class CommandLine {
                 "meshtrain"};
   std::function<int()> command_;
   TrainOptions train_;
+  CheckOptions check_;
   CompareOptions compare_;
   PlanOptions plan_;
   TokenizeOptions tokenize_;

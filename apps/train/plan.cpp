@@ -48,7 +48,7 @@ Json as_json(const Estimate& estimate, const Machine& machine) {
     json["memory_gib_by_kind"][trainer::kMemoryKindNames.at(kind)] =
         gib(estimate.counts.fullest().at_peak.at(kind));
   }
-  json["memory_gib_by_kind"]["runtime"] = gib(machine.runtime_bytes);
+  json["memory_gib_by_kind"]["runtime"] = gib(estimate.runtime_bytes);
   for (size_t axis = 0; axis < trainer::kAxisCount; ++axis) {
     json["bytes_sent"][trainer::kAxes.at(axis).name] = estimate.counts.most_sent().at(axis);
   }
@@ -79,7 +79,7 @@ void print(const Estimate& estimate, const Machine& machine) {
   for (size_t kind = 0; kind < trainer::kMemoryKinds; ++kind) {
     print_row(trainer::kMemoryKindNames.at(kind), byte_size(counts.fullest().at_peak.at(kind)));
   }
-  print_row("runtime", byte_size(std::llround(machine.runtime_bytes)));
+  print_row("runtime", byte_size(std::llround(estimate.runtime_bytes)));
   if (Layout::of(config).world_size() > 1) std::cout << "sent by a rank in a step:\n";
   for (size_t axis = 0; axis < trainer::kAxisCount; ++axis) {
     if (const int64_t bytes = counts.most_sent().at(axis); bytes > 0)

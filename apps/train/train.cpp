@@ -2,12 +2,9 @@
 
 #include <atomic>
 #include <csignal>
-#include <iostream>
 
-#include "apps/train/commands.h"
+#include "apps/train/ranks.h"
 #include "parallel/comm/launcher.h"
-#include "parallel/comm/watch.h"
-#include "trainer/hardware.h"
 
 namespace meshtrain::app {
 namespace {
@@ -48,120 +45,13 @@ void check_restarts(const TrainOptions& options, const trainer::Config& config) 
   }
 }
 
-int launch(const TrainOptions& options, const parallel::Machines& machines) {
-  const int count = options.nproc.value_or(1);
-  const trainer::RankCount ranks{.total = count * machines.count, .on_this_machine = count};
+void check_before_launch(const TrainOptions& options, trainer::RankCount ranks) {
   try {
     // Silent, because rank 0 is about to give the same warnings.
     check_restarts(options, load_job(options, ranks, {}).config);
   } catch (const checkpoint::Damaged&) {
     load_job(options, ranks, Log::console(true));  // the warnings name the other damaged files
   }
-  const auto announce = [&](const parallel::Outcome& failure, int number) {
-    Log::console(false).warn(failure.error, ". Restart ", number, " of ", options.max_restarts);
-  };
-  const parallel::Outcome outcome = parallel::launch_ranks(
-      count, options.command_line, machines, {.most = options.max_restarts, .announce = announce});
-  if (!outcome.error.empty()) std::cerr << concat("error: ", outcome.error, "\n");
-  return outcome.status;
-}
-
-/// Ends a rank that has failed, or has heard that another has. Either thread may come first, and
-/// the other then waits here for the end. It unwinds no further: operations may be in flight, which
-/// closing its groups would wait for.
-class RankExit {
- public:
-  [[noreturn]] void on_verdict(const parallel::Verdict& verdict) {
-    leaving_.lock();
-    report_named(verdict.cause);
-    exit_now(verdict.status);
-  }
-
-  [[noreturn]] void on_error(const std::exception& error, const parallel::LaunchEnvironment& launch,
-                             parallel::Watch* watch) {
-    const std::string prefix = launch.world_size == 1 ? "" : concat("rank ", launch.rank, ": ");
-    const bool from_peer = dynamic_cast<const PeerError*>(&error) != nullptr;
-    const bool store_lost = watch != nullptr && from_peer && !watch->inquire();
-    leaving_.lock();
-    if (watch != nullptr && !from_peer) {
-      const bool others_need_store =
-          !launch.launcher_hosts_store || launch.local_world_size < launch.world_size;
-      watch->announce({.status = status_of(error), .cause = prefix + message_of(error)},
-                      /*linger=*/others_need_store && launch.rank < launch.local_world_size);
-    }
-    if (store_lost) {
-      exit_now(report(PeerError(message_of(error), ". Rank 0 or its machine is stuck or gone, ",
-                                "since the run's store does not answer; see its log"),
-                      prefix));
-    }
-    exit_now(report(error, prefix));
-  }
-
- private:
-  std::mutex leaving_;
-};
-
-int run_rank(const TrainOptions& options, const parallel::LaunchEnvironment& launch) {
-  const bool alone = launch.world_size == 1;
-  parallel::World world;
-  std::optional<trainer::Job> loaded;  // out here, since a background save may outlive an error
-  RankExit leave;
-  std::unique_ptr<parallel::Watch> watch;
-  try {
-    const trainer::Job& job = loaded.emplace(
-        load_job(options, {.total = launch.world_size, .on_this_machine = launch.local_world_size},
-                 launch.rank == 0 ? Log::console(false) : Log()));
-    // Where there is a launcher, counting them is its job.
-    const std::function<int()> stop_signal = watch_for_stop(/*second_interrupt_kills=*/alone);
-    const c10::Device device = trainer::take_device(job.config, launch.local_rank);
-    if (!alone) {
-      const parallel::Timeouts timeouts{
-          .connect = std::chrono::seconds(job.config.comm.init_timeout_seconds),
-          .operation = std::chrono::seconds(job.config.comm.train_timeout_seconds)};
-      const parallel::Meeting meeting = parallel::meet(launch, timeouts, device);
-      world = {launch.rank, launch.world_size, meeting.connect, device::Streams::of(device)};
-      watch = std::make_unique<parallel::Watch>(
-          meeting, world.activity(), timeouts.operation,
-          [&](const parallel::Verdict& verdict) { leave.on_verdict(verdict); });
-    }
-    const Log log =
-        launch.rank == 0 ? Log::console(!job.config.metrics.disable_color_printing) : Log();
-    const int signal = trainer::train(job, world,
-                                      {.device = device,
-                                       .ranks_on_this_machine = launch.local_world_size,
-                                       .version = version(),
-                                       .stop_signal = stop_signal},
-                                      log);
-    const int status = signal == 0 ? 0 : 128 + signal;
-    if (device.is_cuda())
-      exit_now(status);  // NCCL's groups can only be closed by all ranks in one order
-    return status;
-  } catch (const std::exception& error) {
-    leave.on_error(error, launch, watch.get());
-  }
-}
-
-/// As the flags say. srun or mpirun may start one launcher on each machine, and then say the rest.
-parallel::Machines machines_of(const TrainOptions& options,
-                               const std::optional<parallel::LaunchEnvironment>& outer) {
-  const int count = options.nnodes.value_or(outer ? outer->world_size : 1);
-  if (count == 1 && options.node_rank.value_or(0) == 0) return {};
-  const bool from_outer = outer && outer->world_size > 1;
-  const parallel::Machines machines{
-      .count = count,
-      .index = options.node_rank.value_or(from_outer ? outer->rank : -1),
-      .master_address = from_outer ? outer->master_address : options.master.address,
-      .master_port =
-          from_outer ? outer->master_port : options.master.port.value_or(parallel::kUsualPort)};
-  if (machines.index < 0 || machines.index >= count) {
-    throw InputError("--nnodes is ", count,
-                     ", so --node-rank must give this machine's number, from 0 to ", count - 1);
-  }
-  if (machines.master_address.empty()) {
-    throw InputError("--nnodes is ", count,
-                     ", so --master-addr must name the machine with --node-rank 0");
-  }
-  return machines;
 }
 
 }  // namespace
@@ -171,23 +61,26 @@ int run_train(const TrainOptions& options) {
   std::signal(SIGXFSZ, SIG_IGN);
   // Ctrl-C also ends a `tee` that reads the log, and the run must live on to save.
   std::signal(SIGPIPE, SIG_IGN);
-  const auto launched = parallel::LaunchEnvironment::read(options.master);
-  const bool wants_ranks = options.nproc.value_or(1) > 1 || options.nnodes || options.node_rank ||
-                           options.max_restarts > 0;
-  const bool is_alone_here =
-      !launched || (launched->launcher != parallel::kTorchrun && launched->local_world_size == 1);
-  if (wants_ranks && is_alone_here) return launch(options, machines_of(options, launched));
-  if (!launched) return run_rank(options, {});
-  if (options.max_restarts > 0 && !parallel::has_own_launcher()) {
-    throw InputError("--max-restarts is for ranks that meshtrain starts, but ", launched->launcher,
-                     " has started these. Use that launcher's own restarts");
-  }
-  if (options.nproc && *options.nproc != launched->local_world_size) {
-    throw InputError("--nproc is ", *options.nproc, ", but the variables of ", launched->launcher,
-                     " say that it has started ", launched->local_world_size,
-                     " ranks here. Drop --nproc");
-  }
-  return run_rank(options, *launched);
+  std::unique_ptr<trainer::Job> job;  // out here, since a background save may outlive an error
+  std::function<int()> stop_signal;
+  const auto prepare = [&](const parallel::LaunchEnvironment& launch) {
+    job = std::make_unique<trainer::Job>(
+        load_job(options, {.total = launch.world_size, .on_this_machine = launch.local_world_size},
+                 launch.rank == 0 ? Log::console(false) : Log()));
+    // Where there is a launcher, counting them is its job.
+    stop_signal = watch_for_stop(/*second_interrupt_kills=*/launch.world_size == 1);
+    return job->config;
+  };
+  const auto run = [&](parallel::World& world, trainer::Process process) {
+    process.stop_signal = stop_signal;
+    const bool colored = !job->config.metrics.disable_color_printing;
+    const int signal =
+        trainer::train(*job, world, process, world.rank() == 0 ? Log::console(colored) : Log());
+    return signal == 0 ? 0 : 128 + signal;
+  };
+  return run_on_ranks(options, {.before_launch = std::bind_front(check_before_launch, options),
+                                .prepare = prepare,
+                                .run = run});
 }
 
 }  // namespace meshtrain::app

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <string>
 
 #include "kernels/matrix_layout.h"
 
@@ -31,5 +32,7 @@ bool packed_gemm(const GemmShape& shape, void* out, void* a, void* b,
 /// That of a BLAS-like library, if the build has one.
 bool library_gemm(const GemmShape& shape, void* out, void* a, void* b,
                   const AllocateScratch& allocate_scratch);
+/// As in "oneDNN 3.13.0". Empty if the build has none.
+std::string gemm_library();
 
 }  // namespace meshtrain::kernels::cpu

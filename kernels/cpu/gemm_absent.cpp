@@ -7,4 +7,6 @@ bool library_gemm(const GemmShape& /*shape*/, void* /*out*/, void* /*a*/, void* 
   return false;
 }
 
+std::string gemm_library() { return ""; }
+
 }  // namespace meshtrain::kernels::cpu

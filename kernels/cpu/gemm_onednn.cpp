@@ -74,4 +74,10 @@ bool library_gemm(const GemmShape& shape, void* out, void* a, void* b,
   return true;
 }
 
+std::string gemm_library() {
+  const dnnl::version_t& version = *dnnl::version();
+  return "oneDNN " + std::to_string(version.major) + "." + std::to_string(version.minor) + "." +
+         std::to_string(version.patch);
+}
+
 }  // namespace meshtrain::kernels::cpu

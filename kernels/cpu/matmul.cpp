@@ -2,6 +2,7 @@
 
 #include "device/threads.h"
 #include "kernels/cpu/gemm.h"
+#include "kernels/fallbacks.h"
 #include "kernels/operands.h"
 
 namespace meshtrain::kernels::cpu {
@@ -24,6 +25,14 @@ void matmul(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, Wri
     for (const auto gemm : {packed_gemm, library_gemm}) {
       if (gemm(shape, out.data_ptr(), a.data_ptr(), b.data_ptr(), allocate_scratch)) return;
     }
+    note_fallback(
+        gemm_library().empty()
+            ? "GEMMs on the CPU go through LibTorch, because this build has no oneDNN. "
+              "A build without CUDA has it"
+            : "some GEMMs go through LibTorch, because oneDNN has no fast routine for them "
+              "on this CPU. training.mixed_precision_param = \"float32\" may avoid that");
+  } else if (out.numel() > 0 && a.numel() > 0) {
+    note_fallback(kStridedGemm);
   }
   reference::matmul(out, a, b, write);
 }

@@ -1,9 +1,12 @@
 // Cuts an AttentionMask into the calls that a flash kernel can make. The mask lies on the host, so
 // this never waits for the GPU.
 
+#include <ATen/ops/cat.h>
+
 #include <algorithm>
 #include <span>
 
+#include "kernels/fallbacks.h"
 #include "kernels/gpu/flash.h"
 
 namespace meshtrain::kernels::gpu {
@@ -91,17 +94,78 @@ Qkv with_a_key_head_each(const Qkv& inputs, HeadGroups groups) {
       .q = inputs.q, .k = inputs.k.index_select(2, heads), .v = inputs.v.index_select(2, heads)};
 }
 
+/// Under context parallelism, causal queries also see all keys before their own. cuDNN has no such
+/// mask, but takes it as two calls: the earlier keys unmasked, and then a square causal one.
+struct Halves {
+  static std::optional<Halves> for_cudnn(const Qkv& inputs, const FlashMask& mask) {
+    const int64_t earlier = inputs.k.size(1) - inputs.q.size(1);
+    if (!mask.causal || earlier <= 0 || !mask.query_starts.empty()) return std::nullopt;
+    const Halves halves{
+        .before = {inputs.q, inputs.k.slice(1, 0, earlier), inputs.v.slice(1, 0, earlier)},
+        .square = {inputs.q, inputs.k.slice(1, earlier), inputs.v.slice(1, earlier)}};
+    const bool suit = suits_cudnn(halves.before, {}) && suits_cudnn(halves.square, mask);
+    return suit ? std::optional(halves) : std::nullopt;
+  }
+
+  Qkv before;
+  Qkv square;
+};
+
+AttentionOutput forward_of_run(const Qkv& inputs, const FlashMask& mask) {
+  const auto halves = Halves::for_cudnn(inputs, mask);
+  if (!halves) return flash_forward(inputs, mask);
+  const AttentionOutput before = flash_forward(halves->before, {});
+  const AttentionOutput square = flash_forward(halves->square, mask);
+  const at::Tensor share = square.log_sum_exp.sub(before.log_sum_exp).sigmoid_();
+  const at::Tensor out = before.out.to(at::kFloat)
+                             .lerp(square.out.to(at::kFloat), share.transpose(1, 2).unsqueeze(-1));
+  return {.out = out.to(inputs.q.scalar_type()),
+          .log_sum_exp = before.log_sum_exp.logaddexp(square.log_sum_exp)};
+}
+
+Qkv backward_of_run(const at::Tensor& grad_out, const Qkv& inputs, const AttentionOutput& output,
+                    const FlashMask& mask) {
+  const auto halves = Halves::for_cudnn(inputs, mask);
+  if (!halves) return flash_backward(grad_out, inputs, output, mask);
+  const Qkv before = flash_backward(grad_out, halves->before, output, {});
+  const Qkv square = flash_backward(grad_out, halves->square, output, mask);
+  return {.q = before.q.add(square.q),
+          .k = at::cat({before.k, square.k}, 1),
+          .v = at::cat({before.v, square.v}, 1)};
+}
+
+void note_whole_score_matrix(const at::Tensor& q) {
+  if (has_flash_kernel(q)) {
+    note_fallback(
+        "attention forms the whole score matrix, because no flash kernel takes its mask. Keys at "
+        "all or none of a run of queries' positions avoid that");
+  } else if (q.scalar_type() == at::kFloat) {
+    note_fallback(
+        "attention forms the whole score matrix, because no flash kernel takes float32. "
+        "training.mixed_precision_param = \"bfloat16\" avoids that");
+  } else {
+    note_fallback(
+        "attention forms the whole score matrix, because no flash kernel takes such heads on this "
+        "GPU. A model.head_dim that is a multiple of 8, and at most 192, avoids that");
+  }
+}
+
 }  // namespace
 
 AttentionOutput attention_forward(const Qkv& inputs, const AttentionMask& mask, HeadGroups groups) {
   const auto runs = runs_of(mask);
-  if (!runs || !has_flash_kernel(inputs.q))
+  if (!runs || !has_flash_kernel(inputs.q)) {
+    note_whole_score_matrix(inputs.q);
     return reference::attention_forward(inputs, mask, groups);
+  }
   if (!has_whole_groups(inputs, groups)) {
+    note_fallback(
+        "attention copies the keys and values for each query head, because tensor parallelism cuts "
+        "a group of heads unevenly. A tp that divides model.n_kv_heads avoids that");
     return gpu::attention_forward(with_a_key_head_each(inputs, groups), mask, {});
   }
   if (runs->size() == 1 && runs->front().keys > 0) {
-    const AttentionOutput whole = flash_forward(runs->front().of(inputs), runs->front().mask);
+    const AttentionOutput whole = forward_of_run(runs->front().of(inputs), runs->front().mask);
     return {.out = whole.out.contiguous(), .log_sum_exp = whole.log_sum_exp};
   }
   AttentionOutput output = shapes::attention_forward(inputs, mask, groups);
@@ -112,7 +176,7 @@ AttentionOutput attention_forward(const Qkv& inputs, const AttentionMask& mask, 
       place.log_sum_exp.fill_(-INFINITY);
       continue;
     }
-    const AttentionOutput part = flash_forward(run.of(inputs), run.mask);
+    const AttentionOutput part = forward_of_run(run.of(inputs), run.mask);
     place.out.copy_(part.out);
     place.log_sum_exp.copy_(part.log_sum_exp);
   }
@@ -145,7 +209,7 @@ void attention_backward(const Qkv& gradients, const at::Tensor& grad_out, const 
   for (const Run& run : *runs) {
     if (run.keys == 0) continue;
     const Qkv part =
-        flash_backward(run.of_queries(grad_out), run.of(inputs), run.of(output), run.mask);
+        backward_of_run(run.of_queries(grad_out), run.of(inputs), run.of(output), run.mask);
     const Qkv place = run.of(gradients);
     place.q.copy_(part.q);
     in_one_call ? place.k.copy_(part.k) : place.k.add_(part.k);

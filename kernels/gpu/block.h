@@ -11,13 +11,23 @@
 // work of one block of threads. It reaches those through
 //   block.each(f)     each thread runs f(thread)
 //   block.reduce(f)   the same, and all get the merge of the results
+//   block.reduce_in_teams(size, f, use)
+//                     the same within each team of that many threads, which then run
+//                     use(thread, merge). The size is kThreads, or a power of two up to a warp's.
 // so the host can run it too, as loops. Threads share data only through `reduce`.
 namespace meshtrain::kernels::gpu {
 
 constexpr int kThreads = 256;
+constexpr int kWarpSize = 32;
 constexpr int kPackSize = 8;
 /// The values that a block takes in one turn.
 constexpr int64_t kTurn = int64_t{kThreads} * kPackSize;
+
+/// The threads that share a row. A narrow one, such as a head's, would leave most of a block idle.
+constexpr int team_size_for(int64_t width) {
+  const auto packs = static_cast<uint64_t>((width + kPackSize - 1) / kPackSize);
+  return packs > kWarpSize ? kThreads : static_cast<int>(std::bit_ceil(packs));
+}
 
 /// What a thread holds at a time.
 struct Pack {
@@ -150,10 +160,24 @@ struct HostBlock {
 
   template <class Body>
   auto reduce(const Body& body) const {
+    return merge_threads(0, kThreads, body);
+  }
+
+  template <class Body, class Use>
+  void reduce_in_teams(int size, const Body& body, const Use& use) const {
+    for (int first = 0; first < kThreads; first += size) {
+      const auto merged = merge_threads(first, size, body);
+      for (int thread = first; thread < first + size; ++thread) use(thread, merged);
+    }
+  }
+
+  template <class Body>
+  static auto merge_threads(int first, int count, const Body& body) -> decltype(body(0)) {
     using Part = decltype(body(0));
     Part parts[kThreads];
-    for (int thread = 0; thread < kThreads; ++thread) parts[thread] = body(thread);
-    for (int half = kThreads / 2; half > 0; half /= 2) {
+    parts[0] = body(first);
+    for (int i = 1; i < count; ++i) parts[i] = body(first + i);
+    for (int half = count / 2; half > 0; half /= 2) {
       for (int i = 0; i < half; ++i) parts[i] = Part::merge(parts[i], parts[i + half]);
     }
     return parts[0];

@@ -9,18 +9,29 @@
 
 #include "device/transfer.h"
 #include "kernels/dispatch.h"
+#include "kernels/fallbacks.h"
+#include "kernels/gpu/selector.h"
 
 namespace meshtrain::kernels::gpu {
 namespace {
 
 bool has_documents(const FlashMask& mask) { return !mask.query_starts.empty(); }
 
-/// cuDNN is the faster, but its causal mask starts at the first key, and it has no documents.
-bool suits_cudnn(const Qkv& inputs, const FlashMask& mask) {
-  const at::Tensor& q = inputs.q;
-  return variant_for(Operation::kCudnnAttention, q) == Variant::kGpu && mask.causal &&
-         !has_documents(mask) && q.size(1) == inputs.k.size(1) && q.size(1) % 64 == 0 &&
-         q.size(3) <= 128;
+void note_why_not_cudnn(const Qkv& inputs, const FlashMask& mask) {
+  if (has_documents(mask)) {
+    note_fallback(
+        "attention takes FlashAttention-2, not cuDNN, because PyTorch offers cuDNN no document "
+        "masks. model.document_mask = false avoids that");
+  } else if (variant_for(Operation::kCudnnAttention, inputs.q) != Variant::kGpu) {
+    note_fallback(
+        "attention takes FlashAttention-2, because cuDNN is turned off: by debug.deterministic, "
+        "or after it failed its check");
+  } else {
+    note_fallback(
+        "attention takes FlashAttention-2, because PyTorch does not offer this version of cuDNN "
+        "for its shapes on this GPU. A model.head_dim of at most 128, and a seq_len that is a "
+        "multiple of 256 times cp, may avoid that");
+  }
 }
 
 /// Undefined without documents.
@@ -88,9 +99,10 @@ AttentionOutput forward_as_listed(const Qkv& inputs, const FlashMask& mask) {
   if (suits_cudnn(inputs, mask)) {
     const auto result = at::_scaled_dot_product_cudnn_attention(
         q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), /*attn_bias=*/std::nullopt,
-        /*compute_log_sumexp=*/true, /*dropout_p=*/0, /*is_causal=*/true);
+        /*compute_log_sumexp=*/true, /*dropout_p=*/0, mask.causal);
     return {.out = std::get<0>(result).transpose(1, 2), .log_sum_exp = std::get<1>(result)};
   }
+  note_why_not_cudnn(inputs, mask);
   const auto result = at::_flash_attention_forward(
       as_listed(q, mask), as_listed(k, mask), as_listed(v, mask),
       if_defined(starts_on_gpu(mask.query_starts, q)),
@@ -121,7 +133,7 @@ Qkv backward_as_listed(const at::Tensor& grad_out, const Qkv& inputs, const Atte
         v.transpose(1, 2), output.out.contiguous().transpose(1, 2), output.log_sum_exp.unsqueeze(3),
         state, state,
         /*attn_bias=*/{}, /*cum_seq_q=*/{}, /*cum_seq_k=*/{}, q.size(1), k.size(1),
-        /*dropout_p=*/0, /*is_causal=*/true);
+        /*dropout_p=*/0, mask.causal);
     return {grad_q.transpose(1, 2), grad_k.transpose(1, 2), grad_v.transpose(1, 2)};
   }
   const at::Tensor state = q.new_empty({2}, at::kUInt64);
@@ -136,8 +148,15 @@ Qkv backward_as_listed(const at::Tensor& grad_out, const Qkv& inputs, const Atte
 }  // namespace
 
 bool has_flash_kernel(const at::Tensor& q) {
-  return !q.is_cuda() ||
-         (q.scalar_type() == at::kBFloat16 && q.size(3) % 8 == 0 && q.size(3) <= 256);
+  return !q.is_cuda() || (q.size(3) % 8 == 0 && pytorch_offers_flash({.q = q, .k = q, .v = q}));
+}
+
+// Its causal mask starts at the first key, where ours ends at the last.
+bool suits_cudnn(const Qkv& inputs, const FlashMask& mask) {
+  const at::Tensor& q = inputs.q;
+  return variant_for(Operation::kCudnnAttention, q) == Variant::kGpu && !has_documents(mask) &&
+         (!mask.causal || q.size(1) == inputs.k.size(1)) &&
+         (!q.is_cuda() || pytorch_offers_cudnn(inputs, mask.causal));
 }
 
 // With documents, the library's log-sum-exp is [heads, tokens].

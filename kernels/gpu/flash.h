@@ -16,6 +16,8 @@ struct FlashMask {
 
 /// Whether the library has a kernel for such queries.
 bool has_flash_kernel(const at::Tensor& q);
+/// Whether such a call goes to cuDNN, which on an H100 is far faster than FlashAttention-2.
+bool suits_cudnn(const Qkv& inputs, const FlashMask& mask);
 
 // The query heads are a multiple of the key-value heads. On the host, the references stand in.
 

@@ -28,6 +28,10 @@ Values flat(const at::Tensor& tensor, int64_t size) {
   return values_of(tensor);
 }
 
+Teams teams_for(const at::Tensor& matrix) {
+  return {.size = team_size_for(matrix.size(1)), .rows = matrix.size(0)};
+}
+
 template <class T>
 T* one_per_row(const at::Tensor& values, const at::Tensor& matrix) {
   TORCH_CHECK(values.is_contiguous() && values.numel() == matrix.size(0) &&
@@ -74,8 +78,9 @@ RmsNormOutput rms_norm_forward(const at::Tensor& x, const at::Tensor& branch,
                         .normed = matrix_of(output.normed),
                         .inverse_rms = output.inverse_rms.data_ptr<float>(),
                         .width = x.size(1),
-                        .eps = static_cast<float>(eps)},
-         x.size(0), x);
+                        .eps = static_cast<float>(eps),
+                        .teams = teams_for(x)},
+         teams_for(x).blocks(), x);
   return output;
 }
 
@@ -92,8 +97,9 @@ RmsNormGradients rms_norm_backward(const at::Tensor& grad_normed, const at::Tens
                          .inverse_rms = one_per_row<float>(inverse_rms, sum),
                          .weight = flat(weight, width),
                          .result = matrix_of(result),
-                         .width = width},
-         rows, sum);
+                         .width = width,
+                         .teams = teams_for(sum)},
+         teams_for(sum).blocks(), sum);
   const at::Tensor parts =
       sum.new_empty({ceil_div(rows, RmsNormWeightGradient::kRows), width}, at::kFloat);
   launch(RmsNormWeightGradient{.grad_normed = matrix_of(grad_normed),
@@ -101,8 +107,9 @@ RmsNormGradients rms_norm_backward(const at::Tensor& grad_normed, const at::Tens
                                .inverse_rms = inverse_rms.data_ptr<float>(),
                                .parts = matrix_of(parts),
                                .rows = rows,
-                               .width = width},
-         parts.size(0), sum);
+                               .width = width,
+                               .teams = teams_for(parts)},
+         teams_for(parts).blocks(), sum);
   return {.sum = result, .weight = parts.sum(0)};
 }
 

@@ -8,15 +8,14 @@
 namespace meshtrain::kernels::gpu {
 namespace {
 
-constexpr int kWarpSize = 32;
 constexpr int kWarps = kThreads / kWarpSize;
 
-/// Each lane gets the merge of its group of `kLanes`. A part is made of floats.
-template <int kLanes, class Part>
-__device__ Part merge_lanes(Part own) {
+/// Each lane gets the merge of its group of `lanes`. A part is made of floats.
+template <class Part>
+__device__ __forceinline__ Part merge_lanes(int lanes, Part own) {
   constexpr int kWords = sizeof(Part) / sizeof(float);
 #pragma unroll
-  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+  for (int distance = lanes / 2; distance > 0; distance /= 2) {
     float words[kWords];
     memcpy(words, &own, sizeof(Part));
 #pragma unroll
@@ -38,12 +37,18 @@ struct DeviceBlock {
   __device__ auto reduce(const Body& body) const {
     using Part = decltype(body(0));
     __shared__ Part of_warp[kWarps];
-    const Part own = merge_lanes<kWarpSize>(body(static_cast<int>(threadIdx.x)));
+    const Part own = merge_lanes(kWarpSize, body(static_cast<int>(threadIdx.x)));
     if (threadIdx.x % kWarpSize == 0) of_warp[threadIdx.x / kWarpSize] = own;
     __syncthreads();
     const Part part = of_warp[threadIdx.x % kWarps];
     __syncthreads();  // before a later reduction writes there
-    return merge_lanes<kWarps>(part);
+    return merge_lanes(kWarps, part);
+  }
+
+  template <class Body, class Use>
+  __device__ void reduce_in_teams(int size, const Body& body, const Use& use) const {
+    const int thread = static_cast<int>(threadIdx.x);
+    use(thread, size == kThreads ? reduce(body) : merge_lanes(size, body(thread)));
   }
 
   int64_t index;

@@ -1,13 +1,19 @@
 #include "kernels/matmul.h"
 
 #include "device/gpu.h"
+#include "kernels/dispatch.h"
+#include "kernels/fallbacks.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/operands.h"
 
-namespace meshtrain::kernels::gpu {
+namespace meshtrain::kernels {
 namespace {
 
-using Operand = BlasProduct::Operand;
+using Operand = gpu::BlasProduct::Operand;
+
+/// cuBLASLt's fast kernels need addresses, leading dimensions and contiguous lengths that are
+/// multiples of 16 bytes, which is this many bfloat16 values.
+constexpr int64_t kAlignment = 8;
 
 /// The transpose of `matrix`, which is what BLAS sees in one that is stored by rows.
 std::optional<Operand> transpose_of(const at::Tensor& matrix) {
@@ -30,27 +36,80 @@ at::Tensor as_blas_reads(const Operand& operand, const at::Tensor& memory) {
   return operand.transposed ? stored.t() : stored;
 }
 
-}  // namespace
+bool is_aligned(const Operand& operand) {
+  return operand.alignment >= 16 && operand.leading % kAlignment == 0 &&
+         operand.rows % kAlignment == 0;
+}
 
 // By columns, out = a b is out' = b' a'.
-void matmul(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, Write write) {
-  check_product(out, a, b);
+void multiply(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, Write write,
+              bool is_remainder = false) {
   const auto left = transpose_of(b);
   const auto right = transpose_of(a);
   const auto result = transpose_of(out);
   if (!left || !right || !result || result->transposed) {
+    if (out.numel() > 0 && a.numel() > 0) note_fallback(kStridedGemm);
     reference::matmul(out, a, b, write);
-  } else if (!out.is_cuda()) {
+    return;
+  }
+  if (left->is_bfloat16 && !is_remainder &&
+      !(is_aligned(*left) && is_aligned(*right) && is_aligned(*result))) {
+    note_fallback(
+        "some GEMMs miss cuBLASLt's fast kernels, because their rows are not aligned to 16 bytes. "
+        "Make model.dim, and each rank's share of model.ffn_hidden_dim and of the heads' widths, "
+        "multiples of 8");
+  }
+  if (!out.is_cuda()) {
     reference::matmul(as_blas_reads(*result, out), as_blas_reads(*left, b),
                       as_blas_reads(*right, a), write);
+    return;
+  }
+  const at::Tensor workspace = out.new_empty({gpu::kBlasWorkspaceBytes}, at::kByte);
+  if (gpu::multiply_on_gpu({.a = *left, .b = *right, .c = *result}, b.data_ptr(), a.data_ptr(),
+                           out.data_ptr(), write == Write::kAccumulate ? 1 : 0,
+                           workspace.data_ptr(), device::current_gpu_stream())) {
+    return;
+  }
+  note_fallback(
+      "some GEMMs go through LibTorch, because cuBLASLt has no kernel for them. Sizes that are "
+      "multiples of 8 avoid that");
+  reference::matmul(out, a, b, write);
+}
+
+/// Where a padded matrix's contiguous dimension `dim` stops being a multiple of the alignment, or 0
+/// if there is nothing to cut.
+int64_t aligned_part(const at::Tensor& matrix, int64_t dim) {
+  const int64_t remainder = matrix.size(dim) % kAlignment;
+  const bool is_padded = matrix.stride(dim) == 1 && matrix.stride(1 - dim) % kAlignment == 0;
+  return is_padded && remainder > 0 ? matrix.size(dim) - remainder : 0;
+}
+
+}  // namespace
+
+at::Tensor empty_for_matmul(const at::Tensor& like, int64_t rows, int64_t columns,
+                            at::ScalarType dtype) {
+  const bool pads = variant_for(Operation::kMatmul, like) == Variant::kGpu;
+  return like.new_empty({rows, pads ? round_up(columns, kAlignment) : columns}, dtype)
+      .narrow(1, 0, columns);
+}
+
+// A length such as a vocabulary of 50,257 is cut into an aligned GEMM and one of under 8 columns.
+// Unlike padding the weight, that copies nothing.
+void gpu::matmul(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, Write write) {
+  check_product(out, a, b);
+  if (const int64_t columns = aligned_part(out, 1); columns > 0) {
+    multiply(out.slice(1, 0, columns), a, b.slice(1, 0, columns), write);
+    multiply(out.slice(1, columns), a, b.slice(1, columns), write, /*is_remainder=*/true);
+  } else if (const int64_t rows = aligned_part(a, 0); rows > 0) {
+    multiply(out.slice(0, 0, rows), a.slice(0, 0, rows), b, write);
+    multiply(out.slice(0, rows), a.slice(0, rows), b, write, /*is_remainder=*/true);
+  } else if (const int64_t depth = aligned_part(a, 1); depth > 0) {
+    // The small term first, since `out` rounds it.
+    multiply(out, a.slice(1, depth), b.slice(0, depth), write, /*is_remainder=*/true);
+    multiply(out, a.slice(1, 0, depth), b.slice(0, 0, depth), Write::kAccumulate);
   } else {
-    const at::Tensor workspace = out.new_empty({kBlasWorkspaceBytes}, at::kByte);
-    if (!multiply_on_gpu({.a = *left, .b = *right, .c = *result}, b.data_ptr(), a.data_ptr(),
-                         out.data_ptr(), write == Write::kAccumulate ? 1 : 0, workspace.data_ptr(),
-                         device::current_gpu_stream())) {
-      reference::matmul(out, a, b, write);
-    }
+    multiply(out, a, b, write);
   }
 }
 
-}  // namespace meshtrain::kernels::gpu
+}  // namespace meshtrain::kernels

@@ -5,16 +5,35 @@
 #include "kernels/gpu/block.h"
 #include "kernels/random_math.h"
 
-// The kernels in which a block takes one row.
+// The kernels in which a block, or a team of its threads, takes one row.
 namespace meshtrain::kernels::gpu {
+
+/// Deals rows out to teams of threads. By default a team is the whole block.
+struct Teams {
+  [[nodiscard]] int64_t blocks() const { return (rows + per_block() - 1) / per_block(); }
+  [[nodiscard]] MESHTRAIN_HOST_DEVICE int per_block() const { return kThreads / size; }
+  [[nodiscard]] MESHTRAIN_HOST_DEVICE int64_t row_of(int64_t block, int thread) const {
+    return (block * per_block()) + (thread / size);
+  }
+  /// Calls `body(row, first, count)` for this thread's packs, if its team has a row.
+  template <class Body>
+  MESHTRAIN_HOST_DEVICE void for_own_packs(int64_t block, int thread, int64_t width,
+                                           const Body& body) const {
+    const int64_t row = row_of(block, thread);
+    for_packs(thread % size, 0, row < rows ? width : 0,
+              [&](int64_t first, int count) { body(row, first, count); });
+  }
+
+  int size = kThreads;  ///< from `team_size_for`
+  int64_t rows = INT64_MAX;
+};
 
 struct RmsNormForward {
   template <class Block>
   MESHTRAIN_HOST_DEVICE void operator()(const Block& block) const {
-    const int64_t row = block.index;
-    const Sum squares = block.reduce([&](int thread) {
+    const auto sum_squares = [&](int thread) {
       Sum own{0};
-      for_packs(thread, 0, width, [&](int64_t first, int count) {
+      teams.for_own_packs(block.index, thread, width, [&](int64_t row, int64_t first, int count) {
         Pack values = x[row].load(first, count);
         if (branch.values) {
           const Pack added = branch[row].load(first, count);
@@ -24,11 +43,11 @@ struct RmsNormForward {
         for_lanes([&](int i) { own.value += values[i] * values[i]; });
       });
       return own;
-    });
-    const float scale = 1 / sqrtf((squares.value / static_cast<float>(width)) + eps);
-    block.each([&](int thread) {
-      if (thread == 0) inverse_rms[row] = scale;
-      for_packs(thread, 0, width, [&](int64_t first, int count) {
+    };
+    block.reduce_in_teams(teams.size, sum_squares, [&](int thread, Sum squares) {
+      const float scale = 1 / sqrtf((squares.value / static_cast<float>(width)) + eps);
+      teams.for_own_packs(block.index, thread, width, [&](int64_t row, int64_t first, int count) {
+        if (first == 0) inverse_rms[row] = scale;
         Pack values = sum[row].load(first, count);
         const Pack weights = weight.load(first, count);
         for_lanes([&](int i) { values[i] = values[i] * scale * weights[i]; });
@@ -45,26 +64,26 @@ struct RmsNormForward {
   float* inverse_rms;
   int64_t width;
   float eps;
+  Teams teams;
 };
 
 struct RmsNormBackward {
   template <class Block>
   MESHTRAIN_HOST_DEVICE void operator()(const Block& block) const {
-    const int64_t row = block.index;
-    const float scale = inverse_rms[row];
-    const Sum along = block.reduce([&](int thread) {
+    const auto project = [&](int thread) {
       Sum own{0};
-      for_packs(thread, 0, width, [&](int64_t first, int count) {
+      teams.for_own_packs(block.index, thread, width, [&](int64_t row, int64_t first, int count) {
         const Pack grads = grad_normed[row].load(first, count);
         const Pack weights = weight.load(first, count);
         const Pack values = sum[row].load(first, count);
         for_lanes([&](int i) { own.value += grads[i] * weights[i] * values[i]; });
       });
       return own;
-    });
-    const float pull = along.value * scale * scale / static_cast<float>(width);
-    block.each([&](int thread) {
-      for_packs(thread, 0, width, [&](int64_t first, int count) {
+    };
+    block.reduce_in_teams(teams.size, project, [&](int thread, Sum along) {
+      teams.for_own_packs(block.index, thread, width, [&](int64_t row, int64_t first, int count) {
+        const float scale = inverse_rms[row];
+        const float pull = along.value * scale * scale / static_cast<float>(width);
         const Pack grads = grad_normed[row].load(first, count);
         const Pack weights = weight.load(first, count);
         const Pack values = sum[row].load(first, count);
@@ -83,17 +102,18 @@ struct RmsNormBackward {
   Values weight;
   Matrix result;
   int64_t width;
+  Teams teams;
 };
 
-/// A block sums over `kRows` tokens into its own row of `parts`. Atomic adds would not repeat.
+/// A team sums over `kRows` tokens into its own row of `parts`. Atomic adds would not repeat.
 struct RmsNormWeightGradient {
   static constexpr int64_t kRows = 32;
 
   template <class Block>
   MESHTRAIN_HOST_DEVICE void operator()(const Block& block) const {
-    const int64_t begin = block.index * kRows;
     block.each([&](int thread) {
-      for_packs(thread, 0, width, [&](int64_t first, int count) {
+      teams.for_own_packs(block.index, thread, width, [&](int64_t part, int64_t first, int count) {
+        const int64_t begin = part * kRows;
         Pack total{};
         for (int64_t row = begin; row < begin + kRows && row < rows; ++row) {
           const Pack grads = grad_normed[row].load(first, count);
@@ -101,7 +121,7 @@ struct RmsNormWeightGradient {
           const float scale = inverse_rms[row];
           for_lanes([&](int i) { total[i] += grads[i] * values[i] * scale; });
         }
-        parts[block.index].store(first, count, total);
+        parts[part].store(first, count, total);
       });
     });
   }
@@ -112,6 +132,7 @@ struct RmsNormWeightGradient {
   Matrix parts;
   int64_t rows;
   int64_t width;
+  Teams teams;  ///< over the rows of `parts`
 };
 
 /// A row is one token, with all its heads.

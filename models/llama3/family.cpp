@@ -23,9 +23,14 @@ std::vector<Flavor> flavors() {
   ModelSizes one_billion = sizes(2048, 16, 32, 8, 8192);
   one_billion.rope_scaling = 32;
   one_billion.tie_embeddings = true;
+  const ModelSizes eight_billion = sizes(4096, 32, 32, 8, 14336);
   return {{"debugmodel", debug},
+          {"debugmodel_flex_attn", debug},
+          {"debugmodel_varlen_attn", debug},
           {"1B", one_billion},
-          {"8B", sizes(4096, 32, 32, 8, 14336)},
+          {"8B", eight_billion},
+          {"8B_flex", eight_billion},
+          {"8B_varlen", eight_billion},
           {"70B", sizes(8192, 80, 64, 8, 28672)},
           {"405B", sizes(16384, 126, 128, 8, 53248)}};
 }
@@ -39,20 +44,24 @@ Family family() {
           .plan = plan,
           .hf_model_type = "llama",
           .hf_architecture = "LlamaForCausalLM",
-          .hf_names = {
-              {"tok_embeddings.weight", "model.embed_tokens.weight"},
-              {"attention_norm.weight", "input_layernorm.weight"},
-              {"attention.wq.weight", "self_attn.q_proj.weight", true},
-              {"attention.wk.weight", "self_attn.k_proj.weight", true},
-              {"attention.wv.weight", "self_attn.v_proj.weight"},
-              {"attention.wo.weight", "self_attn.o_proj.weight"},
-              {"ffn_norm.weight", "post_attention_layernorm.weight"},
-              {"feed_forward.w1.weight", "mlp.gate_proj.weight"},
-              {"feed_forward.w3.weight", "mlp.up_proj.weight"},
-              {"feed_forward.w2.weight", "mlp.down_proj.weight"},
-              {"norm.weight", "model.norm.weight"},
-              {"output.weight", "lm_head.weight"},
-          }};
+          .hf_names =
+              {
+                  {"tok_embeddings.weight", "model.embed_tokens.weight"},
+                  {"attention_norm.weight", "input_layernorm.weight"},
+                  {"attention.wq.weight", "self_attn.q_proj.weight", true},
+                  {"attention.wk.weight", "self_attn.k_proj.weight", true},
+                  {"attention.wv.weight", "self_attn.v_proj.weight"},
+                  {"attention.wo.weight", "self_attn.o_proj.weight"},
+                  {"ffn_norm.weight", "post_attention_layernorm.weight"},
+                  {"feed_forward.w1.weight", "mlp.gate_proj.weight"},
+                  {"feed_forward.w3.weight", "mlp.up_proj.weight"},
+                  {"feed_forward.w2.weight", "mlp.down_proj.weight"},
+                  {"norm.weight", "model.norm.weight"},
+                  {"output.weight", "lm_head.weight"},
+              },
+          // torchtitan names these after the kernels that serve their document masks.
+          .flavors_with_documents = {"debugmodel_flex_attn", "debugmodel_varlen_attn", "8B_flex",
+                                     "8B_varlen"}};
 }
 
 }  // namespace meshtrain::models::llama3

@@ -43,7 +43,8 @@ Family family() {
           .plan = plan,
           .hf_model_type = "qwen3",
           .hf_architecture = "Qwen3ForCausalLM",
-          .hf_names = hf_names};
+          .hf_names = hf_names,
+          .hf_default_head_dim = 128};
 }
 
 }  // namespace meshtrain::models::qwen3

@@ -17,6 +17,9 @@ struct Membership {
   int rank;
   int size;
   std::chrono::seconds timeout;
+  std::chrono::seconds connect_timeout = timeout;
+  /// Over Gloo, a group of more ranks than this keeps a few sockets for each, not a full mesh.
+  int largest_full_mesh = 8;
 };
 using MakeTransport = std::function<std::unique_ptr<Transport>(const Membership&)>;
 

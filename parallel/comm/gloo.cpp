@@ -1,43 +1,75 @@
 #include <ATen/ops/add.h>
-#include <sched.h>
+#include <c10/core/thread_pool.h>
 
-#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+#include <future>
 
 #include "io/hash.h"
-#include "parallel/comm/backends.h"
-#include "parallel/comm/network.h"
+#include "parallel/comm/gloo_connections.h"
 
 namespace meshtrain::parallel {
 namespace {
 
 /// Gloo's own all-gather and reduce-scatter copy through temporary buffers, and take three to four
-/// times as long as its sends. So both are made of sends.
-class GlooTransport final : public Transport {
+/// times as long as its sends. So both kinds of transport make them of sends.
+class GlooTransport : public Transport {
  public:
-  explicit GlooTransport(c10::intrusive_ptr<c10d::Backend> backend)
-      : backend_(std::move(backend)), rank_(backend_->getRank()), size_(backend_->getSize()) {}
+  GlooTransport(const Membership& membership, const GlooDevice& device)
+      : connections_(membership, device), timeout_(membership.timeout) {}
+
+  Wait exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) override {
+    return connections_.post(sends, receives, 0, timeout_);
+  }
+  void set_timeout(std::chrono::seconds timeout) override { timeout_ = timeout; }
+
+ protected:
+  /// Ranks that disagree on a collective then wait and are reported, where one tag would have them
+  /// take each other's bytes.
+  int next_tag(std::string_view operation, const at::Tensor& own) {
+    const uint64_t hash = io::hash(operation, (++collectives_ << 40U) ^ own.nbytes());
+    return 1 + static_cast<int>(hash % INT32_MAX);
+  }
+
+  Wait post(const std::vector<Message>& sends, const std::vector<Message>& receives, int tag) {
+    return connections_.post(sends, receives, tag, timeout_);
+  }
+  Wait gloos_all_reduce(const at::Tensor& values) {
+    return connections_.all_reduce(values, timeout_);
+  }
+  [[nodiscard]] int size() const { return connections_.size(); }
+  [[nodiscard]] int peer(int distance) const { return connections_.peer(distance); }
+
+ private:
+  GlooConnections connections_;
+  std::atomic<std::chrono::seconds> timeout_;
+  uint64_t collectives_ = 0;
+};
+
+/// Each rank sends straight to each other one.
+class FullMeshTransport final : public GlooTransport {
+ public:
+  using GlooTransport::GlooTransport;
 
   Wait all_gather(const at::Tensor& all, const at::Tensor& own) override {
     std::vector<Message> sends;
     std::vector<Message> receives;
-    for (int step = 1; step < size_; ++step) {
+    for (int step = 1; step < size(); ++step) {
       sends.push_back({.tensor = own, .peer = peer(step)});
       receives.push_back({.tensor = all[peer(-step)], .peer = peer(-step)});
     }
     Wait wait = post(sends, receives, next_tag("all-gather", own));
-    all[rank_].copy_(own);
+    all[peer(0)].copy_(own);
     return wait;
   }
 
   Wait reduce_scatter(const at::Tensor& own, const at::Tensor& all) override {
-    const at::Tensor others = own.new_empty({size_ - 1, own.numel()});
+    const at::Tensor others = own.new_empty({size() - 1, own.numel()});
     std::vector<Message> sends;
     std::vector<Message> receives;
-    for (int step = 1; step < size_; ++step) {
+    for (int step = 1; step < size(); ++step) {
       sends.push_back({.tensor = all[peer(step)], .peer = peer(step)});
       receives.push_back({.tensor = others[step - 1], .peer = peer(-step)});
     }
-    return [wait = post(sends, receives, next_tag("reduce-scatter", own)), own, mine = all[rank_],
+    return [wait = post(sends, receives, next_tag("reduce-scatter", own)), own, mine = all[peer(0)],
             others] {
       wait();
       // More than two terms of bfloat16 are rounded once, not after each addition.
@@ -49,92 +81,81 @@ class GlooTransport final : public Transport {
     };
   }
 
-  Wait all_reduce(const at::Tensor& values) override {
-    std::vector<at::Tensor> list{values};
-    return [work = backend_->allreduce(list)] { work->wait(); };
-  }
-
-  Wait exchange(const std::vector<Message>& sends, const std::vector<Message>& receives) override {
-    return post(sends, receives, 0);
-  }
-
- private:
-  /// Ranks that disagree on a collective then wait and are reported, where one tag would have them
-  /// take each other's bytes.
-  int next_tag(std::string_view operation, const at::Tensor& own) {
-    const uint64_t hash = io::hash(operation, (++collectives_ << 40U) ^ own.nbytes());
-    return 1 + static_cast<int>(hash % INT32_MAX);
-  }
-
-  Wait post(const std::vector<Message>& sends, const std::vector<Message>& receives, int tag) {
-    std::vector<c10::intrusive_ptr<c10d::Work>> works;
-    for (const auto& [tensor, from] : receives) {
-      std::vector<at::Tensor> list{tensor};
-      works.push_back(backend_->recv(list, from, tag));
-    }
-    for (const auto& [tensor, to] : sends) {
-      std::vector<at::Tensor> list{tensor};
-      works.push_back(backend_->send(list, to, tag));
-    }
-    return [works] {
-      for (const auto& work : works) work->wait();
-    };
-  }
-
-  [[nodiscard]] int peer(int distance) const { return (rank_ + size_ + distance) % size_; }
-
-  c10::intrusive_ptr<c10d::Backend> backend_;
-  int rank_;
-  int size_;
-  uint64_t collectives_ = 0;
+  Wait all_reduce(const at::Tensor& values) override { return gloos_all_reduce(values); }
 };
 
-/// Threads that start meanwhile inherit a policy under which waking up takes no core from another.
-class UnhurriedThreads {
+/// Ring collectives (Patarasuk and Yuan 2009), which send as many bytes but only to a neighbour.
+/// Each hop needs the one before, so a thread takes them while the caller computes.
+class RingTransport final : public GlooTransport {
  public:
-  UnhurriedThreads() {
-    if (was_usual_) set_policy(SCHED_BATCH);
+  using GlooTransport::GlooTransport;
+
+  Wait all_gather(const at::Tensor& all, const at::Tensor& own) override {
+    return in_background([this, all, own, tag = next_tag("all-gather", own)] {
+      all[peer(0)].copy_(own);
+      gather_pieces(all.unbind(), tag);
+    });
   }
-  UnhurriedThreads(const UnhurriedThreads&) = delete;
-  UnhurriedThreads& operator=(const UnhurriedThreads&) = delete;
-  ~UnhurriedThreads() {
-    if (was_usual_) set_policy(SCHED_OTHER);
+
+  Wait reduce_scatter(const at::Tensor& own, const at::Tensor& all) override {
+    return in_background([this, all, own, tag = next_tag("reduce-scatter", own)] {
+      own.copy_(sum_own_piece(all.unbind(), tag));
+    });
+  }
+
+  Wait all_reduce(const at::Tensor& values) override {
+    return in_background([this, values, tag = next_tag("all-reduce", values)] {
+      const Pieces pieces = values.tensor_split(size());
+      pieces[peer(0)].copy_(sum_own_piece(pieces, tag));
+      gather_pieces(pieces, tag);
+    });
   }
 
  private:
-  static void set_policy(int policy) {
-    const sched_param no_priority{};
-    ::sched_setscheduler(0, policy, &no_priority);
+  using Pieces = std::vector<at::Tensor>;
+
+  Wait in_background(std::function<void()> work) {
+    const auto task = std::make_shared<std::packaged_task<void()>>(std::move(work));
+    thread_.run([task] { (*task)(); });
+    return [done = task->get_future().share()] { done.get(); };
   }
 
-  bool was_usual_ = ::sched_getscheduler(0) == SCHED_OTHER;
+  void hop(const at::Tensor& outgoing, const at::Tensor& incoming, int tag) {
+    const auto unless_empty = [](const at::Tensor& tensor, int other) {
+      return std::vector<Message>(tensor.numel() > 0 ? 1 : 0, {.tensor = tensor, .peer = other});
+    };
+    post(unless_empty(outgoing, peer(1)), unless_empty(incoming, peer(-1)), tag)();
+  }
+
+  void gather_pieces(const Pieces& pieces, int tag) {
+    for (int step = 1; step < size(); ++step) hop(pieces[peer(1 - step)], pieces[peer(-step)], tag);
+  }
+
+  /// Partial sums of bfloat16 travel as float32, so that they are rounded once.
+  at::Tensor sum_own_piece(const Pieces& pieces, int tag) {
+    const at::Tensor& first = pieces[peer(-1)];
+    at::Tensor sum = first.scalar_type() == at::kBFloat16 ? first.to(at::kFloat) : first;
+    for (int step = 2; step <= size(); ++step) {
+      const at::Tensor& term = pieces[peer(-step)];
+      const at::Tensor incoming = sum.new_empty(term.sizes());
+      hop(sum, incoming, tag);
+      sum = incoming.add_(term);
+    }
+    return sum;
+  }
+
+  c10::ThreadPool thread_{1};
 };
-
-/// Gloo by itself goes by the host's name, which may lead to loopback or to another network.
-auto network_device(const LaunchEnvironment& launch) {
-  using Gloo = c10d::ProcessGroupGloo;
-  // The device's thread spins while a sender holds a connection's lock. If it took the sender's
-  // core, it would spin away its whole time slice.
-  const UnhurriedThreads unhurried;
-  if (const std::string names = process_variable("GLOO_SOCKET_IFNAME"); !names.empty()) {
-    return Gloo::createDeviceForInterface(names.substr(0, names.find(',')));
-  }
-  if (is_loopback(launch.master_address)) {
-    return Gloo::createDeviceForHostname("127.0.0.1");
-  }
-  const std::optional<std::string> own = own_address_towards(launch.master_address);
-  return own ? Gloo::createDeviceForHostname(*own) : Gloo::createDefaultDevice();
-}
 
 }  // namespace
 
 MakeTransport gloo_backend(const LaunchEnvironment& launch) {
-  return [device = network_device(launch)](const Membership& membership) {
-    const auto options = c10d::ProcessGroupGloo::Options::create(membership.timeout);
-    options->devices.push_back(device);
-    options->threads = 1;
-    return std::make_unique<GlooTransport>(c10::make_intrusive<c10d::ProcessGroupGloo>(
-        membership.store, membership.rank, membership.size, options));
+  return [device = make_gloo_device(launch)](
+             const Membership& membership) -> std::unique_ptr<Transport> {
+    if (membership.size > membership.largest_full_mesh) {
+      return std::make_unique<RingTransport>(membership, device);
+    }
+    return std::make_unique<FullMeshTransport>(membership, device);
   };
 }
 

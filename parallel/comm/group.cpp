@@ -1,10 +1,14 @@
 #include "parallel/comm/group.h"
 
-#include <ATen/ops/scalar_tensor.h>
-#include <ATen/ops/zeros.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+
+#include <array>
+#include <cstring>
 
 #include "diagnostics/error.h"
 #include "diagnostics/stopwatch.h"
+#include "parallel/comm/tree.h"
 
 namespace meshtrain::parallel {
 namespace {
@@ -29,17 +33,40 @@ Wait finished() {
 /// After a failure the rank still counts as waiting, since that is what the others need to know.
 void call_transport(const Operation& operation, const std::string& group, const Activity& activity,
                     const std::function<void()>& call) {
+  const auto failure = [&](const std::string& cause) {
+    return PeerError("the ", operation.name, " of the group '", group,
+                     "' failed: ", cause.substr(0, cause.find('\n')));
+  };
   try {
     activity.begin_wait(operation);
     call();
     activity.end_wait();
-  } catch (const std::runtime_error& error) {
-    const std::string cause = error.what();
-    const bool timed_out = cause.find("Timed out") != std::string::npos;
-    throw PeerError("the ", operation.name, " of the group '", group, "' failed: ",
-                    timed_out ? "another rank did not answer within comm.train_timeout_seconds"
-                              : cause.substr(0, cause.find('\n')));
+  } catch (const TimedOut& error) {
+    throw failure(concat(error.what(), " (comm.train_timeout_seconds)"));
+  } catch (const c10::DistError& error) {  // NCCL's and the store's
+    throw failure(error.what_without_backtrace());
+  } catch (const std::runtime_error& error) {  // Gloo's
+    throw failure(error.what());
   }
+}
+
+/// What stands before a rank's text where several are joined: the rank, and the text's length.
+using Label = std::array<int64_t, 2>;
+
+std::string labelled(int rank, const std::string& text) {
+  const Label label{rank, std::ssize(text)};
+  return std::string(reinterpret_cast<const char*>(label.data()), sizeof(label)) + text;
+}
+
+std::vector<std::string> by_label(std::string_view joined, int ranks) {
+  std::vector<std::string> texts(ranks);
+  while (!joined.empty()) {
+    Label label{};
+    std::memcpy(label.data(), joined.data(), sizeof(label));
+    texts.at(label[0]) = joined.substr(sizeof(label), label[1]);
+    joined.remove_prefix(sizeof(label) + label[1]);
+  }
+  return texts;
 }
 
 }  // namespace
@@ -52,48 +79,80 @@ Group::Group(const std::string& name, int rank, int size, std::unique_ptr<Transp
                                            .transport = std::move(transport),
                                            .trace = std::move(trace),
                                            .activity = std::move(activity),
-                                           .stream = device::SideStream(streams, name)})) {}
+                                           .stream = device::SideStream(streams, name),
+                                           .device = streams.device,
+                                           .concurrent = streams.concurrent})) {}
+
+void Group::set_timeout(std::chrono::seconds timeout) const {
+  if (state_->transport) state_->transport->set_timeout(timeout);
+}
 
 Operation Group::next_collective(const char* name, const at::Tensor& own) const {
   return {.name = name, .number = ++state_->collectives, .bytes = bytes_of(own)};
 }
 
 Wait Group::start(const Operation& operation, device::Accesses accesses,
-                  const std::function<Wait(Transport&)>& begin) const {
+                  const std::function<Wait(Transport&)>& begin, const StreamWork& before,
+                  const StreamWork& after) const {
+  for (const StreamWork* work : {&before, &after}) {
+    std::ranges::copy(work->accesses.reads, std::back_inserter(accesses.reads));
+    std::ranges::copy(work->accesses.writes, std::back_inserter(accesses.writes));
+  }
   Trace::Span in_flight =
       state_->trace.span(Trace::Kind::kTransfer, "collective", state_->name, ": ", operation.name);
   Wait wait;
+  // On a GPU what follows is queued behind the operation. On the host it must await the result.
+  std::function<void()> on_arrival = after.run;
   device::SideStream::Pending pending = state_->stream.start(std::move(accesses), [&] {
+    before.run();
     call_transport(operation, state_->name, state_->activity,
                    [&] { wait = begin(*state_->transport); });
+    if (state_->device.is_cuda()) std::exchange(on_arrival, finished())();
   });
   return [state = state_, operation, in_flight, pending = std::move(pending),
-          wait = std::move(wait)]() mutable {
+          wait = std::move(wait), on_arrival = std::move(on_arrival)]() mutable {
     const auto span = state->trace.span(Trace::Kind::kWork, "wait", "wait for ", state->name);
     const Stopwatch waiting;
-    state->stream.join(std::move(pending),
-                       [&] { call_transport(operation, state->name, state->activity, wait); });
+    state->stream.join(std::move(pending), [&] {
+      call_transport(operation, state->name, state->activity, wait);
+      on_arrival();
+    });
     in_flight.reset();
     state->traffic.seconds_waited += waiting.seconds();
   };
 }
 
-Wait Group::all_gather(const at::Tensor& all, const at::Tensor& own) const {
+Wait Group::all_gather(const at::Tensor& all, const at::Tensor& own,
+                       const StreamWork& after) const {
   const at::Tensor rows = by_rank(all, own, size());
-  if (size() == 1 || own.numel() == 0) return [rows, own] { rows[0].copy_(flat(own)); };
+  if (size() == 1 || own.numel() == 0) {
+    return [rows, own, after] {
+      rows[0].copy_(flat(own));
+      after.run();
+    };
+  }
   ++state_->traffic.all_gathers;
   state_->traffic.bytes_sent += Traffic::of_gather_or_scatter(bytes_of(own), size());
-  return start(next_collective("all-gather", own), {.reads = {own}, .writes = {all}},
-               [&](Transport& via) { return via.all_gather(rows, flat(own)); });
+  return start(
+      next_collective("all-gather", own), {.reads = {own}, .writes = {all}},
+      [&](Transport& via) { return via.all_gather(rows, flat(own)); }, {}, after);
 }
 
-Wait Group::reduce_scatter(const at::Tensor& own, const at::Tensor& all) const {
+Wait Group::reduce_scatter(const at::Tensor& own, const at::Tensor& all, const StreamWork& before,
+                           const StreamWork& after) const {
   const at::Tensor rows = by_rank(all, own, size());
-  if (size() == 1 || own.numel() == 0) return [rows, own] { flat(own).copy_(rows[0]); };
+  if (size() == 1 || own.numel() == 0) {
+    return [rows, own, before, after] {
+      before.run();
+      flat(own).copy_(rows[0]);
+      after.run();
+    };
+  }
   ++state_->traffic.reduce_scatters;
   state_->traffic.bytes_sent += Traffic::of_gather_or_scatter(bytes_of(own), size());
-  return start(next_collective("reduce-scatter", own), {.reads = {all}, .writes = {own}},
-               [&](Transport& via) { return via.reduce_scatter(flat(own), rows); });
+  return start(
+      next_collective("reduce-scatter", own), {.reads = {all}, .writes = {own}},
+      [&](Transport& via) { return via.reduce_scatter(flat(own), rows); }, before, after);
 }
 
 Wait Group::all_reduce(const at::Tensor& values) const {
@@ -120,6 +179,7 @@ Wait Group::exchange(const std::vector<Message>& sends,
   device::Accesses accesses;
   for (const Message& message : outgoing) {
     state_->traffic.bytes_sent += bytes_of(accesses.reads.emplace_back(message.tensor));
+    state_->traffic.bytes_exchanged += bytes_of(message.tensor);
   }
   for (const Message& message : incoming) accesses.writes.push_back(message.tensor);
   return start({.name = "transfer"}, std::move(accesses),
@@ -134,18 +194,47 @@ at::Tensor Group::stack(const at::Tensor& own) const {
   return all;
 }
 
-void Group::barrier() const { all_gather(at::zeros({size()}), at::zeros({1}))(); }
+void Group::send_text(const std::string& text, int to) const {
+  const at::Tensor length = at::full({1}, std::ssize(text), at::kLong);
+  const at::Tensor bytes = at::empty({std::ssize(text)}, at::kByte);
+  text.copy(static_cast<char*>(bytes.data_ptr()), text.size());
+  for (const at::Tensor& part : {length, bytes}) {
+    exchange({{.tensor = part.to(state_->device), .peer = to}}, {})();
+  }
+}
+
+std::string Group::receive_text(int from) const {
+  const auto receive = [&](int64_t count, at::ScalarType dtype) {
+    const at::Tensor part = at::empty({count}, at::TensorOptions(state_->device).dtype(dtype));
+    exchange({}, {{.tensor = part, .peer = from}})();
+    return part.cpu();
+  };
+  const at::Tensor bytes = receive(receive(1, at::kLong).item<int64_t>(), at::kByte);
+  const auto* begin = static_cast<const char*>(bytes.data_ptr());
+  return {begin, begin + bytes.numel()};
+}
+
+std::string Group::join_towards_root(std::string own) const {
+  for (const int child : tree_children(rank(), size())) own += receive_text(child);
+  if (rank() == 0) return own;
+  send_text(own, tree_parent(rank()));
+  return "";
+}
+
+std::string Group::broadcast(std::string text) const {
+  if (rank() > 0) text = receive_text(tree_parent(rank()));
+  for (const int child : tree_children(rank(), size())) send_text(text, child);
+  return text;
+}
+
+std::vector<std::string> Group::collect(const std::string& own) const {
+  return by_label(join_towards_root(labelled(rank(), own)), rank() == 0 ? size() : 0);
+}
 
 std::vector<std::string> Group::share(const std::string& own) const {
-  const at::Tensor lengths = stack(at::scalar_tensor(std::ssize(own), at::kLong));
-  const at::Tensor padded = at::zeros({lengths.max().item<int64_t>()}, at::kByte);
-  own.copy(static_cast<char*>(padded.data_ptr()), own.size());
-  const at::Tensor all = stack(padded);
-  std::vector<std::string> texts(size());
-  for (int i = 0; i < size() && all.numel() > 0; ++i) {
-    texts[i].assign(static_cast<const char*>(all[i].data_ptr()), lengths[i].item<int64_t>());
-  }
-  return texts;
+  return by_label(broadcast(join_towards_root(labelled(rank(), own))), size());
 }
+
+void Group::barrier() const { std::ignore = broadcast(join_towards_root("")); }
 
 }  // namespace meshtrain::parallel

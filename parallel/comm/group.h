@@ -27,6 +27,14 @@ struct Traffic {
   int64_t reduce_scatters = 0;
   int64_t all_reduces = 0;
   double seconds_waited = 0;
+  int64_t bytes_exchanged = 0;  ///< the part of `bytes_sent` that went point to point
+};
+
+/// Work that goes with a collective onto its stream, such as a copy into or out of its buffer. It
+/// must allocate nothing.
+struct StreamWork {
+  device::Accesses accesses;
+  std::function<void()> run = [] {};
 };
 
 /// A handle on some ranks that communicate, on a stream of their own. Copies share it. It serves
@@ -42,17 +50,30 @@ class Group {
   [[nodiscard]] int rank() const { return state_->rank; }
   [[nodiscard]] int size() const { return state_->size; }
   [[nodiscard]] const Traffic& traffic() const { return state_->traffic; }
+  /// Whether StreamWork runs beside the compute stream, and so costs it no time.
+  [[nodiscard]] bool has_own_stream() const { return state_->concurrent; }
+  void set_timeout(std::chrono::seconds timeout) const;
 
-  [[nodiscard]] Wait all_gather(const at::Tensor& all, const at::Tensor& own) const;
-  [[nodiscard]] Wait reduce_scatter(const at::Tensor& own, const at::Tensor& all) const;
+  [[nodiscard]] Wait all_gather(const at::Tensor& all, const at::Tensor& own,
+                                const StreamWork& after = {}) const;
+  [[nodiscard]] Wait reduce_scatter(const at::Tensor& own, const at::Tensor& all,
+                                    const StreamWork& before = {},
+                                    const StreamWork& after = {}) const;
   [[nodiscard]] Wait all_reduce(const at::Tensor& values) const;
   [[nodiscard]] Wait exchange(const std::vector<Message>& sends,
                               const std::vector<Message>& receives) const;
 
   /// Every rank's tensor, stacked along a new first dimension.
   [[nodiscard]] at::Tensor stack(const at::Tensor& own) const;
+
+  // These go along a tree, so a rank talks to three others however large the group.
+
   /// Every rank's text.
   [[nodiscard]] std::vector<std::string> share(const std::string& own) const;
+  /// The same on rank 0, and an empty list on the others.
+  [[nodiscard]] std::vector<std::string> collect(const std::string& own) const;
+  /// Rank 0's text.
+  [[nodiscard]] std::string broadcast(std::string text) const;
   void barrier() const;
 
  private:
@@ -64,13 +85,20 @@ class Group {
     Trace trace;
     Activity activity;
     device::SideStream stream;
+    c10::Device device;
+    bool concurrent;
     Traffic traffic;
     int64_t collectives = 0;
   };
 
   [[nodiscard]] Operation next_collective(const char* name, const at::Tensor& own) const;
   Wait start(const Operation& operation, device::Accesses accesses,
-             const std::function<Wait(Transport&)>& begin) const;
+             const std::function<Wait(Transport&)>& begin, const StreamWork& before = {},
+             const StreamWork& after = {}) const;
+  void send_text(const std::string& text, int to) const;
+  [[nodiscard]] std::string receive_text(int from) const;
+  /// On rank 0, all ranks' texts end to end, in no particular order.
+  [[nodiscard]] std::string join_towards_root(std::string own) const;
 
   std::shared_ptr<State> state_;
 };

@@ -15,6 +15,7 @@
 #include <optional>
 
 #include "diagnostics/error.h"
+#include "parallel/comm/network.h"
 #include "parallel/comm/rendezvous.h"
 
 namespace meshtrain::parallel {
@@ -194,6 +195,7 @@ bool InterruptCounter::is_second() {
 
 Outcome launch_ranks(int count, const std::vector<std::string>& arguments, Machines machines,
                      const Restarts& restarts) {
+  raise_open_file_limit();
   const BlockedSignals signals;
   std::optional<StoreSocket> socket;
   if (machines.index == 0) {

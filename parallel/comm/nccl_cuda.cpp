@@ -50,6 +50,8 @@ class NcclTransport final : public Transport {
     return queued(backend_->endCoalescing());
   }
 
+  void set_timeout(std::chrono::seconds timeout) override { backend_->setTimeout(timeout); }
+
  private:
   template <class Options>
   static Options on_this_stream() {
@@ -69,10 +71,11 @@ class NcclTransport final : public Transport {
 }  // namespace
 
 std::unique_ptr<Transport> make_nccl_transport(const Membership& membership, c10::Device device) {
-  // Unless the user says otherwise, a rank ends when an operation fails or times out.
-  ::setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1", /*overwrite=*/0);
+  // NCCL otherwise connects each algorithm at its first use, and takes its buffers only then: after
+  // the check that the run fits, and perhaps after LibTorch's allocator has taken all memory.
+  ::setenv("NCCL_RUNTIME_CONNECT", "0", /*overwrite=*/0);
   const auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
-  options->timeout = membership.timeout;
+  options->timeout = membership.connect_timeout;
   options->group_name = membership.group;
   const auto backend = c10::make_intrusive<c10d::ProcessGroupNCCL>(
       membership.store, membership.rank, membership.size, options);
@@ -80,11 +83,12 @@ std::unique_ptr<Transport> make_nccl_transport(const Membership& membership, c10
   // the peer does too. In the middle of a pipeline's schedule that could deadlock.
   backend->eagerConnectSingleDevice(device);
   auto transport = std::make_unique<NcclTransport>(backend);
-  if (membership.size == 2) {
-    const at::Tensor greetings = at::zeros({2, 1 << 20}, at::TensorOptions(device));
-    transport->exchange({{.tensor = greetings[0], .peer = 1 - membership.rank}},
-                        {{.tensor = greetings[1], .peer = 1 - membership.rank}})();
-  }
+  // Pipelines, ring attention and async tensor parallelism all send to the next rank.
+  const at::Tensor greetings = at::zeros({2, 1 << 20}, at::TensorOptions(device));
+  const int size = membership.size;
+  transport->exchange({{.tensor = greetings[0], .peer = (membership.rank + 1) % size}},
+                      {{.tensor = greetings[1], .peer = (membership.rank + size - 1) % size}})();
+  transport->set_timeout(membership.timeout);
   return transport;
 }
 

@@ -2,6 +2,7 @@
 
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 #include <memory>
 
@@ -24,6 +25,16 @@ bool for_sockets_of(const char* host, int port, int type,
     if (socket.get() >= 0 && use(socket, *address)) return true;
   }
   return false;
+}
+
+rlim_t raise_open_file_limit() {
+  // Some libraries go through all possible descriptors, and a container may allow a billion.
+  constexpr rlim_t kPlenty = 1 << 20;
+  rlimit limit{};
+  ::getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = std::max(limit.rlim_cur, std::min(limit.rlim_max, kPlenty));
+  ::setrlimit(RLIMIT_NOFILE, &limit);
+  return limit.rlim_cur;
 }
 
 // Connecting a datagram socket only chooses its route.

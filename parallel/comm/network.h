@@ -1,6 +1,7 @@
 #pragma once
 
 #include <netdb.h>
+#include <sys/resource.h>
 
 #include <functional>
 #include <optional>
@@ -16,6 +17,9 @@ bool is_loopback(const std::string& address);
 /// Calls `use` with a socket of that type for each address of the host, until it returns true.
 bool for_sockets_of(const char* host, int port, int type,
                     const std::function<bool(io::Descriptor&, const addrinfo&)>& use);
+
+/// Raises this process's soft limit on open files as far as it may, and returns it.
+rlim_t raise_open_file_limit();
 
 /// The address of the interface through which this machine reaches `host`. Nothing is sent.
 std::optional<std::string> own_address_towards(const std::string& host);

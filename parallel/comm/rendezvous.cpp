@@ -8,30 +8,26 @@
 #include <cerrno>
 #include <cstdlib>
 #include <system_error>
-#include <thread>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "diagnostics/error.h"
-#include "diagnostics/stopwatch.h"
-#include "parallel/comm/backends.h"
 #include "parallel/comm/network.h"
+#include "parallel/comm/roll_call.h"
 
 namespace meshtrain::parallel {
 namespace {
 
-constexpr const char* kIfTokenizing =
-    ". If that machine is still tokenizing, raise the key, or run `meshtrain tokenize` first";
-
-/// Calls `attempt` until it succeeds, less and less often. False once `patience` is over.
-bool keep_trying(std::chrono::seconds patience, const std::function<bool()>& attempt) {
-  for (const Stopwatch waiting; !attempt();) {
-    if (waiting.seconds() > static_cast<double>(patience.count())) return false;
-    std::this_thread::sleep_for(
-        std::chrono::duration<double>(std::clamp(waiting.seconds() / 20, 0.001, 0.25)));
+/// The store's host has a socket for each rank, which the usual soft limit of 1,024 would not allow
+/// for long.
+void allow_open_files(const LaunchEnvironment& launch) {
+  const rlim_t limit = raise_open_file_limit();
+  const rlim_t needed = launch.world_size + 64;
+  if (launch.rank == 0 && limit < needed) {
+    throw InputError("the machine of rank 0 needs ", needed, " open files for ", launch.world_size,
+                     " ranks, and its hard limit is ", limit, ". Raise `ulimit -Hn` there");
   }
-  return true;
 }
 
 /// The store's own client would print a stack trace for each try that fails.
@@ -84,39 +80,13 @@ Store reach_store(const LaunchEnvironment& launch, std::chrono::seconds timeout)
     store = connect_quietly(launch.master_address, options);
   }
   store->setTimeout(timeout);
-  return c10::make_intrusive<c10d::PrefixStore>(concat("meshtrain/", launch.restart_count), store);
+  return c10::make_intrusive<c10d::PrefixStore>("meshtrain", store);
 }
 
 /// Ranks may come far apart. They wait here, where the longer timeout for connecting holds.
 bool all_arrive(c10d::Store& store, int count, std::chrono::seconds patience) {
   store.add("arrived", 1);
   return keep_trying(patience, [&] { return store.add("arrived", 0) >= count; });
-}
-
-void call_the_roll(c10d::Store& store, const LaunchEnvironment& launch,
-                   std::chrono::seconds patience) {
-  const std::string own_size = concat(launch.world_size);
-  if (const std::string size = store.compareSet("world size", "", own_size); size != own_size) {
-    throw InputError("rank ", launch.rank, " was started for a run of ", own_size,
-                     " ranks, and another for one of ", size,
-                     ". Give each machine the same --nnodes and --nproc");
-  }
-  if (store.add(concat("rank ", launch.rank), 1) > 1) {
-    throw InputError("two processes at ", launch.master_address, ":", launch.master_port,
-                     " are rank ", launch.rank,
-                     ". Give each machine its own --node-rank, and each run its own port");
-  }
-  if (all_arrive(store, launch.world_size, patience)) return;
-  std::vector<int> missing;
-  for (int rank = 0; rank < launch.world_size; ++rank) {
-    if (!store.check({concat("rank ", rank)})) missing.push_back(rank);
-  }
-  if (missing.empty()) return;
-  // The store may go with this process, so the others get a moment to learn the same.
-  std::this_thread::sleep_for(std::chrono::seconds(1));
-  throw PeerError(name_ranks(missing), " of ", launch.world_size, " never arrived at ",
-                  launch.master_address, ":", launch.master_port,
-                  " within comm.init_timeout_seconds = ", patience.count(), kIfTokenizing);
 }
 
 template <class Call>
@@ -140,11 +110,13 @@ Connector connector(const Store& store, const LaunchEnvironment& launch, Timeout
                     c10::Device device) {
   return [=, gloo = gloo_backend(launch)](const std::string& name, int rank, int size) {
     const bool slow = name.starts_with(kSlowGroup);
-    const Membership membership{.store = c10::make_intrusive<c10d::PrefixStore>(name, store),
-                                .group = name,
-                                .rank = rank,
-                                .size = size,
-                                .timeout = timeouts.operation + std::chrono::hours(slow ? 1 : 0)};
+    Membership membership{.store = c10::make_intrusive<c10d::PrefixStore>(name, store),
+                          .group = name,
+                          .rank = rank,
+                          .size = size,
+                          .timeout = timeouts.operation + std::chrono::hours(slow ? 1 : 0),
+                          .connect_timeout = timeouts.connect};
+    if (slow) membership.largest_full_mesh = 0;  // they span the whole run, and carry only text
     return while_connecting(launch, [&] {
       if (!all_arrive(*membership.store, size, timeouts.connect)) {
         throw PeerError("not all ranks joined the group '", name,
@@ -158,11 +130,12 @@ Connector connector(const Store& store, const LaunchEnvironment& launch, Timeout
 }  // namespace
 
 Meeting meet(const LaunchEnvironment& launch, Timeouts timeouts, c10::Device device) {
+  allow_open_files(launch);
   // c10d's record of its last 2,000 calls would grow for as many steps, and only NCCL reads it.
   if (device.is_cpu()) ::setenv("TORCH_FR_BUFFER_SIZE", "0", /*overwrite=*/0);
   return while_connecting(launch, [&]() -> Meeting {
-    const Store store = reach_store(launch, timeouts.connect);
-    call_the_roll(*store, launch, timeouts.connect);
+    const Store store =
+        call_the_roll(reach_store(launch, timeouts.connect), launch, timeouts.connect);
     return {.rank = launch.rank,
             .size = launch.world_size,
             .ranks_here = launch.local_world_size,

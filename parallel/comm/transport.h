@@ -2,8 +2,10 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <chrono>
 #include <functional>
 #include <memory>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,6 +19,12 @@ using Wait = std::function<void()>;
 struct Message {
   at::Tensor tensor;
   int peer;  ///< within the group
+};
+
+/// What a transport throws when a peer has not answered in time.
+class TimedOut : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
 };
 
 /// Moves contiguous tensors among the ranks of one group. All of them start the same collectives
@@ -35,6 +43,9 @@ class Transport {
   virtual Wait all_reduce(const at::Tensor& values) = 0;
   virtual Wait exchange(const std::vector<Message>& sends,
                         const std::vector<Message>& receives) = 0;
+
+  /// For the operations that start from here on.
+  virtual void set_timeout(std::chrono::seconds /*timeout*/) {}
 };
 
 /// Starts the name of a group that waits for other ranks' disks, perhaps from a background thread.

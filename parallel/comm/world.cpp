@@ -32,6 +32,12 @@ Group World::everyone(const std::string& purpose) {
   return group(ranks, purpose);
 }
 
+void World::set_timeout(std::chrono::seconds timeout) const {
+  for (const auto& [name, group] : groups_) {
+    if (!name.starts_with(kSlowGroup)) group.set_timeout(timeout);
+  }
+}
+
 Traffic World::traffic(const std::string& prefix) const {
   Traffic total;
   for (const auto& [name, group] : groups_) {
@@ -41,6 +47,7 @@ Traffic World::traffic(const std::string& prefix) const {
     total.reduce_scatters += group.traffic().reduce_scatters;
     total.all_reduces += group.traffic().all_reduces;
     total.seconds_waited += group.traffic().seconds_waited;
+    total.bytes_exchanged += group.traffic().bytes_exchanged;
   }
   return total;
 }

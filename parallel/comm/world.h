@@ -21,11 +21,15 @@ class World {
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] const Trace& trace() const { return trace_; }
   [[nodiscard]] const Activity& activity() const { return activity_; }
+  [[nodiscard]] const device::Streams& streams() const { return streams_; }
 
   /// The group of `ranks`, in that order. The first call connects, so all of them must make it at
   /// the same point. Groups with different purposes never wait on each other.
   Group group(const std::vector<int>& ranks, const std::string& purpose);
   Group everyone(const std::string& purpose);
+
+  /// Of the groups that exist, but for the slow ones.
+  void set_timeout(std::chrono::seconds timeout) const;
 
   /// The sum over the groups whose purpose starts with `prefix`, but for the slow ones.
   [[nodiscard]] Traffic traffic(const std::string& prefix) const;

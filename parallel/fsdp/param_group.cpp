@@ -113,25 +113,39 @@ void ParamGroup::rearrange(const at::Tensor& whole, const at::Tensor& shards,
   kernels::copy_matrices(copies);
 }
 
+// On its own stream the copy is hidden, and both buffers last as long as the collective. A CPU has
+// nothing to hide it behind, and so copies in line and holds only one.
+StreamWork ParamGroup::rearranging(const at::Tensor& whole, const at::Tensor& shards,
+                                   Copy direction) const {
+  const bool to_whole = direction == Copy::kToWhole;
+  return {.accesses = {.reads = {to_whole ? shards : whole}, .writes = {to_whole ? whole : shards}},
+          .run = [=, this] { rearrange(whole, shards, direction); }};
+}
+
 void ParamGroup::start_gather() {
   if (state_ != State::kSharded) return;
   state_ = State::kGathering;
+  gathered_is_whole_ = flat_.shards_line_up() || parallel_.gather.has_own_stream();
   if (degree() == 1) {
     gathered_ = compute_weights_;
     return;
   }
-  gathered_ = compute_weights_.new_empty({degree(), compute_weights_.numel()});
-  gathering_ = parallel_.gather.all_gather(gathered_, compute_weights_);
+  const at::Tensor shards = compute_weights_.new_empty({degree(), compute_weights_.numel()});
+  const bool copies_beside = gathered_is_whole_ && !flat_.shards_line_up();
+  gathered_ = copies_beside ? shards.new_empty({flat_.whole_numel}) : shards;
+  gathering_ = parallel_.gather.all_gather(
+      shards, compute_weights_,
+      copies_beside ? rearranging(gathered_, shards, Copy::kToWhole) : StreamWork());
 }
 
 void ParamGroup::gather() {
   if (state_ == State::kUnsharded) return;
   start_gather();
   finish(gathering_);
-  const at::Tensor shards = std::exchange(gathered_, {});
+  const at::Tensor gathered = std::exchange(gathered_, {});
   const at::Tensor whole =
-      flat_.shards_line_up() ? shards.flatten() : shards.new_empty({flat_.whole_numel});
-  if (!flat_.shards_line_up()) rearrange(whole, shards, Copy::kToWhole);
+      gathered_is_whole_ ? gathered.flatten() : gathered.new_empty({flat_.whole_numel});
+  if (!gathered_is_whole_) rearrange(whole, gathered, Copy::kToWhole);
   for (size_t i = 0; i < flat_.slots.size(); ++i) {
     parameters_[i].parameter->lend_value(view_in_whole(whole, i));
   }
@@ -188,12 +202,19 @@ void ParamGroup::start_reduction(bool then_across_replicas) {
   const at::Tensor whole = std::exchange(open_gradients_, {});
   const at::Tensor shards =
       flat_.shards_line_up() ? whole : whole.new_empty({degree(), gradients_.numel()});
-  if (!flat_.shards_line_up()) rearrange(whole, shards, Copy::kToShards);
-  const bool add = std::exchange(gradients_hold_a_sum_, true);
-  const at::Tensor sum = add ? gradients_.new_empty(gradients_.sizes()) : gradients_;
-  reducing_ = [this, add, sum, sum_replicas, wait = parallel_.scatter.reduce_scatter(sum, shards)] {
+  StreamWork copy_in;
+  if (!flat_.shards_line_up()) copy_in = rearranging(whole, shards, Copy::kToShards);
+  if (!parallel_.scatter.has_own_stream()) std::exchange(copy_in, {}).run();
+  at::Tensor sum = gradients_;
+  StreamWork accumulate;
+  if (std::exchange(gradients_hold_a_sum_, true)) {
+    sum = gradients_.new_empty(gradients_.sizes());
+    accumulate = {.accesses = {.writes = {gradients_}},
+                  .run = [this, sum] { gradients_.add_(sum); }};
+  }
+  reducing_ = [sum_replicas,
+               wait = parallel_.scatter.reduce_scatter(sum, shards, copy_in, accumulate)] {
     wait();
-    if (add) gradients_.add_(sum);
     sum_replicas();
   };
 }

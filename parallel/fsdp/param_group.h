@@ -57,6 +57,8 @@ class ParamGroup final : public ShardedGroup {
   [[nodiscard]] int64_t degree() const { return flat_.degree; }
   [[nodiscard]] at::Tensor view_in_whole(const at::Tensor& whole, size_t index) const;
   void rearrange(const at::Tensor& whole, const at::Tensor& shards, Copy direction) const;
+  [[nodiscard]] StreamWork rearranging(const at::Tensor& whole, const at::Tensor& shards,
+                                       Copy direction) const;
 
   DataParallel parallel_;
   std::vector<ShardedParameter> parameters_;
@@ -67,6 +69,7 @@ class ParamGroup final : public ShardedGroup {
 
   State state_ = State::kSharded;
   at::Tensor gathered_;
+  bool gathered_is_whole_ = false;  ///< or still by rank
   Wait gathering_;
 
   at::Tensor open_gradients_;

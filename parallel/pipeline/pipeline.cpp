@@ -30,7 +30,6 @@ struct Pipeline::Pass {
 
   const std::vector<nn::MicroBatch>* batches;
   nn::Gradients gradients;
-  bool last_of_step;
   at::Tensor loss;
   std::map<std::pair<int, int>, nn::Tape> tapes;
   std::map<Action, Parcel> parcels;
@@ -113,14 +112,11 @@ at::Tensor Pipeline::evaluate(const std::vector<nn::MicroBatch>& batches) {
 at::Tensor Pipeline::run(const Schedule& schedule, const std::vector<nn::MicroBatch>& batches,
                          nn::Gradients gradients, bool last_pass_of_step) {
   TORCH_CHECK(std::ssize(batches) == schedule.micro_batches);
-  Pass pass{.batches = &batches,
-            .gradients = gradients,
-            .last_of_step = last_pass_of_step,
-            .loss = at::zeros({}, sharded_->compute().dtype(at::kDouble))};
+  Pass pass = begin_pass(batches, gradients);
   for (const Action& action : schedule.actions[rank_]) {
     const auto span = trace_.span(Trace::Kind::kWork, "pipeline", action);
     if (action.computes()) {
-      compute(action, pass);
+      compute(action, pass, plan_.reduce_after(action, last_pass_of_step));
     } else {
       transfer(action, pass);
     }
@@ -129,7 +125,42 @@ at::Tensor Pipeline::run(const Schedule& schedule, const std::vector<nn::MicroBa
   return pass.loss;
 }
 
-void Pipeline::compute(const Action& action, Pass& pass) {
+Pipeline::Pass Pipeline::begin_pass(const std::vector<nn::MicroBatch>& batches,
+                                    nn::Gradients gradients) const {
+  return {.batches = &batches,
+          .gradients = gradients,
+          .loss = at::zeros({}, sharded_->compute().dtype(at::kDouble))};
+}
+
+at::Tensor Pipeline::empty_stream(const nn::MicroBatch& batch) const {
+  return at::empty({batch.tokens.numel() / token_parts_, stream_width_}, sharded_->compute());
+}
+
+void Pipeline::warm_up(const nn::MicroBatch& batch, nn::Gradients gradients) {
+  if (channels_.empty() || !warmed_up_.emplace(batch.tokens.sizes().vec(), gradients).second)
+    return;
+  const bool trains = gradients == nn::Gradients::kOn;
+  const Schedule schedule = trains ? plan_.schedule : forward_schedule(plan_.schedule, 1);
+  const std::vector batches{batch};
+  // Writing a gradient, adding to it, and adding to its shard each have kernels of their own.
+  for (const Reduce reduce : {Reduce::kLater, Reduce::kShards, Reduce::kShardsAndReplicas}) {
+    Pass pass = begin_pass(batches, gradients);
+    for (const Action& action : schedule.warm_up.at(rank_)) {
+      const bool forward = action.kind == Kind::kForward;
+      if (action.stage != (forward ? 0 : schedule.stages() - 1)) {
+        pass.leave({forward ? Kind::kReceiveActivation : Kind::kReceiveGradient, action.stage, 0},
+                   empty_stream(batch).zero_());
+      }
+      compute(action, pass, reduce);
+    }
+    if (!trains) return;
+  }
+  sharded_->finish_gradients();
+  sharded_->clear_gradients();
+  sharded_->weights_stepped();
+}
+
+void Pipeline::compute(const Action& action, Pass& pass, Reduce reduce) {
   const auto [kind, stage, batch] = action;
   const UnitRange units = plan_.stages[stage];
   nn::Tape& tape =
@@ -140,7 +171,6 @@ void Pipeline::compute(const Action& action, Pass& pass) {
     if (tape.loss().defined()) pass.loss.add_(tape.loss());
     return;
   }
-  const Reduce reduce = plan_.reduce_after(action, pass.last_of_step);
   if (kind == Kind::kBackwardWeights) {
     sharded_->backward_weights(units, tape, reduce);
     return;
@@ -161,8 +191,7 @@ void Pipeline::transfer(const Action& action, Pass& pass) {
                              .exchange({{.tensor = tensor, .peer = 1}}, {});
     return;
   }
-  const int64_t tokens = pass.batches->at(action.micro_batch).tokens.numel() / token_parts_;
-  const at::Tensor tensor = at::empty({tokens, stream_width_}, sharded_->compute());
+  const at::Tensor tensor = empty_stream(pass.batches->at(action.micro_batch));
   pass.parcels[action] = {.tensor = tensor,
                           .arrival = channels_.at({other, rank_, action.moves_gradient()})
                                          .exchange({}, {{.tensor = tensor, .peer = 0}})};

@@ -34,6 +34,11 @@ class Pipeline {
   at::Tensor train(const std::vector<nn::MicroBatch>& batches, bool last_pass_of_step);
   at::Tensor evaluate(const std::vector<nn::MicroBatch>& batches);
 
+  /// Runs the schedule's warm-up, if micro-batches of this shape have not had one. It leaves no
+  /// gradients and no gathered weights, so it comes before a step. The ranks of a stage all call
+  /// it.
+  void warm_up(const nn::MicroBatch& batch, nn::Gradients gradients);
+
   /// Completes the gradients, those of weights that are tied across ranks included.
   void finish_gradients();
   /// Whether an earlier rank of the pipeline holds this parameter too, and stands for both in the
@@ -47,7 +52,11 @@ class Pipeline {
 
   at::Tensor run(const Schedule& schedule, const std::vector<nn::MicroBatch>& batches,
                  nn::Gradients gradients, bool last_pass_of_step);
-  void compute(const Action& action, Pass& pass);
+  void compute(const Action& action, Pass& pass, Reduce reduce);
+  [[nodiscard]] Pass begin_pass(const std::vector<nn::MicroBatch>& batches,
+                                nn::Gradients gradients) const;
+  /// Room for what passes between two stages.
+  [[nodiscard]] at::Tensor empty_stream(const nn::MicroBatch& batch) const;
   void transfer(const Action& action, Pass& pass);
   void connect_channels(World& world, const std::vector<int>& ranks);
   void connect_tied_weights(const nn::Model& model, World& world, const std::vector<int>& ranks);
@@ -62,6 +71,7 @@ class Pipeline {
   std::map<std::tuple<int, int, bool>, Group> channels_;
   std::vector<std::pair<at::Tensor, Group>> tied_gradients_;
   std::set<const nn::Parameter*> mirrors_;
+  std::set<std::pair<std::vector<int64_t>, nn::Gradients>> warmed_up_;
 };
 
 }  // namespace meshtrain::parallel

@@ -147,6 +147,23 @@ std::vector<Actions> with_transfers(const Schedule& schedule) {
   return result;
 }
 
+/// The last stage comes first, as in backward, where a tied weight's gradient ends on the first.
+Actions first_of_each_kind(const Actions& computing) {
+  Actions first;
+  std::ranges::copy_if(computing, std::back_inserter(first),
+                       [](const Action& action) { return action.micro_batch == 0; });
+  std::ranges::stable_sort(first, std::greater(), &Action::stage);
+  return first;
+}
+
+/// From one that has only its computing actions.
+Schedule completed(Schedule schedule) {
+  std::ranges::transform(schedule.actions, std::back_inserter(schedule.warm_up),
+                         first_of_each_kind);
+  schedule.actions = with_transfers(schedule);
+  return schedule;
+}
+
 }  // namespace
 
 Action Action::counterpart() const {
@@ -175,8 +192,7 @@ Schedule make_schedule(ScheduleKind kind, int ranks, int stages_per_rank, int mi
   for (int rank = 0; rank < ranks && !v_shaped; ++rank) {
     schedule.actions.push_back(looped_actions(kind, rank, ranks, stages_per_rank, micro_batches));
   }
-  schedule.actions = with_transfers(schedule);
-  return schedule;
+  return completed(std::move(schedule));
 }
 
 Schedule forward_schedule(const Schedule& training, int micro_batches) {
@@ -188,8 +204,7 @@ Schedule forward_schedule(const Schedule& training, int micro_batches) {
       schedule.actions[schedule.rank_of_stage[stage]].push_back({Kind::kForward, stage, batch});
     }
   }
-  schedule.actions = with_transfers(schedule);
-  return schedule;
+  return completed(std::move(schedule));
 }
 
 }  // namespace meshtrain::parallel

@@ -46,6 +46,10 @@ struct Schedule {
   int micro_batches;
   std::vector<int> rank_of_stage;
   std::vector<std::vector<Action>> actions;
+  /// What each rank runs beforehand on a GPU, with no transfers: each kind of its work once. CUDA
+  /// loads a kernel at its first launch, and that can wait for all running kernels, a posted
+  /// receive among them, whose sender may in turn be waiting for this rank.
+  std::vector<std::vector<Action>> warm_up;
 };
 
 /// GPipe and 1F1B take one stage per rank, the zero-bubble schedule two, the interleaved any

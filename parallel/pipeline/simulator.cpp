@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "diagnostics/error.h"
 
@@ -64,7 +65,19 @@ struct RankClock {
   int busy = 0;
   int held = 0;
   int most_held = 0;
+  std::set<std::pair<Kind, int>> launched;  ///< by stage
 };
+
+/// A transfer ends once its other side has been posted too.
+bool first_launch_must_wait(const std::vector<Action>& actions, const RankClock& clock,
+                            const std::map<Action, int>& end_times) {
+  const Action& action = actions[clock.next];
+  if (!action.computes() || clock.launched.contains({action.kind, action.stage})) return false;
+  return std::any_of(actions.begin(), actions.begin() + static_cast<ptrdiff_t>(clock.next),
+                     [&](const Action& earlier) {
+                       return !earlier.computes() && !end_times.contains(earlier.counterpart());
+                     });
+}
 
 /// False if the action has to wait.
 bool try_to_run(const Schedule& schedule, const Action& action, RankClock& clock,
@@ -80,6 +93,7 @@ bool try_to_run(const Schedule& schedule, const Action& action, RankClock& clock
   const int cost = action.computes() ? static_cast<int>(parts.size()) : 0;
   clock.time = start + cost;
   clock.busy += cost;
+  clock.launched.insert({action.kind, action.stage});
   for (const Kind part : parts) {
     end_times[{part, action.stage, action.micro_batch}] = clock.time;
     clock.held += (part == Kind::kForward ? 1 : 0) - (part == Kind::kBackwardWeights ? 1 : 0);
@@ -90,9 +104,15 @@ bool try_to_run(const Schedule& schedule, const Action& action, RankClock& clock
 
 }  // namespace
 
-Simulation simulate(const Schedule& schedule) {
+Simulation simulate(const Schedule& schedule, FirstLaunch first_launch) {
   check_channels(schedule);
   std::vector<RankClock> clocks(schedule.actions.size());
+  for (size_t rank = 0; rank < schedule.warm_up.size(); ++rank) {
+    for (const Action& action : schedule.warm_up[rank]) {
+      clocks.at(rank).launched.insert({action.kind, action.stage});
+    }
+  }
+  const bool launches_wait = first_launch == FirstLaunch::kWaitsForTransfers;
   std::map<Action, int> end_times;
   for (bool moved = true; moved;) {
     moved = false;
@@ -100,6 +120,7 @@ Simulation simulate(const Schedule& schedule) {
       RankClock& clock = clocks[rank];
       const std::vector<Action>& actions = schedule.actions[rank];
       while (clock.next < actions.size() &&
+             !(launches_wait && first_launch_must_wait(actions, clock, end_times)) &&
              try_to_run(schedule, actions[clock.next], clock, end_times)) {
         ++clock.next;
         moved = true;

@@ -9,9 +9,15 @@ struct Simulation {
   int most_held;  ///< the most micro-batches, over all its stages, that a rank keeps at once
 };
 
+/// What a stage's first forward or backward does, unless the schedule's warm-up has run it.
+enum class FirstLaunch : uint8_t {
+  kRuns,
+  kWaitsForTransfers,  ///< for all that its rank has posted, as loading a CUDA kernel may
+};
+
 /// Plays a schedule in which a forward, an input backward and a weight backward of any stage each
 /// take the same time, and transfers none. Sends meet receives in order on each channel, as in
 /// NCCL. Throws if that pairs the wrong two, if the ranks deadlock, or if work is left undone.
-Simulation simulate(const Schedule& schedule);
+Simulation simulate(const Schedule& schedule, FirstLaunch first_launch = FirstLaunch::kRuns);
 
 }  // namespace meshtrain::parallel

@@ -9,28 +9,6 @@
 namespace meshtrain::parallel {
 namespace {
 
-/// Sequence parallelism. A micro-batch's tokens are split as one list, not sample by sample: norms
-/// and residuals treat each token alone, and a rank's share is then contiguous.
-class GroupExchange final : public nn::TokenExchange {
- public:
-  explicit GroupExchange(Group group) : group_(std::move(group)) {}
-
-  [[nodiscard]] at::Tensor gather(const at::Tensor& own_rows) const override {
-    return group_.stack(own_rows).flatten(0, 1);
-  }
-
-  [[nodiscard]] std::function<at::Tensor()> start_sum(const at::Tensor& all_rows) const override {
-    const at::Tensor own = all_rows.new_empty({all_rows.size(0) / group_.size(), all_rows.size(1)});
-    return [own, wait = group_.reduce_scatter(own, all_rows)] {
-      wait();
-      return own;
-    };
-  }
-
- private:
-  Group group_;
-};
-
 bool matches(std::string pattern, std::string name) {
   std::ranges::replace(pattern, '.', '/');
   std::ranges::replace(name, '.', '/');
@@ -52,14 +30,12 @@ Box TensorParallel::place(const nn::Parameter& parameter, Placement placement,
 }
 
 Layouts apply_plan(const Plan& plan, nn::Module& model, World& world, const DeviceMesh& mesh,
-                   bool loss_parallel) {
+                   bool loss_parallel, TensorTraffic traffic) {
   TensorParallel parallel{.mesh = mesh,
                           .rank = world.rank(),
                           .group = group_of(world, mesh, "tp"),
                           .loss_parallel = loss_parallel};
-  if (mesh.size() > 1) {
-    parallel.tokens = nn::ExchangeSlot(std::make_shared<GroupExchange>(parallel.group));
-  }
+  parallel.tokens = sequence_parallel_exchange(parallel.group, traffic);
   const std::vector<nn::Module*> modules = model.modules();
   for (const auto& [pattern, style] : plan) {
     bool used = false;

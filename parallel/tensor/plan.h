@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "nn/module.h"
-#include "nn/token_exchange.h"
 #include "parallel/dtensor/dtensor.h"
+#include "parallel/tensor/sequence_parallel.h"
 
 namespace meshtrain::parallel {
 
@@ -41,6 +41,6 @@ using Plan = std::vector<std::pair<std::string, Style>>;
 /// `mesh` has one dimension. Every line of the plan must match a module, and every parameter must
 /// be placed: one that was forgotten would silently miss the sum of its gradient.
 Layouts apply_plan(const Plan& plan, nn::Module& model, World& world, const DeviceMesh& mesh,
-                   bool loss_parallel);
+                   bool loss_parallel, TensorTraffic traffic = TensorTraffic::kWhole);
 
 }  // namespace meshtrain::parallel

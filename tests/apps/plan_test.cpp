@@ -44,6 +44,7 @@ TEST_F(PlanCommand, ItsBytesSentAreThoseThatARunCounts) {
        "--activation_checkpoint.mode=full --parallelism.disable_loss_parallel "
        "--model.attention_backend=math"},
       {"cp=2,tp=2", "--activation_checkpoint.selective_ac_option=op"},
+      {"fsdp=2,tp=2", "--parallelism.enable_async_tensor_parallel"},
       {"cp=3",
        "--parallelism.context_parallel_rotate_method=alltoall "
        "--parallelism.fsdp_reshard_after_forward=never"},
@@ -84,6 +85,19 @@ TEST_F(PlanCommand, ItsMemoryAndBubbleFollowTheLayoutWithoutAnyData) {
               3.0 / 11, 1e-9);
   EXPECT_TRUE(
       ends_with_error(run(words("plan configs/llama3_8b.toml --device tpu")), 2, {"tpu", "h100"}));
+}
+
+TEST_F(PlanCommand, CountsNcclsBuffersAndWhatAsyncTensorParallelismHides) {
+  const auto of = [](const std::string& flags) {
+    return plan(words("configs/llama3_70b.toml --device h100 --world-size 256 " + flags));
+  };
+  const Json whole = of("--parallelism.no_enable_async_tensor_parallel");
+  const Json overlapped = of("--parallelism.enable_async_tensor_parallel");
+  EXPECT_EQ(overlapped.at("bytes_sent"), whole.at("bytes_sent"));
+  EXPECT_LT(overlapped.at("estimated_step_seconds"),
+            0.9 * whole.at("estimated_step_seconds").get<double>());
+  // The context, and the groups for the totals, FSDP's two collectives and tp.
+  EXPECT_EQ(whole.at("memory_gib_by_kind").at("runtime"), 1 + (4 * 0.375));
 }
 
 TEST_F(PlanCommand, SearchRanksWhatFitsAndItsFlagsGiveTheBest) {

@@ -38,6 +38,10 @@ std::vector<Variant> variants() {
   for (const char* name : {"GPipe", "1F1B", "Interleaved1F1B", "ZBVZeroBubble"}) {
     all.push_back({concat("Pp2Fsdp2Tp2", name), "pp=2,fsdp=2,tp=2", schedule + name});
   }
+  const std::string async = "--parallelism.enable_async_tensor_parallel";
+  all.push_back({"AsyncTp2", "tp=2", async});
+  all.push_back({"AsyncTp4", "tp=4", async + " --activation_checkpoint.mode=full"});
+  all.push_back({"AsyncPp2Tp2", "pp=2,tp=2", async});
   for (const char* method : {"allgather", "alltoall"}) {
     const std::string flag = concat("--parallelism.context_parallel_rotate_method=", method);
     all.push_back({concat("Cp2_", method), "cp=2", flag});

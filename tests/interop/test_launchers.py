@@ -1,6 +1,5 @@
 """The reference run under real launchers, and across a network."""
 
-import json
 import os
 import shutil
 import signal
@@ -11,18 +10,13 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 from conftest import PROGRAM
-
-ROOT = PROGRAM.parents[2]
-REFERENCE = ROOT / "../shared/reference/tiny"
+from reference_run import ROOT, assert_reference_run, reference_config
 
 
 @pytest.fixture
 def train(tmp_path):
-    if not REFERENCE.exists():
-        assert "CI" not in os.environ, "CI must have ../shared"
-        pytest.skip("this test needs the reference run in ../shared")
     flags = [f"--job.dump_folder={tmp_path}", "--job.device=cpu", "--comm.init_timeout_seconds=60"]
-    return [PROGRAM, "train", REFERENCE / "config.toml", *flags]
+    return [PROGRAM, "train", reference_config(), *flags]
 
 
 @contextmanager
@@ -42,16 +36,6 @@ def run_together(*launches):
         assert [process.wait(timeout=180) for process in processes] == [0] * len(processes)
 
 
-def assert_reference_run(folder, ranks):
-    ours, theirs = (
-        [json.loads(line) for line in path.read_text().splitlines()]
-        for path in (folder / "metrics.jsonl", REFERENCE / "losses.jsonl")
-    )
-    assert [row["loss"] for row in ours] == pytest.approx([row["loss"] for row in theirs], abs=1e-4)
-    assert [row["grad_norm"] for row in ours] == pytest.approx([row["grad_norm"] for row in theirs], rel=1e-4)
-    assert f"data_parallel_shard_degree = {ranks}\n" in (folder / "config.toml").read_text()
-
-
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
@@ -68,6 +52,35 @@ def test_torchrun_restarts_the_run_from_its_checkpoint(train, tmp_path):
     assert (tmp_path / "failed").exists()
     assert (tmp_path / "checkpoint/step-7").exists()
     assert_reference_run(tmp_path, 2)
+
+
+def test_two_agents_of_torchrun_that_count_restarts_differently(train, tmp_path, two_hosts):
+    def agent(index):
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nnodes=2", "--max-restarts=1"]
+        torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=10.77.0.1:29400", f"--rdzv-conf=is_host={1 - index}"]
+        # The second machine's first rank fails. The first machine's agent only follows, and counts no restart.
+        script = f'echo $TORCHELASTIC_RESTART_COUNT >"{tmp_path}/restarts-{index}"; '
+        script += f'[ "{index}$TORCHELASTIC_RESTART_COUNT" = 10 ] || exec "$@"; sleep 3; exit 1'
+        namespace = ["ip", "netns", "exec", two_hosts[index]]
+        return [[*namespace, *torchrun, f"--local-addr=10.77.0.{index + 1}", "sh", "-c", script, "sh", *train]]
+
+    run_together(agent(0), agent(1))
+    assert [(tmp_path / f"restarts-{index}").read_text() for index in (0, 1)] == ["0\n", "1\n"]
+    assert_reference_run(tmp_path, 2)
+
+
+@pytest.mark.parametrize(
+    ("status", "restarts", "requeued"),
+    [(0, 0, False), (2, 0, False), (130, 0, False), (143, 0, False), (134, 20, False)]
+    + [(1, 0, True), (134, 19, True), (137, 0, True), (139, 0, True), (138, 99, True)],
+)
+def test_the_batch_script_requeues_any_failure(tmp_path, status, restarts, requeued):
+    for name, script in {"srun": f"exit {status}", "scontrol": 'echo "$@"'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": str(restarts)}
+    result = subprocess.run([ROOT / "scripts/slurm.sbatch"], env=variables, capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stdout) == (status, "requeue 7\n" if requeued else "")
 
 
 def test_mpirun(train, tmp_path, two_hosts):

@@ -1,7 +1,11 @@
 #include "kernels/self_check.h"
 
+#include <ATen/ops/arange.h>
 #include <ATen/ops/ones.h>
 
+#include "kernels/fallbacks.h"
+#include "kernels/gpu/block.h"
+#include "kernels/matmul.h"
 #include "tests/support/checks.h"
 
 namespace meshtrain::test {
@@ -52,6 +56,49 @@ TEST_F(SelfCheck, AKernelThatIsWrongOrThrowsIsNamedAndReplaced) {
     EXPECT_EQ(variant_of(spoiled), Variant::kReference);
   }
   EXPECT_EQ(variant_of(Operation::kSwiglu), Variant::kGpu);
+}
+
+TEST_F(SelfCheck, ALongSequencesCheckFindsAFaultInItsLateTokens) {
+  const kernels::KernelCheck sound = kernels::attention_checks(
+      {.heads = 2, .kv_heads = 1, .head_dim = 16, .query_positions = at::arange(1031, at::kLong)},
+      at::kFloat)[0];
+  EXPECT_EQ(kernels::fault_of(sound, Variant::kCpu, at::kFloat), "");
+  for (const int result : {0, 2, 3, 4}) {
+    kernels::KernelCheck spoiled = sound;
+    spoiled.run = [&] {
+      const std::vector<at::Tensor> results = sound.run();
+      const at::Tensor late = results.at(result).slice(1, results.at(result).size(1) * 3 / 4);
+      if (variant_of(Operation::kAttention) == Variant::kCpu) late.zero_();
+      return results;
+    };
+    // Even by the tolerance of bfloat16.
+    EXPECT_NE(kernels::fault_of(spoiled, Variant::kCpu, at::kBFloat16), "") << result;
+  }
+}
+
+TEST_F(SelfCheck, AnOddVocabularyIsPaddedAndOtherUnalignedGemmsAreNamedOnce) {
+  kernels::force_variant_of_all(Variant::kGpu);
+  kernels::take_fallbacks();
+  const at::Tensor x = at::ones({5, 16}, at::kBFloat16);
+  const at::Tensor weight = at::ones({50257, 16}, at::kBFloat16);
+  const at::Tensor logits = kernels::empty_for_matmul(x, 5, 50257, at::kBFloat16);
+  kernels::matmul(logits, x, weight.t(), kernels::Write::kOverwrite);
+  kernels::matmul(x.clone(), logits, weight, kernels::Write::kOverwrite);
+  kernels::matmul(weight.to(at::kFloat), logits.t(), x, kernels::Write::kAccumulate);
+  EXPECT_TRUE(logits.eq(16).all().item<bool>());
+  EXPECT_EQ(kernels::take_fallbacks(), std::vector<std::string>());
+  for (int i = 0; i < 2; ++i)
+    kernels::matmul(logits.contiguous(), x, weight.t(), kernels::Write::kOverwrite);
+  const std::vector<std::string> named = kernels::take_fallbacks();
+  ASSERT_EQ(named.size(), 1);
+  EXPECT_TRUE(contains(named[0], {"not aligned", "multiples of 8"}));
+}
+
+TEST_F(SelfCheck, TheNormOfAHeadTakesOnlyTheThreadsThatItFills) {
+  EXPECT_EQ(kernels::gpu::team_size_for(128), 16);
+  EXPECT_EQ(kernels::gpu::team_size_for(100), 16);
+  EXPECT_EQ(kernels::gpu::team_size_for(256), kernels::gpu::kWarpSize);
+  EXPECT_EQ(kernels::gpu::team_size_for(257), kernels::gpu::kThreads);
 }
 
 }  // namespace

@@ -25,6 +25,16 @@ TEST(Flavors, HaveThePublishedParameterCounts) {
   EXPECT_EQ(count("qwen3", "0.6B"), 596'049'920);
 }
 
+TEST(Flavors, ThoseNamedAfterAMaskingKernelHaveDocumentMasks) {
+  const trainer::Config::Model plain = resolved({.flavor = "8B"});
+  EXPECT_FALSE(plain.document_mask);
+  for (const char* flavor : {"8B_flex", "8b_varlen"}) {
+    const trainer::Config::Model masked = resolved({.flavor = flavor});
+    EXPECT_TRUE(masked.document_mask);
+    EXPECT_EQ(trainer::sizes_of(masked), trainer::sizes_of(plain));
+  }
+}
+
 TEST(Flavors, FlopsLeaveOutTheEmbeddingAndCountATiedHeadOnce) {
   EXPECT_EQ(trainer::build_model(resolved({.flavor = "8B"}))->flops_per_token(8192),
             (6 * (8'030'261'248 - (int64_t{128256} * 4096))) + (int64_t{12} * 32 * 4096 * 8192));
@@ -112,6 +122,11 @@ TEST(HfConfig, ReadsBothSpellingsOfRope) {
           .sizes,
       older);
   EXPECT_EQ(read_with(R"("rope_scaling": null)").sizes.rope_scaling, 1);
+}
+
+TEST(HfConfig, Qwen3sHeadsAre128WideUnlessItSaysOtherwise) {
+  EXPECT_EQ(read_with(R"("model_type": "qwen3")").sizes.head_dim, 128);
+  EXPECT_EQ(read_with(R"("model_type": "qwen3", "head_dim": 32)").sizes.head_dim, 32);
 }
 
 TEST(HfConfig, RefusesWhatWouldChangeTheModelByName) {

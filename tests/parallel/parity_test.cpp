@@ -36,6 +36,37 @@ TEST(Parity, KeyValueHeadsSharedByThreeRanks) {
                             "--model.n_heads=6 --training.seq_len=18 --model.name=qwen3"});
 }
 
+TEST(Parity, AsyncTensorParallelismWithEachKindOfRecomputation) {
+  const std::string async =
+      "--parallelism.enable_async_tensor_parallel --model.n_heads=6 --training.seq_len=18 ";
+  expect_parity_on("tp=3", {async, async + "--activation_checkpoint.mode=full --model.name=qwen3",
+                            async + "--activation_checkpoint.mode=selective "
+                                    "--activation_checkpoint.selective_ac_option=op"});
+}
+
+TEST(Parity, MoreRanksThanAFullMeshTakes) { expect_parity_on("fsdp=9"); }
+
+// With streams, FSDP copies beside its collectives, and a pipeline warms up before its first step.
+TEST(Parity, WhatOnlyAGpuDoesChangesNoGradient) {
+  on_ranks_with_worlds(4, [](const MakeWorld& make_world) {
+    device::Streams streams = device::Streams::of(at::kCPU);
+    streams.concurrent = true;
+    for (const char* layout : {"pp=2,fsdp=2", "pp=2,ddp=2"}) {
+      for (const char* schedule : {"1F1B", "ZBVZeroBubble"}) {
+        parallel::World world = make_world(late_and_poisoned(1), streams);
+        expect_parity(
+            small_config(
+                layout,
+                concat(kTied,
+                       " --training.global_batch_size=8 --parallelism.pipeline_parallel_schedule=",
+                       schedule)),
+            world);
+        world.everyone("end").barrier();
+      }
+    }
+  });
+}
+
 TEST(Parity, MoreRanksThanKeyValueHeadsOrRows) {
   expect_parity_on(
       "tp=6",

@@ -41,6 +41,33 @@ TEST(Schedules, NeverDeadlockAndHaveTheirKnownBubbles) {
   }
 }
 
+void expect_the_warm_up_to_prevent_deadlock(Schedule schedule) {
+  constexpr auto kOnAGpu = parallel::FirstLaunch::kWaitsForTransfers;
+  EXPECT_NO_THROW(simulate(schedule, kOnAGpu));
+  // The simulator misses the backwards only once it has found no deadlock.
+  EXPECT_TRUE(fails(
+      [&] { simulate(parallel::forward_schedule(schedule, schedule.micro_batches), kOnAGpu); },
+      {"once on each stage"}));
+  if (schedule.micro_batches > 1) return;
+  schedule.warm_up.clear();
+  EXPECT_TRUE(fails([&] { simulate(schedule, kOnAGpu); }, {"deadlock"}));
+}
+
+TEST(Schedules, NeverDeadlockWhereAKernelsFirstLaunchBlocks) {
+  for (int ranks = 2; ranks <= 8; ++ranks) {
+    for (int batches = 1; batches <= 17 && !HasFailure(); ++batches) {
+      SCOPED_TRACE(concat(ranks, " ranks, ", batches, " micro-batches"));
+      for (const auto& [kind, stages] : {std::pair{ScheduleKind::kGPipe, 1},
+                                         {ScheduleKind::k1F1B, 1},
+                                         {ScheduleKind::kInterleaved1F1B, 2},
+                                         {ScheduleKind::kInterleaved1F1B, 3},
+                                         {ScheduleKind::kZeroBubbleV, 2}}) {
+        expect_the_warm_up_to_prevent_deadlock(make_schedule(kind, ranks, stages, batches));
+      }
+    }
+  }
+}
+
 TEST(Schedules, MoreStagesPerRankShrinkTheInterleavedBubble) {
   for (int chunks = 1; chunks <= 5; ++chunks) {
     EXPECT_NEAR(simulate(make_schedule(ScheduleKind::kInterleaved1F1B, 4, chunks, 8)).bubble,

@@ -74,6 +74,12 @@ TEST(Streams, AreOrderedUnderHsdpAndTensorParallelism) {
                  {"fsdp all-gather", "fsdp reduce-scatter", "replicas", "tp"});
 }
 
+TEST(Streams, AreOrderedUnderAsyncTensorParallelismAndAccumulation) {
+  expect_ordered("fsdp=2,tp=2",
+                 "--parallelism.enable_async_tensor_parallel --training.global_batch_size=8",
+                 {"fsdp all-gather", "fsdp reduce-scatter", "tp"});
+}
+
 TEST(Streams, AreOrderedUnderAPipelineAndARing) {
   expect_ordered("pp=2,cp=2",
                  "--parallelism.context_parallel_rotate_method=alltoall "

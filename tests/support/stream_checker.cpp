@@ -139,7 +139,9 @@ device::Streams StreamChecker::streams() const {
     history->names.push_back(name);
     return std::make_shared<RecordingStream>(history, history->names.size() - 1);
   };
-  return {.compute = std::make_shared<RecordingStream>(history_, kCompute), .make = make};
+  return {.compute = std::make_shared<RecordingStream>(history_, kCompute),
+          .make = make,
+          .concurrent = true};
 }
 
 std::vector<StreamChecker::WaitName> StreamChecker::waits() const {

@@ -81,7 +81,8 @@
   KEY(int64_t, pipeline_parallel_microbatch_size, 1, count(), "The samples of a pipeline's micro-batch") \
   KEY(MaybeInt, pipeline_parallel_layers_per_stage, {}, count(), "Sets the number of stages; the embedding and the head count as a layer each") \
   KEY(int64_t, context_parallel_degree, 1, count(), "cp: the ranks that split each sample") \
-  KEY(Text, context_parallel_rotate_method, "allgather", one_of({"allgather", "alltoall"}), "Gather keys and values, or pass them round a ring")
+  KEY(Text, context_parallel_rotate_method, "allgather", one_of({"allgather", "alltoall"}), "Gather keys and values, or pass them round a ring") \
+  KEY(bool, enable_async_tensor_parallel, false, any(), "Send tp's all-gathers and reduce-scatters in pieces, overlapped with the GEMMs that use them")
 
 #define MESHTRAIN_KEYS_activation_checkpoint(KEY) \
   KEY(Text, mode, "selective", one_of({"selective", "full", "none"}), "Which blocks are recomputed in backward") \
@@ -124,8 +125,8 @@
   KEY(int64_t, profile_freq, 10, at_least(1), "The steps between traced steps")
 
 #define MESHTRAIN_KEYS_comm(KEY) \
-  KEY(int64_t, init_timeout_seconds, 300, count(), "How long ranks wait to meet") \
-  KEY(int64_t, train_timeout_seconds, 100, count(), "How long a rank waits for another in a step")
+  KEY(int64_t, init_timeout_seconds, 300, count(), "How long ranks wait to meet, and for each other in the first step and validation") \
+  KEY(int64_t, train_timeout_seconds, 100, count(), "How long a rank waits for another in any later step")
 
 #define MESHTRAIN_KEYS_debug(KEY) \
   KEY(int64_t, seed, 0, at_least(0), "For initial values and the order of samples") \

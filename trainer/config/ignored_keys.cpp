@@ -16,7 +16,7 @@ constexpr const char* kTable = R"(
 [optimizer] implementation early_step_in_backward=false
 [training] dataset="c4_test" enable_cpu_offload=false dtype="float32" gc_freq gc_debug?
 [training.dataloader] num_workers persistent_workers? pin_memory? prefetch_factor
-[parallelism] enable_async_tensor_parallel=false module_fqns_per_model_part=[]
+[parallelism] module_fqns_per_model_part=[]
     pipeline_parallel_first_stage_less_layers=1 pipeline_parallel_last_stage_less_layers=1
     pipeline_parallel_schedule_csv="" pipeline_parallel_expert_parallel_overlap?
     context_parallel_load_balancer="headtail" expert_parallel_degree=1

@@ -12,6 +12,9 @@
 namespace meshtrain::trainer {
 namespace {
 
+/// Those of forward and of the input gradients. The weight gradients' have no traffic.
+constexpr double kShareOfGemmsBesideTp = 2.0 / 3;
+
 /// The rate at which a rank sends in a group of `size` ranks that lie `stride` apart. A ring
 /// through several ranks of a machine can use the network ports of them all.
 double rate_in_group(const Machine& machine, int size, int stride) {
@@ -30,9 +33,15 @@ double seconds_of(const RankStep& rank, double bubble, const Layout& layout,
                            (rank.attention_flops / 2 / machine.attention_flops) +
                            (3 * rank.written_bytes / machine.memory_rate);
   const int shards = layout.fsdp * layout.cp;
-  const double in_line =
-      computing + sending(kTp, layout.tp, 1) + sending(kCp, layout.cp, layout.tp);
+  // Async tensor parallelism sends behind the GEMMs, on all their pieces but one.
+  const double hidden =
+      std::min(static_cast<double>(rank.tp_bytes_in_pieces) / rate_in_group(machine, layout.tp, 1),
+               rank.product_flops / machine.product_flops * kShareOfGemmsBesideTp *
+                   (layout.tp - 1) / layout.tp);
+  const double in_line = computing + sending(kTp, layout.tp, 1) - (machine.is_gpu ? hidden : 0) +
+                         sending(kCp, layout.cp, layout.tp);
   const double beside =
+      (2 * static_cast<double>(rank.fsdp_bytes_copied) / machine.memory_rate) +
       sending(kFsdp, shards, layout.tp) + sending(kDdp, layout.ddp, shards * layout.tp) +
       sending(kPp, layout.pp, layout.world_size() / layout.pp) +
       (static_cast<double>(rank.fsdp_collectives) * (shards - 1) * machine.hop_seconds);
@@ -43,6 +52,19 @@ double seconds_of(const RankStep& rank, double bubble, const Layout& layout,
   constexpr double kOptimizerBytesEach = 34;
   return overlapped +
          (kOptimizerBytesEach * static_cast<double>(rank.own_parameters) / machine.memory_rate);
+}
+
+/// As an Engine makes them.
+int most_groups(const Layout& layout, const parallel::PipelinePlan& pipeline,
+                const nn::Model& model) {
+  const auto for_degree = [](int degree, int groups) { return degree > 1 ? groups : 0; };
+  // Activations and gradients, to the stage before and to the one after.
+  const int channels = pipeline.schedule.stages() == 2 ? 2 : 4;
+  const bool ties = std::ranges::any_of(pipeline.holders(model),
+                                        [](const auto& held) { return held.second.size() > 1; });
+  return for_degree(layout.world_size(), 1) + for_degree(layout.fsdp * layout.cp, 2) +
+         for_degree(layout.ddp, 1) + for_degree(layout.cp, 1) + for_degree(layout.tp, 1) +
+         for_degree(layout.pp, channels + (ties ? 1 : 0));
 }
 
 std::vector<int> divisors(int number, int most) {
@@ -103,7 +125,8 @@ StepCounts StepCounts::of(const Config& config, c10::ScalarType dtype) {
                 .on_gpu = config.job.device == "cuda"};
   StepCounts counts{.parameters = model->parameter_count(),
                     .flops_per_token = model->flops_per_token(config.training.seq_len),
-                    .bubble = parallel::simulate(pipeline.schedule).bubble};
+                    .bubble = parallel::simulate(pipeline.schedule).bubble,
+                    .groups = most_groups(layout, pipeline, *model)};
   for (int rank = 0; rank < layout.pp; ++rank) {
     RankStep& stage = counts.stages.emplace_back(replay_rank(replay, rank));
     // The copy that a background save writes from is in the host's memory. Replicas share it out.
@@ -130,8 +153,9 @@ Estimate Estimate::of(const Config& config, const Machine& machine) {
   estimate.config.job.device = machine.is_gpu ? "cuda" : "cpu";
   const StepCounts& counts = estimate.counts = StepCounts::of(estimate.config, machine.dtype);
   const Layout layout = Layout::of(config);
+  estimate.runtime_bytes = machine.runtime_bytes + (counts.groups * machine.bytes_per_group);
   estimate.memory_bytes =
-      static_cast<double>(counts.fullest().peak_bytes()) + machine.runtime_bytes;
+      static_cast<double>(counts.fullest().peak_bytes()) + estimate.runtime_bytes;
   // An allocator leaves gaps.
   constexpr double kUsableShare = 0.95;
   estimate.fits = estimate.memory_bytes <= kUsableShare * machine.memory_bytes;

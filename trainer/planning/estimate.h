@@ -21,6 +21,7 @@ struct StepCounts {
   int64_t flops_per_token = 0;
   double bubble = 0;
   std::vector<RankStep> stages;  ///< by pipeline rank
+  int groups = 0;  ///< the most that a rank is in, each with a communicator of its own
 };
 
 struct Estimate {
@@ -33,6 +34,7 @@ struct Estimate {
   double step_seconds = 0;
   double tokens_per_second = 0;  ///< of one rank
   double mfu = 0;                ///< in percent
+  double runtime_bytes = 0;      ///< what is not tensors, NCCL's buffers included
 };
 
 /// The layouts of that many ranks that fit, the fastest first. Of `config`, the model's sizes are

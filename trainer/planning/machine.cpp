@@ -47,14 +47,15 @@ Machine gpu(const device::GpuModel& model, const Config& config, int gpus_per_ma
           .dtype = dtype,
           .ranks_per_machine = gpus_per_machine,
           .memory_bytes = model.memory_gib * kGib,
-          .runtime_bytes = 2 * kGib,  // CUDA's context, and NCCL's buffers
+          .runtime_bytes = kGib,  // CUDA's context and the libraries' kernels
           .peak_flops = peak,
           .product_flops = 0.68 * peak,
           .attention_flops = 0.5 * peak,
           .memory_rate = 0.8e9 * model.memory_gb_per_second,
           .link_rate = 0.75e9 * model.link_gb_per_second,
           .network_rate = 0.85 * 50e9,
-          .hop_seconds = 3e-6};
+          .hop_seconds = 3e-6,
+          .bytes_per_group = 0.375 * kGib};
 }
 
 }  // namespace

@@ -28,6 +28,7 @@ struct Machine {
   double link_rate = 0;     ///< within a machine
   double network_rate = 0;  ///< between machines, for each rank
   double hop_seconds = 0;
+  double bytes_per_group = 0;  ///< the buffers of one NCCL communicator
 };
 
 }  // namespace meshtrain::trainer

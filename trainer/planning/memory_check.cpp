@@ -1,5 +1,6 @@
 #include "trainer/planning/memory_check.h"
 
+#include "device/gpu.h"
 #include "device/memory.h"
 #include "diagnostics/error.h"
 #include "trainer/hardware.h"
@@ -7,6 +8,12 @@
 #include "trainer/planning/estimate.h"
 
 namespace meshtrain::trainer {
+namespace {
+
+constexpr const char* kSmallerActivations =
+    R"(Lower training.local_batch_size or training.seq_len, or set activation_checkpoint.mode = "full")";
+
+}  // namespace
 
 void check_memory(const Config& config, int ranks_on_this_machine) {
   const bool on_gpu = config.job.device == "cuda";
@@ -32,10 +39,20 @@ void check_memory(const Config& config, int ranks_on_this_machine) {
                  : "the weights, gradients and optimizer state alone need an estimated ",
       fixed(needed / 0x1p30, 1), " GiB on ", on_gpu ? "a GPU" : "this machine", ", which has ",
       fixed(available / 0x1p30, 1), " GiB. ",
-      state_fits
-          ? R"(Lower training.local_batch_size or training.seq_len, or set activation_checkpoint.mode = "full")"
-          : "Choose a smaller model, or shard it over more devices",
+      state_fits ? kSmallerActivations : "Choose a smaller model, or shard it over more devices",
       ". `meshtrain plan --search` finds the layouts that fit");
+}
+
+void check_gpu_memory_left(const Config& config, int rank, int gpu) {
+  const int stage = Layout::of(config).mesh().slice({"pp"}).index_of(rank);
+  const int64_t needed =
+      StepCounts::of(config, planned_dtype(config, /*is_gpu=*/true)).stages.at(stage).peak_bytes();
+  const int64_t usable = device::usable_gpu_bytes(gpu);
+  if (needed <= usable) return;
+  throw InputError("the run needs an estimated ", byte_size(needed), " on GPU ", gpu,
+                   ", where CUDA, NCCL's buffers and other processes leave ", byte_size(usable),
+                   " of ", byte_size(device::gpu_properties(gpu).memory_bytes), ". ",
+                   kSmallerActivations);
 }
 
 }  // namespace meshtrain::trainer

@@ -8,4 +8,7 @@ namespace meshtrain::trainer {
 /// run that might just fit may try.
 void check_memory(const Config& config, int ranks_on_this_machine);
 
+/// The same for one rank's GPU, once its groups are connected and NCCL has taken its buffers.
+void check_gpu_memory_left(const Config& config, int rank, int gpu);
+
 }  // namespace meshtrain::trainer

@@ -41,6 +41,7 @@ class CountedGroup final : public parallel::ShardedGroup {
         all_shards_(degree_ == 1 ? 0 : degree_ * shard_),
         whole_(flat.shards_line_up() ? all_shards_ : flat.whole_numel),
         rearranges_(!flat.shards_line_up()),
+        copies_beside_(rearranges_ && replay.on_gpu),
         // Gloo's reduce-scatter is made of sends, and holds what each peer has sent.
         received_(replay.on_gpu ? 0 : (degree_ - 1) * shard_) {
     account.step.own_parameters += shard_;
@@ -52,17 +53,21 @@ class CountedGroup final : public parallel::ShardedGroup {
   void start_gather() override {
     if (std::exchange(is_gathering_, true)) return;
     hold(weights_held_, all_shards_ * value_bytes_);
+    if (copies_beside_) hold(copy_held_, whole_ * value_bytes_);
     send_shards(value_bytes_);
   }
 
   void gather() override {
     start_gather();
-    if (!std::exchange(is_whole_, true) && rearranges_) hold(weights_held_, whole_ * value_bytes_);
+    if (std::exchange(is_whole_, true) || !rearranges_) return;
+    hold(copy_held_, 0);
+    hold(weights_held_, whole_ * value_bytes_);
   }
 
   void release() override {
     is_gathering_ = is_whole_ = false;
     hold(weights_held_, 0);
+    hold(copy_held_, 0);
   }
 
   void open_gradients() override {
@@ -74,8 +79,9 @@ class CountedGroup final : public parallel::ShardedGroup {
     finish_reduction();
     open_gradients();
     const int64_t sum = degree_ > 1 && std::exchange(holds_a_sum_, true) ? shard_ : 0;
-    if (!rearranges_) hold(open_held_, 0);
-    hold(reducing_held_, (all_shards_ + received_ + sum) * kFloatBytes);
+    if (!rearranges_ || copies_beside_) hold(open_held_, 0);
+    const int64_t copied_from = copies_beside_ ? whole_ : 0;
+    hold(reducing_held_, (copied_from + all_shards_ + received_ + sum) * kFloatBytes);
     hold(open_held_, 0);
     send_shards(kFloatBytes);
     if (then_across_replicas)
@@ -94,6 +100,7 @@ class CountedGroup final : public parallel::ShardedGroup {
   void send_shards(int64_t bytes_each) {
     account_->step.sent[kFsdp] +=
         account_->repeats * Traffic::of_gather_or_scatter(shard_ * bytes_each, degree_);
+    if (rearranges_) account_->step.fsdp_bytes_copied += account_->repeats * whole_ * bytes_each;
     account_->step.fsdp_collectives += degree_ > 1 ? account_->repeats : 0;
   }
 
@@ -106,6 +113,7 @@ class CountedGroup final : public parallel::ShardedGroup {
   int64_t all_shards_;
   int64_t whole_;
   bool rearranges_;
+  bool copies_beside_;
   int64_t received_;
 
   bool is_gathering_ = false;
@@ -113,6 +121,7 @@ class CountedGroup final : public parallel::ShardedGroup {
   bool has_shard_gradient_ = false;
   bool holds_a_sum_ = false;
   int64_t weights_held_ = 0;
+  int64_t copy_held_ = 0;
   int64_t open_held_ = 0;
   int64_t reducing_held_ = 0;
 };
@@ -156,6 +165,7 @@ class RankReplay {
     RankStep& step = account_.step;
     for (size_t axis = 0; axis < step.sent.size(); ++axis)
       step.sent.at(axis) += account_.repeats * cost.sent.at(axis);
+    step.tp_bytes_in_pieces += account_.repeats * cost.tp_bytes_in_pieces;
     const auto repeats = static_cast<double>(account_.repeats);
     step.product_flops += repeats * cost.product_flops;
     step.attention_flops += repeats * cost.attention_flops;

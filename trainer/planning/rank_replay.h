@@ -31,6 +31,8 @@ struct RankStep {
   double product_flops = 0;
   double attention_flops = 0;
   double written_bytes = 0;
+  int64_t tp_bytes_in_pieces = 0;
+  int64_t fsdp_bytes_copied = 0;  ///< between the order of the collectives and that of the weights
 };
 
 struct Replay {

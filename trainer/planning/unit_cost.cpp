@@ -31,11 +31,13 @@ PassCost measure(const parallel::World& world, c10::function_ref<void()> pass) {
   ledger.peak = ledger.live;
   const MetaLedger before = ledger;
   const BytesByAxis sent_before = bytes_sent(world);
+  const int64_t in_pieces_before = world.traffic(kAxes[kTp].groups).bytes_exchanged;
   pass();
   PassCost cost{.peak_bytes = ledger.peak - before.live,
                 .kept_bytes = ledger.live - before.live,
                 .written_bytes = ledger.ever_allocated - before.ever_allocated,
                 .sent = bytes_sent(world)};
+  cost.tp_bytes_in_pieces = world.traffic(kAxes[kTp].groups).bytes_exchanged - in_pieces_before;
   for (size_t axis = 0; axis < cost.sent.size(); ++axis) cost.sent.at(axis) -= sent_before.at(axis);
   return cost;
 }

@@ -13,7 +13,8 @@ struct PassCost {
   int64_t written_bytes = 0;
   BytesByAxis sent{};
   double product_flops = 0;
-  double attention_flops = 0;  ///< with the masked half
+  double attention_flops = 0;      ///< with the masked half
+  int64_t tp_bytes_in_pieces = 0;  ///< the part of `sent` that async tensor parallelism overlaps
 };
 
 /// The unit's input counts as its own, and its output does not.

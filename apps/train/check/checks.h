@@ -1,0 +1,35 @@
+#pragma once
+
+#include "apps/train/check/findings.h"
+#include "parallel/comm/world.h"
+#include "trainer/config/config.h"
+
+// The parts of `meshtrain check`. All ranks call each together.
+namespace meshtrain::app {
+
+/// A rank that is set up as for training.
+struct CheckedRank {
+  /// float32, and bfloat16 too where a run would compute in it.
+  [[nodiscard]] std::vector<at::TensorOptions> precisions() const {
+    if (compute.dtype() == at::kFloat) return {compute};
+    return {compute.dtype(at::kFloat), compute};
+  }
+
+  parallel::World* world;
+  parallel::Group everyone;  ///< on the host
+  trainer::Config config;
+  at::TensorOptions compute;
+  int ranks_here;
+  bool shares_cores;  ///< there are more ranks than cores
+};
+
+/// The devices, the libraries, and which kernel serves each operation.
+void describe_machine(const CheckedRank& rank, Findings& findings);
+void check_kernels(const CheckedRank& rank, Findings& findings);
+/// Trains a small model on each kind of layout, and resumes it from a checkpoint inside `folder`,
+/// which may be empty.
+void check_layouts(const CheckedRank& rank, const std::string& folder, Findings& findings);
+/// GEMMs, collectives and links.
+void check_speed(const CheckedRank& rank, Findings& findings);
+
+}  // namespace meshtrain::app

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "parallel/comm/group.h"
+
+namespace meshtrain::app {
+
+/// The results of `meshtrain check`, which rank 0 keeps and prints.
+class Findings {
+ public:
+  /// Without `json`, each is printed as it comes.
+  Findings(bool is_first_rank, bool json) : is_first_rank_(is_first_rank), json_(json) {}
+
+  /// Rank 0's account counts.
+  void add(const std::string& name, bool ok, const std::string& detail);
+  /// All ranks call this together. It fails if any has a fault, and names those that do.
+  void add_from_each(const parallel::Group& everyone, const std::string& name,
+                     const std::string& own_fault, const std::string& detail_if_ok);
+
+  /// The JSON, or the last line.
+  void print_result() const;
+  /// Their names.
+  [[nodiscard]] std::vector<std::string> failures() const;
+
+ private:
+  struct Finding {
+    std::string name;
+    bool ok;
+    std::string detail;
+  };
+
+  bool is_first_rank_;
+  bool json_;
+  std::vector<Finding> all_;
+};
+
+/// Each rank's text, as in "ranks 0-7: A; rank 8: B". Those that are empty are left out.
+std::string by_rank(const std::vector<std::string>& texts);
+
+}  // namespace meshtrain::app

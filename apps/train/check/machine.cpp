@@ -1,0 +1,99 @@
+#include <torch/version.h>
+
+#include "apps/train/check/checks.h"
+#include "apps/train/commands.h"
+#include "checkpoint/manifest.h"
+#include "device/cpu.h"
+#include "device/gpu.h"
+#include "device/memory.h"
+#include "device/threads.h"
+#include "diagnostics/text.h"
+#include "io/file.h"
+#include "kernels/self_check.h"
+#include "kernels/serving.h"
+#include "trainer/hardware.h"
+
+namespace meshtrain::app {
+namespace {
+
+using kernels::Operation;
+
+std::string dtype_name(const at::TensorOptions& options) {
+  return checkpoint::dtype_name(options.dtype().toScalarType());
+}
+
+std::string describe_device(const at::TensorOptions& compute) {
+  const c10::Device where = compute.device();
+  const std::string memory = byte_size(device::total_memory_bytes(where));
+  if (where.is_cuda()) return concat(device::gpu_properties(where.index()).name, ", ", memory);
+  const int threads = device::thread_count();
+  return concat(device::cpu_name(), ", ", device::name_of(device::instruction_set()), ", ", threads,
+                threads == 1 ? " thread, " : " threads, ", memory, "; ",
+                !device::built_with_cuda() ? "this build has no CUDA"
+                : device::gpu_count() == 0 ? "no GPU was found"
+                                           : "job.device passes over the GPUs");
+}
+
+/// As in ", NVIDIA driver 580.95.05". CUDA's runtime knows only which CUDA the driver supports.
+std::string driver_release() {
+  const io::Path file = "/sys/module/nvidia/version";
+  if (!std::filesystem::exists(file)) return "";
+  const std::string text = io::read_file(file);
+  return ", NVIDIA driver " + text.substr(0, text.find('\n'));
+}
+
+std::string describe_libraries(const at::TensorOptions& compute) {
+  return concat(
+      "meshtrain ", version(), ", LibTorch ", TORCH_VERSION, ", ",
+      compute.device().is_cuda() ? device::gpu_library_versions() + driver_release() : "Gloo");
+}
+
+std::string describe_kernels(const at::TensorOptions& compute) {
+  std::vector<std::string> parts;
+  for (int index = 0; index < static_cast<int>(Operation::kCount); ++index) {
+    const auto operation = static_cast<Operation>(index);
+    const std::string kernel = kernels::kernel_serving(operation, compute);
+    if (!kernel.empty()) parts.push_back(concat(kernels::name_of(operation), " (", kernel, ")"));
+  }
+  return join(parts);
+}
+
+}  // namespace
+
+void describe_machine(const CheckedRank& rank, Findings& findings) {
+  findings.add("machines", true, by_rank(rank.everyone.collect(trainer::host_name())));
+  findings.add("devices", true, by_rank(rank.everyone.collect(describe_device(rank.compute))));
+  findings.add("libraries", true, by_rank(rank.everyone.collect(describe_libraries(rank.compute))));
+  findings.add("kernels in " + dtype_name(rank.compute), true,
+               by_rank(rank.everyone.collect(describe_kernels(rank.compute))));
+}
+
+void check_kernels(const CheckedRank& rank, Findings& findings) {
+  const bool on_gpu = rank.compute.device().is_cuda();
+  const kernels::Variant tuned = on_gpu ? kernels::Variant::kGpu : kernels::Variant::kCpu;
+  for (const at::TensorOptions& options : rank.precisions()) {
+    std::vector<kernels::KernelCheck> checks = kernels::kernel_checks(options);
+    std::ranges::copy(kernels::full_size_kernel_checks(options), std::back_inserter(checks));
+    for (int index = 0; index < static_cast<int>(Operation::kCount); ++index) {
+      const auto operation = static_cast<Operation>(index);
+      // A GPU's attention kernels take only bfloat16, and only a GPU has cuDNN.
+      const bool is_cudnn = operation == Operation::kCudnnAttention;
+      const bool attends = is_cudnn || operation == Operation::kAttention;
+      if (on_gpu ? attends && options.dtype() == at::kFloat : is_cudnn) continue;
+      const std::string name = kernels::name_of(operation);
+      std::vector<std::string> shapes;
+      std::string fault;
+      for (const kernels::KernelCheck& check : checks) {
+        if (check.operation != operation || !fault.empty()) continue;
+        shapes.push_back(check.name == name ? "small inputs" : check.name.substr(name.size() + 2));
+        fault = kernels::fault_of(check, tuned, options.dtype().toScalarType());
+      }
+      findings.add_from_each(rank.everyone, concat("kernel ", name, " in ", dtype_name(options)),
+                             fault.empty() ? "" : concat("on ", shapes.back(), ", ", fault),
+                             "matches its reference on " + join(shapes, "; "));
+    }
+  }
+  if (on_gpu) device::release_gpu_cache(rank.compute.device().index());
+}
+
+}  // namespace meshtrain::app

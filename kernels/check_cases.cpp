@@ -1,0 +1,320 @@
+// The inputs that each kernel is held to its reference on.
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
+
+#include "diagnostics/text.h"
+#include "kernels/all.h"
+#include "kernels/self_check.h"
+#include "kernels/serving.h"
+
+namespace meshtrain::kernels {
+namespace {
+
+using Tensors = std::vector<at::Tensor>;
+
+/// The same values each time that it is made.
+class Inputs {
+ public:
+  explicit Inputs(const at::TensorOptions& options) : options_(options) {}
+
+  at::Tensor wide(at::IntArrayRef shape) {
+    // Small inputs owe nothing to a GPU's kernels. Large ones would take the host too long.
+    constexpr int64_t kMostOnHost = 1 << 20;
+    const bool on_gpu = options_.device().is_cuda() && c10::multiply_integers(shape) > kMostOnHost;
+    const at::Tensor values = at::empty(shape, on_gpu ? options_.device() : at::Device(at::kCPU));
+    const auto fill = on_gpu ? gpu::fill_normal : cpu::fill_normal;
+    fill(values.view({-1, shape.back()}),
+         {.key = ++count_, .first_index = 0, .row_stride = shape.back(), .std = 1, .cutoff = 3});
+    return values.to(options_.device());
+  }
+  at::Tensor operator()(at::IntArrayRef shape) { return wide(shape).to(options_); }
+
+ private:
+  at::TensorOptions options_;
+  uint64_t count_ = 0;
+};
+
+// More than one turn of a block, and rows that lie both on and off the alignment of a vector.
+constexpr int64_t kRows = 37;
+constexpr int64_t kWidth = 2100;
+
+Tensors check_matmul(Inputs& make) {
+  const at::Tensor x = make({48, 64});
+  const at::Tensor weight = make({40, 64});
+  const Tensors results{make({48, 56}), make({48, 64}), make.wide({40, 64})};
+  const at::Tensor out = results[0].narrow(1, 8, 40);
+  const at::Tensor grad = make({48, 40});
+  matmul(out, x, weight.t(), Write::kOverwrite);
+  matmul(results[1], grad, weight, Write::kAccumulate);
+  matmul(results[2], grad.t(), x, Write::kAccumulate);
+  return results;
+}
+
+Tensors check_rms_norm(Inputs& make, int64_t rows, int64_t width) {
+  const Tensors in{make({rows, width}), make({rows, width}), make({width})};
+  const auto [sum, normed, inverse_rms] = rms_norm_forward(in[0], in[1], in[2], 1e-2);
+  const RmsNormGradients back = rms_norm_backward(in[0], in[1], sum, inverse_rms, in[2]);
+  return {sum, normed, inverse_rms, back.sum, back.weight};
+}
+
+Tensors check_rope(Inputs& make, int64_t length, int64_t head_dim) {
+  const Tensors x = make({2, length, 4, head_dim}).split(2, 2);
+  const at::Tensor angles = make.wide({length, head_dim});
+  rope(x[0], x[1], angles, Rotation::kForward);
+  rope(x[1], x[1], angles, Rotation::kBack);
+  return x;
+}
+
+Tensors check_swiglu(Inputs& make, int64_t rows, int64_t width) {
+  const Tensors in = make({rows, 3 * width}).split(width, 1);
+  return {swiglu_forward(in[0], in[1]), swiglu_backward(in[2], in[0], in[1])};
+}
+
+Tensors attend(Inputs& make, const AttentionMask& mask) {
+  const auto qkv = [&] {
+    return Qkv{.q = make({2, mask.query_positions.size(0), 4, 64}),
+               .k = make({2, mask.key_positions.size(0), 2, 64}),
+               .v = make({2, mask.key_positions.size(0), 2, 64})};
+  };
+  const Qkv inputs = qkv();
+  const Qkv gradients = qkv();
+  const AttentionOutput output = attention_forward(inputs, mask, {.size = 2});
+  attention_backward(gradients, make(inputs.q.sizes()), inputs, output, mask, {.size = 2});
+  return {output.out, output.log_sum_exp.clamp_min(-1), gradients.q, gradients.k, gradients.v};
+}
+
+/// As on a ring of two ranks, with and without documents.
+Tensors check_attention(Inputs& make) {
+  const Tensors pieces = at::arange(160, at::kLong).split(40);
+  const at::Tensor queries = at::cat({pieces[0], pieces[3]});
+  const auto documents_at = [](const at::Tensor& positions) {
+    return positions.floor_divide(at::arange(30, 101, 70, at::kLong).unsqueeze(1));
+  };
+  Tensors results;
+  for (const at::Tensor& keys : {queries, at::cat({pieces[1], pieces[2]})}) {
+    for (const AttentionMask& mask :
+         {AttentionMask{queries, keys},
+          AttentionMask{queries, keys, documents_at(queries), documents_at(keys)}}) {
+      std::ranges::copy(attend(make, mask), std::back_inserter(results));
+    }
+  }
+  return results;
+}
+
+Tensors check_cudnn_attention(Inputs& make) {
+  const at::Tensor positions = at::arange(128, at::kLong);
+  return attend(make, {.query_positions = positions, .key_positions = positions});
+}
+
+Tensors check_cross_entropy(Inputs& make, int64_t rows, int64_t width) {
+  const at::Tensor values = make({rows, width});
+  const at::Tensor logits =
+      empty_for_matmul(values, rows, width, values.scalar_type()).copy_(values);
+  const at::Tensor targets = at::arange(rows, at::kLong).mul(61).to(logits.device());
+  const at::Tensor statistics = cross_entropy_statistics(logits, targets, 7);
+  cross_entropy_gradient(logits, targets, 7, statistics.select(1, 0).sub(5));
+  return {statistics, logits};
+}
+
+Tensors check_adamw(Inputs& make, int64_t largest) {
+  std::vector<AdamWTensors> tensors;
+  Tensors results;
+  for (const int64_t size : {int64_t{3}, largest}) {
+    const at::Tensor copy = make({size});
+    const AdamWTensors& own = tensors.emplace_back(AdamWTensors{
+        make.wide({size}), make.wide({size}), make.wide({size}), make.wide({size}).abs(),
+        copy.scalar_type() == at::kFloat ? at::Tensor() : copy});
+    results.insert(results.end(), {own.weight, own.exp_avg, own.exp_avg_sq, copy});
+  }
+  adamw(tensors, {.number = 3,
+                  .lr = 0.5,
+                  .beta1 = 0.8,
+                  .beta2 = 0.7,
+                  .eps = 0.1,
+                  .weight_decay = 0.4,
+                  .gradient_scale = 0.6});
+  return results;
+}
+
+Tensors check_gradient_norm(Inputs& make, int64_t largest) {
+  return {sum_of_squares({make.wide({3}).mul(100), make.wide({largest})})};
+}
+
+Tensors check_initial_values(Inputs& make, int64_t rows, int64_t width) {
+  const at::Tensor out = make.wide({rows, width});
+  fill_normal(
+      out,
+      {.key = 5, .first_index = int64_t{1} << 33, .row_stride = 5000, .std = 0.5, .cutoff = 3});
+  return {out};
+}
+
+Tensors check_copies(Inputs& make, int64_t width) {
+  const at::Tensor out = make({3, 2 * width});
+  copy_matrices({{.to = out.narrow(1, 0, width), .from = make({3, width})},
+                 {.to = out.narrow(1, width + 1, 9)}});
+  return {out};
+}
+
+/// A linear layer's forward, input gradient and weight gradient. Its output is the head's logits.
+Tensors check_linear(Inputs& make, int64_t tokens, int64_t inputs, int64_t outputs) {
+  const at::Tensor x = make({tokens, inputs});
+  const at::Tensor weight = make({outputs, inputs});
+  const auto logits = [&] { return empty_for_matmul(x, tokens, outputs, x.scalar_type()); };
+  const Tensors results{logits(), x.new_empty(x.sizes()), make.wide(weight.sizes())};
+  const at::Tensor grad = logits().copy_(make({tokens, outputs}));
+  matmul(results[0], x, weight.t(), Write::kOverwrite);
+  matmul(results[1], grad, weight, Write::kOverwrite);
+  matmul(results[2], grad.t(), x, Write::kAccumulate);
+  return results;
+}
+
+/// As column ranges of one projection, or, for keys from other ranks, as those travel.
+Qkv laid_out(Inputs& make, const AttentionCase& shape) {
+  const auto& [batch, heads, kv_heads, head_dim, queries, keys, documents] = shape;
+  const Tensors own = make({batch, queries.size(0), heads + (2 * kv_heads), head_dim})
+                          .split_with_sizes({heads, kv_heads, kv_heads}, 2);
+  if (!keys.defined()) return {.q = own[0], .k = own[1], .v = own[2]};
+  const Tensors others = make({keys.size(0), 2, batch, kv_heads, head_dim}).unbind(1);
+  return {.q = own[0], .k = others[0].transpose(0, 1), .v = others[1].transpose(0, 1)};
+}
+
+AttentionMask mask_of(const AttentionCase& shape, const at::Tensor& queries) {
+  AttentionMask mask{
+      .query_positions = queries,
+      .key_positions = shape.key_positions.defined() ? shape.key_positions : shape.query_positions};
+  if (!shape.documents) return mask;
+  const at::Tensor lengths = at::arange(shape.batch, at::kLong).mul(130).add(701).unsqueeze(1);
+  mask.query_documents = mask.query_positions.floor_divide(lengths);
+  mask.key_documents = mask.key_positions.floor_divide(lengths);
+  return mask;
+}
+
+/// Only some queries are compared, and only they have a gradient. So the reference can leave the
+/// others out, and still give the whole gradients of the keys and values.
+Tensors check_sampled_attention(Inputs& make, const AttentionCase& shape) {
+  constexpr int64_t kMostSampled = 128;
+  const int64_t length = shape.query_positions.size(0);
+  const int64_t stride = (length / kMostSampled) | 1;  // odd, to fall on every place in a tile
+  const auto sampled = [&](const at::Tensor& tensor, int64_t dim) {
+    return tensor.slice(dim, (length - 1) % stride, length, stride);
+  };
+  const Qkv inputs = laid_out(make, shape);
+  const Qkv gradients = laid_out(make, shape);
+  inputs.q.mul_(3);  // An even average of thousands of values would be too small to compare.
+  const at::Tensor grad_out = inputs.q.new_zeros(inputs.q.sizes());
+  sampled(grad_out, 1).copy_(make(sampled(grad_out, 1).sizes()));
+
+  const bool whole = variant_for(Operation::kAttention, inputs.q) != Variant::kReference;
+  const auto given = [&](const at::Tensor& tensor, int64_t dim) {
+    return whole ? tensor : sampled(tensor, dim);
+  };
+  const AttentionMask mask = mask_of(shape, given(shape.query_positions, 0).contiguous());
+  const HeadGroups groups{.size = shape.heads / shape.kv_heads};
+  const Qkv call{.q = given(inputs.q, 1), .k = inputs.k, .v = inputs.v};
+  const AttentionOutput output = attention_forward(call, mask, groups);
+  attention_backward({.q = given(gradients.q, 1), .k = gradients.k, .v = gradients.v},
+                     given(grad_out, 1), call, output, mask, groups);
+  return {whole ? sampled(output.out, 1) : output.out,
+          (whole ? sampled(output.log_sum_exp, 2) : output.log_sum_exp).clamp_min(-1),
+          sampled(gradients.q, 1), gradients.k, gradients.v};
+}
+
+class CheckList {
+ public:
+  explicit CheckList(const at::TensorOptions& options) : options_(options) {}
+
+  template <class Check, class... Sizes>
+  void add(Operation operation, const std::string& shape, Check check, Sizes... sizes) {
+    checks.push_back({operation, name_of(operation) + (shape.empty() ? "" : ", " + shape),
+                      [options = options_, check, sizes...] {
+                        Inputs make(options);
+                        return check(make, sizes...);
+                      }});
+  }
+
+  std::vector<KernelCheck> checks;
+
+ private:
+  at::TensorOptions options_;
+};
+
+}  // namespace
+
+std::vector<KernelCheck> kernel_checks(const at::TensorOptions& options) {
+  CheckList list(options);
+  list.add(Operation::kMatmul, "", check_matmul);
+  list.add(Operation::kMatmul, "an odd vocabulary", check_linear, 16, 32, 67);
+  list.add(Operation::kRmsNorm, "", check_rms_norm, kRows, kWidth);
+  list.add(Operation::kRmsNorm, "narrow rows", check_rms_norm, kRows, 100);
+  list.add(Operation::kRope, "", check_rope, 5, 20);
+  list.add(Operation::kSwiglu, "", check_swiglu, kRows, kWidth);
+  list.add(Operation::kAttention, "", check_attention);
+  list.add(Operation::kCudnnAttention, "", check_cudnn_attention);
+  list.add(Operation::kCrossEntropy, "", check_cross_entropy, kRows, kWidth);
+  list.add(Operation::kAdamW, "", check_adamw, 70001);
+  list.add(Operation::kGradientNorm, "", check_gradient_norm, 70001);
+  list.add(Operation::kInitialValues, "", check_initial_values, kRows, kWidth);
+  list.add(Operation::kCopies, "", check_copies, kWidth);
+  return list.checks;
+}
+
+std::vector<KernelCheck> attention_checks(const AttentionCase& shape,
+                                          const at::TensorOptions& options) {
+  const bool is_ring = shape.key_positions.defined();
+  const std::string text = concat(
+      shape.query_positions.size(0), " tokens",
+      is_ring ? concat(" on ", shape.key_positions.size(0), " keys") : "", ", ", shape.heads,
+      " heads of ", shape.head_dim, " on ", shape.kv_heads, shape.documents ? ", documents" : "");
+  CheckList list(options);
+  list.add(Operation::kAttention, text, check_sampled_attention, shape);
+  if (!shape.documents) list.add(Operation::kCudnnAttention, text, check_sampled_attention, shape);
+  return list.checks;
+}
+
+std::vector<KernelCheck> full_size_kernel_checks(const at::TensorOptions& options) {
+  CheckList list(options);
+  list.add(Operation::kMatmul, "8192 tokens", check_linear, 8192, 512, 768);
+  list.add(Operation::kMatmul, "1031 tokens", check_linear, 1031, 4096, 256);
+  list.add(Operation::kMatmul, "a vocabulary of 50257", check_linear, 129, 128, 50257);
+  list.add(Operation::kRmsNorm, "1031 rows of 4096", check_rms_norm, 1031, 4096);
+  list.add(Operation::kRmsNorm, "8192 heads of 128", check_rms_norm, 8192, 128);
+  list.add(Operation::kRope, "8192 tokens, heads of 128", check_rope, 8192, 128);
+  list.add(Operation::kRope, "1031 tokens, heads of 64", check_rope, 1031, 64);
+  list.add(Operation::kSwiglu, "257 rows of 14336", check_swiglu, 257, 14336);
+  list.add(Operation::kCrossEntropy, "a vocabulary of 50257", check_cross_entropy, 129, 50257);
+  list.add(Operation::kAdamW, "4194305 values", check_adamw, 4194305);
+  list.add(Operation::kGradientNorm, "4194305 values", check_gradient_norm, 4194305);
+  list.add(Operation::kInitialValues, "257 rows of 4096", check_initial_values, 257, 4096);
+  list.add(Operation::kCopies, "rows of 1048577", check_copies, 1048577);
+  const auto all = [](int64_t length) { return at::arange(length, at::kLong); };
+  const Tensors quarters = all(4096).split(1024);
+  const at::Tensor on_a_ring = at::cat({quarters[0], quarters[3]});
+  for (const AttentionCase& shape : std::initializer_list<AttentionCase>{
+           {.heads = 2, .kv_heads = 1, .head_dim = 128, .query_positions = all(8192)},
+           {.heads = 2, .kv_heads = 2, .head_dim = 64, .query_positions = all(8192)},
+           {.heads = 4,
+            .kv_heads = 1,
+            .head_dim = 64,
+            .query_positions = all(8192),
+            .documents = true},
+           {.batch = 2, .heads = 8, .kv_heads = 2, .head_dim = 64, .query_positions = all(1031)},
+           {.batch = 2,
+            .heads = 4,
+            .kv_heads = 2,
+            .head_dim = 128,
+            .query_positions = all(1031),
+            .documents = true},
+           {.heads = 2,
+            .kv_heads = 1,
+            .head_dim = 128,
+            .query_positions = on_a_ring,
+            .key_positions = all(4096)}}) {
+    std::ranges::copy(attention_checks(shape, options), std::back_inserter(list.checks));
+  }
+  return list.checks;
+}
+
+}  // namespace meshtrain::kernels

@@ -1,0 +1,36 @@
+#include <ATen/native/transformers/cuda/sdp_utils.h>
+
+#include "kernels/gpu/selector.h"
+
+namespace meshtrain::kernels::gpu {
+namespace {
+
+using Rule = bool (*)(const sdp::sdp_params&, bool);
+
+bool ask(Rule rule, const Qkv& inputs, bool causal) {
+  const c10::AutoGradMode for_training(true);
+  const auto by_head = [](const at::Tensor& tokens) {
+    return tokens.transpose(1, 2).tensor_data().requires_grad_();
+  };
+  return rule({.query = by_head(inputs.q),
+               .key = by_head(inputs.k),
+               .value = by_head(inputs.v),
+               .dropout = 0,
+               .is_causal = causal,
+               .enable_gqa = true},
+              /*debug=*/false);
+}
+
+}  // namespace
+
+// Not as causal, which it refuses for unequal lengths only because its own mask then differs from
+// the kernel's. Ours is the kernel's.
+bool pytorch_offers_flash(const Qkv& inputs) {
+  return ask(sdp::can_use_flash_attention, inputs, /*causal=*/false);
+}
+
+bool pytorch_offers_cudnn(const Qkv& inputs, bool causal) {
+  return ask(sdp::can_use_cudnn_attention, inputs, causal);
+}
+
+}  // namespace meshtrain::kernels::gpu

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "nn/token_exchange.h"
+#include "parallel/comm/group.h"
+
+namespace meshtrain::parallel {
+
+/// How the all-gather before a column-parallel GEMM, and the reduce-scatter after a row-parallel
+/// one, are sent.
+enum class TensorTraffic : uint8_t {
+  kWhole,       ///< as one collective
+  kOverlapped,  ///< a rank's tokens at a time, behind the GEMM on the piece before
+};
+
+/// The token exchange of a tensor-parallel group.
+nn::ExchangeSlot sequence_parallel_exchange(const Group& group, TensorTraffic traffic);
+
+}  // namespace meshtrain::parallel

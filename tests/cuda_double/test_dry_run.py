@@ -1,0 +1,175 @@
+"""The CUDA build with job.device = "cuda", on the test double. `make test-cuda-build` runs this."""
+
+import json
+import os
+import subprocess
+
+import pytest
+from reference_run import REFERENCE, ROOT, assert_reference_run, assert_same_run, read_lines, reference_config
+from safetensors.numpy import load_file
+
+BUILD = ROOT / "build/wheel-cuda"
+KEYS = dict(fsdp="data_parallel_shard", tp="tensor_parallel", pp="pipeline_parallel", cp="context_parallel")
+BFLOAT16 = "--training.mixed_precision_param=bfloat16"
+
+
+def on(**degrees):
+    ranks = 1
+    for degree in degrees.values():
+        ranks *= degree
+    return [f"--nproc={ranks}", *(f"--parallelism.{KEYS[axis]}_degree={n}" for axis, n in degrees.items())]
+
+
+class Double:
+    def __init__(self, folder):
+        self.folder = folder
+        self.settings = {"LOG": folder / "calls"}
+
+    def start(self, program, *arguments):
+        variables = {f"MESHTRAIN_DOUBLE_{name}": str(value) for name, value in self.settings.items()}
+        variables |= {"LD_PRELOAD": str(BUILD / "tests/cuda_double/libcuda.so.1"), "TMPDIR": str(self.folder)}
+        variables |= {"MESHTRAIN_CACHE": str(self.folder), "OMP_WAIT_POLICY": "passive"}
+        command = [BUILD / program, *map(str, arguments)]
+        return subprocess.run(
+            command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True, timeout=600
+        )
+
+    def run(self, *arguments, status=0):
+        result = self.start("bin/meshtrain", *arguments)
+        assert result.returncode == status, result.stdout + result.stderr
+        return result
+
+    def train(self, name, *flags, device="cuda", status=0):
+        fixed = [f"--job.dump_folder={self.folder / name}", f"--job.device={device}"]
+        return self.run("train", reference_config(), *fixed, *flags, status=status)
+
+    def metrics(self, name):
+        return read_lines(self.folder / name / "metrics.jsonl")
+
+    def calls(self):
+        return (self.folder / "calls").read_text()
+
+
+@pytest.fixture
+def double(tmp_path):
+    return Double(tmp_path)
+
+
+def warnings_of(result):
+    return [line for line in result.stderr.splitlines() if "was the slowest" not in line]
+
+
+@pytest.mark.parametrize(
+    ("case", "complaint"),
+    [
+        ("host tensor", "aten::add_ was given a host tensor"),
+        ("host pointer", "FillNormal was given host memory"),
+        ("read on the host", "Segmentation fault"),
+        ("wrong device", "memory of the wrong device"),
+        ("use after free", "memory that has been freed"),
+        ("free in flight", "freed while another stream may be using it"),
+        ("calls differ", "the ranks' NCCL calls differ"),
+        ("opposite orders", "deadlock: no peer joins all-reduce"),
+        ("first launch", "deadlock: no peer joins transfer"),
+    ],
+)
+def test_the_double_refuses(double, case, complaint):
+    double.settings["PATIENCE_SECONDS"] = 5
+    result = double.start("tests/cuda_double/cuda_misuse", case)
+    assert result.returncode != 0
+    assert complaint in result.stderr
+
+
+def test_the_double_takes_correct_use_and_text_travels_over_nccl(double):
+    result = double.start("tests/cuda_double/cuda_misuse", "none")
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("degrees", [{}, dict(fsdp=2, tp=2), dict(pp=2, cp=2)], ids=str)
+def test_the_main_job(double, degrees):
+    """Trains, validates, saves, resumes and exports, and each gives what the CPU gives."""
+    flags = ["--validation.enable", "--validation.dataset_path=../shared/corpus/shakespeare.bin"]
+    flags += ["--validation.seq_len=32", "--validation.steps=1", "--lr_scheduler.total_steps=20"]
+    flags += ["--checkpoint.async_mode=async", "--checkpoint.interval=4", "--checkpoint.last_save_in_hf"]
+    double.train("cpu", *flags, device="cpu")
+    first = double.train("run", *flags, *on(**degrees), "--training.steps=10")
+    second = double.train("run", *flags, *on(**degrees))
+    assert "test double" in first.stdout and "resumed from" in second.stdout
+    assert warnings_of(first) == warnings_of(second) == []
+    assert first.stdout.count("slower path: ") == first.stdout.count("no flash kernel takes float32") == 1
+    assert_reference_run(double.folder / "run", degrees.get("fsdp", 1))
+    ours, theirs = (
+        [row[key] for row in double.metrics(name) for key in row if "val" in key] for name in ("run", "cpu")
+    )
+    assert len(ours) >= 2 and ours == pytest.approx(theirs, abs=1e-4)
+
+    double.run("export", double.folder / "run", double.folder / "export")
+    expected = load_file(double.folder / "cpu/checkpoint/hf-step-20/model.safetensors")
+    for folder in ("export", "run/checkpoint/hf-step-20"):
+        exported = load_file(double.folder / folder / "model.safetensors")
+        assert exported.keys() == expected.keys()
+        assert max(abs(exported[name] - expected[name]).max() for name in expected) < 1e-3
+
+    calls = double.calls()
+    assert "expandable segments" in calls and "AdamW\n" in calls and "cublasLtMatmul" in calls
+    if degrees:
+        assert "NCCL with error handling unset" in calls
+        assert "CopyMatrices on a side stream" in calls
+
+
+@pytest.mark.parametrize(
+    ("flags", "kernel", "slower_path"),
+    [
+        (on(fsdp=2, tp=2) + ["--parallelism.enable_async_tensor_parallel"], "cudnn", None),
+        (on(cp=2), "cudnn", None),
+        (on(cp=2) + ["--parallelism.context_parallel_rotate_method=alltoall"], "cudnn", None),
+        (on(cp=2) + ["--model.document_mask", "--model.eos_id=13"], "flash", "no document masks"),
+        (["--debug.deterministic"], "flash", "debug.deterministic"),
+    ],
+    ids=["async tp", "cp", "ring", "documents", "deterministic"],
+)
+def test_bfloat16_takes_the_libraries_attention_and_names_any_slower_path(double, flags, kernel, slower_path):
+    flags = [*flags, "--training.steps=4", "--checkpoint.no_enable"]
+    double.train("cpu", *flags, device="cpu")
+    result = double.train("run", *flags, BFLOAT16)
+    assert warnings_of(result) == []
+    assert_same_run(double.metrics("run"), double.metrics("cpu"), 0.01)
+    assert f"{kernel}_attention_backward" in double.calls()
+    named = [line for line in result.stdout.splitlines() if line.startswith("slower path: ")]
+    assert [slower_path in line for line in named] == [True] if slower_path else named == []
+
+
+@pytest.mark.parametrize("schedule", ["GPipe", "1F1B", "Interleaved1F1B", "ZBVZeroBubble"])
+@pytest.mark.parametrize("micro_batches", [1, 4])
+def test_no_schedule_deadlocks_on_a_kernels_first_launch(double, schedule, micro_batches):
+    flags = [f"--parallelism.pipeline_parallel_schedule={schedule}", f"--training.local_batch_size={micro_batches}"]
+    double.train("run", *on(pp=2), *flags, "--training.steps=2", "--lr_scheduler.total_steps=20")
+    first, second = double.metrics("run")
+    assert_same_run([first, second], read_lines(REFERENCE / "losses.jsonl")[:2])
+    assert first["bytes_sent/pp"] == second["bytes_sent/pp"]
+
+
+def test_a_run_that_does_not_fit_beside_what_else_is_on_the_gpu_is_refused(double):
+    double.settings["TAKEN_MIB"] = 7 << 10
+    flags = ["--training.local_batch_size=2048", "--training.global_batch_size=2048"]
+    assert "NCCL's buffers and other processes leave 1.0 GiB of 8.0 GiB" in double.train("run", *flags, status=2).stderr
+
+
+def test_train_replaces_a_wrong_kernel_and_says_so(double):
+    double.settings["SPOILED_KERNEL"] = "SwigluForward"
+    assert "kernel for SwiGLU failed its check" in double.train("run").stderr
+    assert_reference_run(double.folder / "run", 1)
+
+
+def test_check_names_a_wrong_kernel_and_passes_all_else(double):
+    double.settings["SPOILED_KERNEL"] = "Rope"
+    result = double.run("check", "--nproc=2", "--json", status=1)
+    report = json.loads(result.stdout)
+    details = {check["name"]: check["detail"] for check in report["checks"]}
+    # The double's speed means nothing.
+    failed = [check["name"] for check in report["checks"] if not check["ok"] and "speed" not in check["name"]]
+    assert not report["ok"] and failed == ["kernel RoPE in float32", "kernel RoPE in bfloat16"]
+    assert "kernel RoPE in float32" in result.stderr
+    assert all(name in details["libraries"] for name in ("runtime 13.0", "cuBLASLt 13.", "cuDNN 9.", "NCCL 2."))
+    assert all(name in details["kernels in bfloat16"] for name in ("GEMM (cuBLASLt)", "RoPE (the reference)", "(cuDNN"))
+    assert "float32 and bfloat16" in details["layout tp=2 async"]
