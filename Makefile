@@ -107,9 +107,11 @@ install: all
 package: all
 	@$(COMPILE) --target package
 
+# It replaces the last one, so that dist/meshtrain-*.whl names one file.
 wheel:
 	@. scripts/environments.sh && python=$$(wheel_python) && \
 	  tools=$$(python_environment wheel-tools "$$PWD/python/build-requirements.txt") && \
+	  rm -f "$(DIST)"/meshtrain-*.whl && \
 	  MESHTRAIN_PYTHON=$$python "$$tools/bin/pip" wheel --verbose --no-deps --no-build-isolation --wheel-dir "$(DIST)" .
 
 clean:

@@ -57,6 +57,8 @@ GpuProperties gpu_properties(int index) {
 
 void use_gpu(int index) {
   prefer_expandable_segments();
+  // NVIDIA's containers turn TF32 on, and the reference GEMM would then be the less exact one.
+  at::globalContext().setAllowTF32CuBLAS(false);
   c10::cuda::set_device(static_cast<c10::DeviceIndex>(index));
   at::globalContext().lazyInitDevice(c10::kCUDA);
 }

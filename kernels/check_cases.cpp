@@ -61,11 +61,12 @@ Tensors check_rms_norm(Inputs& make, int64_t rows, int64_t width) {
 }
 
 Tensors check_rope(Inputs& make, int64_t length, int64_t head_dim) {
-  const Tensors x = make({2, length, 4, head_dim}).split(2, 2);
+  const at::Tensor heads = make({2, length, 4, head_dim});
+  const Tensors x = heads.split(2, 2);
   const at::Tensor angles = make.wide({length, head_dim});
   rope(x[0], x[1], angles, Rotation::kForward);
   rope(x[1], x[1], angles, Rotation::kBack);
-  return x;
+  return {heads};
 }
 
 Tensors check_swiglu(Inputs& make, int64_t rows, int64_t width) {
@@ -226,8 +227,9 @@ class CheckList {
  public:
   explicit CheckList(const at::TensorOptions& options) : options_(options) {}
 
-  template <class Check, class... Sizes>
-  void add(Operation operation, const std::string& shape, Check check, Sizes... sizes) {
+  template <class... Parameters, class... Sizes>
+  void add(Operation operation, const std::string& shape, Tensors (*check)(Inputs&, Parameters...),
+           const Sizes&... sizes) {
     checks.push_back({operation, name_of(operation) + (shape.empty() ? "" : ", " + shape),
                       [options = options_, check, sizes...] {
                         Inputs make(options);

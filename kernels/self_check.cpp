@@ -35,13 +35,13 @@ std::string fault_of(const KernelCheck& check, Variant tuned, at::ScalarType dty
   std::string fault;
   try {
     const Tensors plain = run_in(Variant::kReference, check);
+    take_fallbacks();
     fault = difference(run_in(tuned, check), plain, dtype == at::kFloat ? 1e-4 : 0x1p-5);
   } catch (const c10::Error& error) {
     fault = error.what_without_backtrace();
   } catch (const std::runtime_error& error) {
     fault = error.what();
   }
-  take_fallbacks();  // a check's odd shapes say nothing of a run's
   return fault.substr(0, fault.find('\n'));
 }
 
@@ -58,6 +58,7 @@ std::vector<std::string> use_gpu_kernels_that_pass(const std::vector<KernelCheck
     reports.push_back(concat("the GPU's kernel for ", check.name, " failed its check (", fault,
                              "). Its slower reference takes over"));
   }
+  take_fallbacks();  // a check's odd shapes say nothing of a run's
   return reports;
 }
 

@@ -36,7 +36,8 @@ std::vector<KernelCheck> attention_checks(const AttentionCase& shape,
                                           const at::TensorOptions& options);
 
 /// Runs the check in the reference and in the variant `tuned`. Returns how they differ, or what the
-/// second threw, and is empty if all is well. The choice of kernels stays as it was.
+/// second threw, and is empty if all is well. The choice of kernels stays as it was, and
+/// `take_fallbacks` then has the slower paths that the second took.
 std::string fault_of(const KernelCheck& check, Variant tuned, at::ScalarType dtype);
 
 /// Runs each check in the GPU's variant and in the reference. Where the two differ, or the first

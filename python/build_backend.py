@@ -33,8 +33,8 @@ def version() -> str:
 
 
 def users_pytorch() -> pytorch.PyTorch | None:
-    # pip hides the environment's packages from a build through variables, which -I ignores.
-    folder = output_of(os.environ.get("MESHTRAIN_PYTHON", sys.executable), "-I", pytorch.__file__)
+    # pip hides the environment's packages from a build through variables, which -E ignores.
+    folder = output_of(os.environ.get("MESHTRAIN_PYTHON", sys.executable), "-E", pytorch.__file__)
     return pytorch.PyTorch.at(Path(folder)) if folder else None
 
 
@@ -104,7 +104,11 @@ def copy_licences(build: Path, package: Path, licences: Path) -> None:
 
 
 def write_metadata(folder: Path, torch: pytorch.PyTorch) -> Path:
-    info = folder / f"meshtrain-{version()}.dist-info"
+    # pip then tells the builds for different PyTorches apart, and installs one over another.
+    own_version = (
+        f"{version()}+torch{torch.release}.{'cu' + torch.cuda.replace('.', '') if wants_cuda(torch) else 'cpu'}"
+    )
+    info = folder / f"meshtrain-{own_version}.dist-info"
     info.mkdir()
     # conda-forge's compiler and libraries ask no more of a machine than glibc 2.28. The system's may.
     portable = os.environ.get("MESHTRAIN_DEPS", "auto") in ("auto", "conda")
@@ -114,7 +118,7 @@ def write_metadata(folder: Path, torch: pytorch.PyTorch) -> Path:
     )
     (info / "entry_points.txt").write_text("[console_scripts]\nmeshtrain = meshtrain.__main__:main\n")
     (info / "METADATA").write_text(
-        f"Metadata-Version: 2.1\nName: meshtrain\nVersion: {version()}\n"
+        f"Metadata-Version: 2.1\nName: meshtrain\nVersion: {own_version}\n"
         "Summary: Pretrains language models, with the same result on any mesh\nLicense: Apache-2.0\n"
         f"Requires-Python: >=3.10\nRequires-Dist: torch=={torch.release}.*\n"
         f"Description-Content-Type: text/markdown\n\n{(ROOT / 'README.md').read_text(encoding='utf-8')}",

@@ -84,7 +84,7 @@ wheel_python() {
     echo "$MESHTRAIN_PYTHON"
   elif [ "${CUDA:-0}" = 1 ]; then
     echo "$(python_environment pytorch-cuda "$root/cmake/wheel-cuda-requirements.txt")/bin/python"
-  elif [ -n "$(python3 -I "$root/python/meshtrain/pytorch.py")" ]; then
+  elif [ -n "$(python3 -E "$root/python/meshtrain/pytorch.py")" ]; then
     python3 -c 'import sys; print(sys.executable)'
   else
     echo "$(python_environment wheel "$root/cmake/wheel-requirements.txt")/bin/python"

@@ -196,7 +196,8 @@ class Run {
   }
 
   void write_trace() {
-    const std::vector<std::string> ranks = everyone_.share(world_->trace().finish(world_->rank()));
+    const std::vector<std::string> ranks =
+        everyone_.collect(world_->trace().finish(world_->rank()));
     if (world_->rank() != 0) return;
     const Config& config = job_->config;
     const io::Path folder = io::Path(config.job.dump_folder) / config.profiling.save_traces_folder;

@@ -3,11 +3,29 @@
 #include "apps/train/check/checks.h"
 #include "apps/train/ranks.h"
 #include "device/cpu.h"
+#include "device/gpu.h"
 #include "diagnostics/error.h"
 #include "trainer/hardware.h"
 
 namespace meshtrain::app {
 namespace {
+
+trainer::Config config_of(const CheckOptions& options) {
+  return trainer::parse_config("", "the command line", options.overrides);
+}
+
+/// Otherwise a build from a login node would pass on the CPU of a GPU machine, and then train
+/// there.
+std::string unused_gpu(c10::Device taken) {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  const bool hidden = visible != nullptr && *visible == 0;
+  if (taken.is_cuda() || hidden || !std::filesystem::exists("/dev/nvidiactl")) return "";
+  return concat("this machine has an NVIDIA driver, but ",
+                device::built_with_cuda()
+                    ? "CUDA finds no GPU. Check nvidia-smi, and that the driver is new enough"
+                    : "this build has no CUDA. Build it with CUDA=1",
+                ", or check the CPU with --job.device=cpu");
+}
 
 void check_all(const CheckOptions& options, const trainer::Config& config, parallel::World& world,
                const trainer::Process& process, Findings& findings) {
@@ -23,6 +41,11 @@ void check_all(const CheckOptions& options, const trainer::Config& config, paral
       .ranks_here = ranks_here,
       .shares_cores = shares_cores};
   describe_machine(rank, findings);
+  if (config_of(options).job.device != "cpu") {
+    findings.add_from_each(
+        everyone, "GPUs", unused_gpu(process.device),
+        process.device.is_cuda() ? "each rank has one" : "there is none, so the CPU is checked");
+  }
   check_kernels(rank, findings);
   everyone.barrier();  // so that a slow rank's kernels do not count against a collective's timeout
   check_layouts(rank, options.folder, findings);
@@ -53,7 +76,7 @@ int check(const CheckOptions& options, const trainer::Config& config, parallel::
 }  // namespace
 
 int run_check(const CheckOptions& options) {
-  trainer::Config config = trainer::parse_config("", "the command line", options.overrides);
+  trainer::Config config = config_of(options);
   // Here every operation is the first of its kind.
   config.comm.train_timeout_seconds =
       std::max(config.comm.train_timeout_seconds, config.comm.init_timeout_seconds);

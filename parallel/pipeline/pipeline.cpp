@@ -137,7 +137,8 @@ at::Tensor Pipeline::empty_stream(const nn::MicroBatch& batch) const {
 }
 
 void Pipeline::warm_up(const nn::MicroBatch& batch, nn::Gradients gradients) {
-  if (channels_.empty() || !warmed_up_.emplace(batch.tokens.sizes().vec(), gradients).second)
+  if (channels_.empty() || plan_.schedule.warm_up.empty() ||
+      !warmed_up_.emplace(batch.tokens.sizes().vec(), gradients).second)
     return;
   const bool trains = gradients == nn::Gradients::kOn;
   const Schedule schedule = trains ? plan_.schedule : forward_schedule(plan_.schedule, 1);

@@ -97,7 +97,7 @@ TEST_F(PlanCommand, CountsNcclsBuffersAndWhatAsyncTensorParallelismHides) {
   EXPECT_LT(overlapped.at("estimated_step_seconds"),
             0.9 * whole.at("estimated_step_seconds").get<double>());
   // The context, and the groups for the totals, FSDP's two collectives and tp.
-  EXPECT_EQ(whole.at("memory_gib_by_kind").at("runtime"), 1 + (4 * 0.375));
+  EXPECT_EQ(whole.at("memory_gib_by_kind").at("runtime"), 1 + 4);
 }
 
 TEST_F(PlanCommand, SearchRanksWhatFitsAndItsFlagsGiveTheBest) {

@@ -32,7 +32,7 @@ int device_count() { return std::stoi(setting("GPUS", "4")); }
 
 /// Stores a call's result, and succeeds.
 template <class Status = cudaError_t, class Result>
-Status give(Result* place, auto value) {
+Status give(Result* place, const auto& value) {
   *place = static_cast<Result>(value);
   return {};
 }

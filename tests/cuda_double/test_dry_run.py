@@ -152,7 +152,7 @@ def test_no_schedule_deadlocks_on_a_kernels_first_launch(double, schedule, micro
 def test_a_run_that_does_not_fit_beside_what_else_is_on_the_gpu_is_refused(double):
     double.settings["TAKEN_MIB"] = 7 << 10
     flags = ["--training.local_batch_size=2048", "--training.global_batch_size=2048"]
-    assert "NCCL's buffers and other processes leave 1.0 GiB of 8.0 GiB" in double.train("run", *flags, status=2).stderr
+    assert "NCCL's buffers and other processes leave 1.0 GiB of 8.0 GiB" in double.train("run", *flags, status=1).stderr
 
 
 def test_train_replaces_a_wrong_kernel_and_says_so(double):

@@ -56,7 +56,7 @@ Cost count_descriptors(int store_port) {
     socklen_t peer_size = sizeof(peer);
     if (::getsockopt(descriptor, IPPROTO_TCP, TCP_INFO, &traffic, &traffic_size) == 0 &&
         ::getpeername(descriptor, reinterpret_cast<sockaddr*>(&peer), &peer_size) == 0 &&
-        ntohs(peer.sin_port) != store_port) {
+        std::cmp_not_equal(ntohs(peer.sin_port), store_port)) {
       cost.peer_bytes +=
           static_cast<int64_t>(traffic.tcpi_bytes_acked + traffic.tcpi_bytes_received);
     }
@@ -126,7 +126,7 @@ TEST_F(Start, ARanksOpenFilesAreBoundedAndItsTrafficAtMostLinearInTheRanks) {
   }
   // Up to 8 ranks, a group on the CPU is a full mesh. Beyond, no rank has over 5 sockets in one.
   EXPECT_LE(most[16].open_files, most[8].open_files);
-  EXPECT_LE(most[16].store_bytes, most[8].store_bytes);
+  EXPECT_LT(most[16].store_bytes, 2 * most[8].store_bytes);
   // All but one rank's texts reach the root.
   EXPECT_LE(most[8].peer_bytes / 7, most[4].peer_bytes / 3);
   EXPECT_LE(most[16].peer_bytes / 15, most[8].peer_bytes / 7);

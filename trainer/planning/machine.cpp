@@ -55,7 +55,7 @@ Machine gpu(const device::GpuModel& model, const Config& config, int gpus_per_ma
           .link_rate = 0.75e9 * model.link_gb_per_second,
           .network_rate = 0.85 * 50e9,
           .hop_seconds = 3e-6,
-          .bytes_per_group = 0.375 * kGib};
+          .bytes_per_group = kGib};
 }
 
 }  // namespace

@@ -49,10 +49,10 @@ void check_gpu_memory_left(const Config& config, int rank, int gpu) {
       StepCounts::of(config, planned_dtype(config, /*is_gpu=*/true)).stages.at(stage).peak_bytes();
   const int64_t usable = device::usable_gpu_bytes(gpu);
   if (needed <= usable) return;
-  throw InputError("the run needs an estimated ", byte_size(needed), " on GPU ", gpu,
-                   ", where CUDA, NCCL's buffers and other processes leave ", byte_size(usable),
-                   " of ", byte_size(device::gpu_properties(gpu).memory_bytes), ". ",
-                   kSmallerActivations);
+  // Not a refusal: another process may hold the memory only for now, so a restart may succeed.
+  throw Error("the run needs an estimated ", byte_size(needed), " on GPU ", gpu,
+              ", where CUDA, NCCL's buffers and other processes leave ", byte_size(usable), " of ",
+              byte_size(device::gpu_properties(gpu).memory_bytes), ". ", kSmallerActivations);
 }
 
 }  // namespace meshtrain::trainer

@@ -9,6 +9,7 @@
 #include "device/threads.h"
 #include "diagnostics/text.h"
 #include "io/file.h"
+#include "kernels/fallbacks.h"
 #include "kernels/self_check.h"
 #include "kernels/serving.h"
 #include "trainer/hardware.h"
@@ -58,6 +59,28 @@ std::string describe_kernels(const at::TensorOptions& compute) {
   return join(parts);
 }
 
+/// Up to the first of its checks that fails.
+void check_operation(const CheckedRank& rank, Operation operation,
+                     const std::vector<kernels::KernelCheck>& checks,
+                     const at::TensorOptions& options, Findings& findings) {
+  const auto tuned = options.device().is_cuda() ? kernels::Variant::kGpu : kernels::Variant::kCpu;
+  const std::string name = kernels::name_of(operation);
+  std::vector<std::string> shapes;
+  std::string fault;
+  for (const kernels::KernelCheck& check : checks) {
+    if (check.operation != operation || !fault.empty()) continue;
+    shapes.push_back(check.name == name ? "small inputs" : check.name.substr(name.size() + 2));
+    fault = kernels::fault_of(check, tuned, options.dtype().toScalarType());
+    // Attention is checked with cuDNN turned off, which is a slower path by design.
+    if (!kernels::take_fallbacks().empty() && operation != Operation::kAttention) {
+      shapes.back() += " (where a slower path ran instead)";
+    }
+  }
+  findings.add_from_each(rank.everyone, concat("kernel ", name, " in ", dtype_name(options)),
+                         fault.empty() ? "" : concat("on ", shapes.back(), ", ", fault),
+                         "matches its reference on " + join(shapes, "; "));
+}
+
 }  // namespace
 
 void describe_machine(const CheckedRank& rank, Findings& findings) {
@@ -70,7 +93,6 @@ void describe_machine(const CheckedRank& rank, Findings& findings) {
 
 void check_kernels(const CheckedRank& rank, Findings& findings) {
   const bool on_gpu = rank.compute.device().is_cuda();
-  const kernels::Variant tuned = on_gpu ? kernels::Variant::kGpu : kernels::Variant::kCpu;
   for (const at::TensorOptions& options : rank.precisions()) {
     std::vector<kernels::KernelCheck> checks = kernels::kernel_checks(options);
     std::ranges::copy(kernels::full_size_kernel_checks(options), std::back_inserter(checks));
@@ -80,17 +102,7 @@ void check_kernels(const CheckedRank& rank, Findings& findings) {
       const bool is_cudnn = operation == Operation::kCudnnAttention;
       const bool attends = is_cudnn || operation == Operation::kAttention;
       if (on_gpu ? attends && options.dtype() == at::kFloat : is_cudnn) continue;
-      const std::string name = kernels::name_of(operation);
-      std::vector<std::string> shapes;
-      std::string fault;
-      for (const kernels::KernelCheck& check : checks) {
-        if (check.operation != operation || !fault.empty()) continue;
-        shapes.push_back(check.name == name ? "small inputs" : check.name.substr(name.size() + 2));
-        fault = kernels::fault_of(check, tuned, options.dtype().toScalarType());
-      }
-      findings.add_from_each(rank.everyone, concat("kernel ", name, " in ", dtype_name(options)),
-                             fault.empty() ? "" : concat("on ", shapes.back(), ", ", fault),
-                             "matches its reference on " + join(shapes, "; "));
+      check_operation(rank, operation, checks, options, findings);
     }
   }
   if (on_gpu) device::release_gpu_cache(rank.compute.device().index());
