@@ -8,7 +8,7 @@
 #include "diagnostics/text.h"
 #include "kernels/all.h"
 #include "kernels/self_check.h"
-#include "kernels/serving.h"
+#include "kernels/detail/serving.h"
 
 namespace meshtrain::kernels {
 namespace {

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "diagnostics/text.h"
-#include "kernels/fallbacks.h"
+#include "kernels/detail/fallbacks.h"
 
 namespace meshtrain::kernels {
 namespace {

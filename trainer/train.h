@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "parallel/comm/world.h"
-#include "trainer/job.h"
+#include "trainer/setup/job.h"
 
 namespace meshtrain::trainer {
 

@@ -5,7 +5,7 @@
 #include "device/cpu.h"
 #include "device/gpu.h"
 #include "diagnostics/error.h"
-#include "trainer/hardware.h"
+#include "trainer/setup/hardware.h"
 
 namespace meshtrain::app {
 namespace {

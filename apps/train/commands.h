@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "parallel/comm/launch_environment.h"
+#include "parallel/launch/launch_environment.h"
 #include "trainer/config/parse.h"
 
 // Each subcommand's options, and the function that runs it and returns the exit status.

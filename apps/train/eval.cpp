@@ -6,11 +6,11 @@
 #include "device/cpu.h"
 #include "device/memory.h"
 #include "device/threads.h"
-#include "trainer/batches.h"
-#include "trainer/datasets.h"
-#include "trainer/layout.h"
-#include "trainer/starting_point.h"
-#include "trainer/whole_model.h"
+#include "trainer/step/batches.h"
+#include "trainer/setup/datasets.h"
+#include "trainer/setup/layout.h"
+#include "trainer/state/starting_point.h"
+#include "inference/whole_model.h"
 
 namespace meshtrain::app {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "apps/train/commands.h"
 #include "checkpoint/folder.h"
-#include "trainer/hugging_face.h"
+#include "trainer/state/hugging_face.h"
 
 namespace meshtrain::app {
 

@@ -5,8 +5,8 @@
 #include "data/utf8.h"
 #include "device/cpu.h"
 #include "device/threads.h"
-#include "trainer/generator.h"
-#include "trainer/starting_point.h"
+#include "inference/generator.h"
+#include "trainer/state/starting_point.h"
 
 namespace meshtrain::app {
 namespace {

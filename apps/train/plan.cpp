@@ -5,7 +5,7 @@
 #include "apps/train/commands.h"
 #include "checkpoint/manifest.h"
 #include "trainer/config/format.h"
-#include "trainer/job.h"
+#include "trainer/setup/job.h"
 #include "trainer/planning/estimate.h"
 
 namespace meshtrain::app {

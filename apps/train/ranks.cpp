@@ -2,9 +2,9 @@
 
 #include <iostream>
 
-#include "parallel/comm/launcher.h"
-#include "parallel/comm/watch.h"
-#include "trainer/hardware.h"
+#include "parallel/launch/launcher.h"
+#include "parallel/launch/watch.h"
+#include "trainer/setup/hardware.h"
 
 namespace meshtrain::app {
 namespace {

@@ -7,8 +7,8 @@
 
 #include "apps/train/commands.h"
 #include "diagnostics/error.h"
-#include "parallel/comm/launch_environment.h"
-#include "parallel/comm/launcher.h"
+#include "parallel/launch/launch_environment.h"
+#include "parallel/launch/launcher.h"
 
 namespace meshtrain::app {
 namespace {

@@ -4,7 +4,7 @@
 #include <csignal>
 
 #include "apps/train/ranks.h"
-#include "parallel/comm/launcher.h"
+#include "parallel/launch/launcher.h"
 
 namespace meshtrain::app {
 namespace {

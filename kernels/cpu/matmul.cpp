@@ -2,7 +2,7 @@
 
 #include "device/threads.h"
 #include "kernels/cpu/gemm.h"
-#include "kernels/fallbacks.h"
+#include "kernels/detail/fallbacks.h"
 #include "kernels/operands.h"
 
 namespace meshtrain::kernels::cpu {

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <span>
 
-#include "kernels/fallbacks.h"
+#include "kernels/detail/fallbacks.h"
 #include "kernels/gpu/flash.h"
 
 namespace meshtrain::kernels::gpu {

@@ -9,8 +9,8 @@
 
 #include "device/transfer.h"
 #include "kernels/dispatch.h"
-#include "kernels/fallbacks.h"
-#include "kernels/gpu/selector.h"
+#include "kernels/detail/fallbacks.h"
+#include "kernels/gpu/detail/selector.h"
 
 namespace meshtrain::kernels::gpu {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "device/gpu.h"
 #include "kernels/dispatch.h"
-#include "kernels/fallbacks.h"
+#include "kernels/detail/fallbacks.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/operands.h"
 

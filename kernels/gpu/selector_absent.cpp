@@ -1,4 +1,4 @@
-#include "kernels/gpu/selector.h"
+#include "kernels/gpu/detail/selector.h"
 
 namespace meshtrain::kernels::gpu {
 

@@ -1,6 +1,6 @@
 #include <ATen/native/transformers/cuda/sdp_utils.h>
 
-#include "kernels/gpu/selector.h"
+#include "kernels/gpu/detail/selector.h"
 
 namespace meshtrain::kernels::gpu {
 namespace {

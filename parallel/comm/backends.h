@@ -3,7 +3,7 @@
 #include <chrono>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "parallel/comm/launch_environment.h"
+#include "parallel/launch/launch_environment.h"
 #include "parallel/comm/transport.h"
 
 // c10d's two back ends as transports.

@@ -4,7 +4,7 @@
 #include <future>
 
 #include "io/hash.h"
-#include "parallel/comm/gloo_connections.h"
+#include "parallel/comm/detail/gloo_connections.h"
 
 namespace meshtrain::parallel {
 namespace {

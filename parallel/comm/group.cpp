@@ -8,7 +8,7 @@
 
 #include "diagnostics/error.h"
 #include "diagnostics/stopwatch.h"
-#include "parallel/comm/tree.h"
+#include "parallel/comm/detail/tree.h"
 
 namespace meshtrain::parallel {
 namespace {

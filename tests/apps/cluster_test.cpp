@@ -3,7 +3,7 @@
 #include <csignal>
 
 #include "diagnostics/text.h"
-#include "parallel/comm/rendezvous.h"
+#include "parallel/launch/rendezvous.h"
 #include "tests/support/program.h"
 
 namespace meshtrain::test {

@@ -7,8 +7,8 @@
 
 #include "device/gpu.h"
 #include "kernels/gpu/launch.h"
-#include "parallel/comm/launcher.h"
-#include "parallel/comm/rendezvous.h"
+#include "parallel/launch/launcher.h"
+#include "parallel/launch/rendezvous.h"
 #include "parallel/comm/world.h"
 
 namespace meshtrain {

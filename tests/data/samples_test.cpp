@@ -7,7 +7,7 @@
 #include "diagnostics/error.h"
 #include "tests/support/parity.h"
 #include "tests/support/token_files.h"
-#include "trainer/batches.h"
+#include "trainer/step/batches.h"
 
 namespace meshtrain::test {
 namespace {

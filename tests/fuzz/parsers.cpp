@@ -10,11 +10,11 @@
 #include "data/documents/documents.h"
 #include "data/token_file.h"
 #include "data/tokenizers/byte_level.h"
-#include "models/hf_config.h"
+#include "models/hf/config.h"
 #include "trainer/config/format.h"
 #include "trainer/config/parse.h"
-#include "trainer/metrics.h"
-#include "trainer/model_sizes.h"
+#include "trainer/report/metrics.h"
+#include "trainer/setup/model_sizes.h"
 
 namespace meshtrain::test {
 namespace {

@@ -3,7 +3,7 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/ones.h>
 
-#include "kernels/fallbacks.h"
+#include "kernels/detail/fallbacks.h"
 #include "kernels/gpu/block.h"
 #include "kernels/matmul.h"
 #include "tests/support/checks.h"

@@ -1,9 +1,9 @@
 #include <ATen/ops/empty.h>
 
 #include "diagnostics/text.h"
-#include "models/hf_config.h"
+#include "models/hf/config.h"
 #include "tests/support/checks.h"
-#include "trainer/model_sizes.h"
+#include "trainer/setup/model_sizes.h"
 
 namespace meshtrain::test {
 namespace {

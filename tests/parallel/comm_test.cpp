@@ -4,7 +4,7 @@
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
 #include "diagnostics/error.h"
-#include "parallel/comm/roll_call.h"
+#include "parallel/launch/detail/roll_call.h"
 #include "tests/support/checks.h"
 #include "tests/support/ranks.h"
 

@@ -4,8 +4,8 @@
 #include "tests/support/parity.h"
 #include "tests/support/plain_model.h"
 #include "tests/support/ranks.h"
-#include "trainer/model_sizes.h"
-#include "trainer/parallelize.h"
+#include "trainer/setup/model_sizes.h"
+#include "trainer/setup/parallelize.h"
 
 namespace meshtrain::test {
 namespace {

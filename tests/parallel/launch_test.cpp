@@ -1,5 +1,5 @@
 #include "diagnostics/text.h"
-#include "parallel/comm/launch_environment.h"
+#include "parallel/launch/launch_environment.h"
 #include "tests/support/program.h"
 
 namespace meshtrain::test {

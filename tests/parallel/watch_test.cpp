@@ -1,4 +1,4 @@
-#include "parallel/comm/watch.h"
+#include "parallel/launch/watch.h"
 
 #include <ATen/ops/zeros.h>
 

@@ -7,7 +7,7 @@
 
 #include "tests/support/plain_model.h"
 #include "trainer/config/parse.h"
-#include "trainer/model_sizes.h"
+#include "trainer/setup/model_sizes.h"
 
 namespace meshtrain::test {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "parallel/dtensor/state_dict.h"
 #include "tests/support/checks.h"
-#include "trainer/engine.h"
+#include "trainer/step/engine.h"
 
 namespace meshtrain::test {
 

@@ -16,7 +16,7 @@
 #include "checkpoint/reader.h"
 #include "diagnostics/error.h"
 #include "diagnostics/stopwatch.h"
-#include "trainer/layout.h"
+#include "trainer/setup/layout.h"
 
 namespace meshtrain::test {
 namespace {

@@ -11,8 +11,8 @@
 #include "device/threads.h"
 #include "diagnostics/error.h"
 #include "io/hash.h"
-#include "parallel/comm/launcher.h"
-#include "parallel/comm/rendezvous.h"
+#include "parallel/launch/launcher.h"
+#include "parallel/launch/rendezvous.h"
 
 namespace meshtrain::test {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "parallel/comm/rendezvous.h"
+#include "parallel/launch/rendezvous.h"
 #include "parallel/comm/world.h"
 
 namespace meshtrain::test {

@@ -2,8 +2,8 @@
 #include "tests/support/program.h"
 #include "trainer/config/format.h"
 #include "trainer/config/parse.h"
-#include "trainer/lr_schedule.h"
-#include "trainer/model_sizes.h"
+#include "optim/schedule.h"
+#include "trainer/setup/model_sizes.h"
 
 namespace meshtrain::test {
 namespace {

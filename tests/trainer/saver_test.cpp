@@ -1,4 +1,4 @@
-#include "trainer/saver.h"
+#include "trainer/state/saver.h"
 
 #include "tests/support/parity.h"
 #include "tests/support/ranks.h"

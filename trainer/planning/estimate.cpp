@@ -4,9 +4,9 @@
 
 #include "diagnostics/error.h"
 #include "parallel/pipeline/simulator.h"
-#include "trainer/batches.h"
-#include "trainer/model_sizes.h"
-#include "trainer/parallelize.h"
+#include "trainer/step/batches.h"
+#include "trainer/setup/model_sizes.h"
+#include "trainer/setup/parallelize.h"
 #include "trainer/planning/ledger.h"
 
 namespace meshtrain::trainer {

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "trainer/layout.h"
+#include "trainer/setup/layout.h"
 #include "trainer/planning/machine.h"
 #include "trainer/planning/rank_replay.h"
 

@@ -8,7 +8,7 @@
 #include "device/memory.h"
 #include "device/peak_flops.h"
 #include "diagnostics/error.h"
-#include "trainer/hardware.h"
+#include "trainer/setup/hardware.h"
 
 namespace meshtrain::trainer {
 namespace {

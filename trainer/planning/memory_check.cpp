@@ -3,8 +3,8 @@
 #include "device/gpu.h"
 #include "device/memory.h"
 #include "diagnostics/error.h"
-#include "trainer/hardware.h"
-#include "trainer/model_sizes.h"
+#include "trainer/setup/hardware.h"
+#include "trainer/setup/model_sizes.h"
 #include "trainer/planning/estimate.h"
 
 namespace meshtrain::trainer {

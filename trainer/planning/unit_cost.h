@@ -2,7 +2,7 @@
 
 #include "nn/tape.h"
 #include "parallel/tensor/plan.h"
-#include "trainer/axes.h"
+#include "trainer/step/axes.h"
 
 namespace meshtrain::trainer {
 

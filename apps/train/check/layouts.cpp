@@ -7,8 +7,8 @@
 #include "io/hash.h"
 #include "kernels/dispatch.h"
 #include "trainer/config/parse.h"
-#include "trainer/engine.h"
-#include "trainer/model_sizes.h"
+#include "trainer/step/engine.h"
+#include "trainer/setup/model_sizes.h"
 
 namespace meshtrain::app {
 namespace {

@@ -9,10 +9,10 @@
 #include "device/threads.h"
 #include "diagnostics/text.h"
 #include "io/file.h"
-#include "kernels/fallbacks.h"
+#include "kernels/detail/fallbacks.h"
 #include "kernels/self_check.h"
-#include "kernels/serving.h"
-#include "trainer/hardware.h"
+#include "kernels/detail/serving.h"
+#include "trainer/setup/hardware.h"
 
 namespace meshtrain::app {
 namespace {

@@ -7,7 +7,7 @@
 #include "apps/train/check/checks.h"
 #include "diagnostics/stopwatch.h"
 #include "diagnostics/text.h"
-#include "trainer/hardware.h"
+#include "trainer/setup/hardware.h"
 
 namespace meshtrain::app {
 namespace {

@@ -7,8 +7,8 @@
 #include <numeric>
 
 #include "trainer/config/format.h"
-#include "trainer/job.h"
-#include "trainer/layout.h"
+#include "trainer/setup/job.h"
+#include "trainer/setup/layout.h"
 
 namespace meshtrain::app {
 namespace {

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "parallel/comm/launcher.h"
+#include "parallel/launch/launcher.h"
 #include "trainer/config/config.h"
 
 namespace meshtrain::app {

@@ -6,8 +6,8 @@
 
 #include "diagnostics/error.h"
 #include "trainer/config/parse.h"
-#include "trainer/layout.h"
-#include "trainer/metrics.h"
+#include "trainer/setup/layout.h"
+#include "trainer/report/metrics.h"
 
 namespace meshtrain::app {
 namespace {

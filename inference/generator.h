@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <random>
+#include <vector>
+
+#include "inference/whole_model.h"
+
+namespace meshtrain::trainer {
+
+/// Runs a checkpoint's model on one growing sequence, in float32, with a key-value cache.
+class Generator {
+ public:
+  explicit Generator(checkpoint::Reader& reader) : model_(reader) {}
+
+  /// Appends the ids, and returns the logits that follow each, as [ids, vocabulary].
+  at::Tensor feed(const std::vector<int>& ids);
+
+ private:
+  WholeModel model_;
+  nn::KeyValueCache cache_;
+  int64_t length_ = 0;
+};
+
+struct Sampling {
+  double temperature = 1;  ///< 0 always takes the likeliest token
+  double top_p = 1;  ///< draws from the fewest likeliest tokens whose probabilities reach this
+};
+
+int sample_token(const at::Tensor& logits, const Sampling& sampling, std::mt19937_64& random);
+
+}  // namespace meshtrain::trainer

@@ -1,0 +1,180 @@
+#include "parallel/launch/rendezvous.h"
+
+#include <c10/util/Logging.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <system_error>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include "diagnostics/error.h"
+#include "parallel/comm/network.h"
+#include "parallel/launch/detail/roll_call.h"
+
+namespace meshtrain::parallel {
+namespace {
+
+/// The store's host has a socket for each rank, which the usual soft limit of 1,024 would not allow
+/// for long.
+void allow_open_files(const LaunchEnvironment& launch) {
+  const rlim_t limit = raise_open_file_limit();
+  const rlim_t needed = launch.world_size + 64;
+  if (launch.rank == 0 && limit < needed) {
+    throw InputError("the machine of rank 0 needs ", needed, " open files for ", launch.world_size,
+                     " ranks, and its hard limit is ", limit, ". Raise `ulimit -Hn` there");
+  }
+}
+
+/// The store's own client would print a stack trace for each try that fails.
+void wait_for_master(const LaunchEnvironment& launch, std::chrono::seconds patience) {
+  const auto connects = [](const io::Descriptor& socket, const addrinfo& address) {
+    const timeval limit{.tv_sec = 5};
+    ::setsockopt(socket.get(), SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof(limit));
+    return ::connect(socket.get(), address.ai_addr, address.ai_addrlen) == 0;
+  };
+  if (keep_trying(patience, [&] {
+        return for_sockets_of(launch.master_address.c_str(), launch.master_port, SOCK_STREAM,
+                              connects);
+      })) {
+    return;
+  }
+  throw PeerError("rank 0 never arrived: nothing answered at ", launch.master_address, ":",
+                  launch.master_port, " within comm.init_timeout_seconds = ", patience.count(),
+                  kIfTokenizing);
+}
+
+/// c10d warns that an address has no name, on any network without reverse DNS, and prints a stack
+/// trace in each rank when the store goes. Its failures reach us as exceptions anyway.
+Store connect_quietly(const std::string& address, const c10d::TCPStoreOptions& options) {
+  constexpr int kErrorsOnly = 2;
+  if (process_variable("TORCH_CPP_LOG_LEVEL").empty()) FLAGS_caffe2_log_level = kErrorsOnly;
+  return c10::make_intrusive<c10d::TCPStore>(address, options);
+}
+
+Store serve(StoreSocket socket) {
+  c10d::TCPStoreOptions options;
+  options.port = socket.port;
+  options.isServer = true;
+  options.waitWorkers = false;
+  options.masterListenFd = socket.descriptor.release();
+  return connect_quietly(socket.own_address, options);
+}
+
+Store reach_store(const LaunchEnvironment& launch, std::chrono::seconds timeout) {
+  Store store;
+  if (launch.world_size == 1) {
+    store = c10::make_intrusive<c10d::HashStore>();  // a lone rank has no master
+  } else if (launch.rank == 0 && !launch.launcher_hosts_store) {
+    store = serve(StoreSocket(launch.master_address, launch.master_port));
+  } else {
+    wait_for_master(launch, timeout);
+    c10d::TCPStoreOptions options;
+    options.port = launch.master_port;
+    options.waitWorkers = false;
+    options.timeout = timeout;
+    store = connect_quietly(launch.master_address, options);
+  }
+  store->setTimeout(timeout);
+  return c10::make_intrusive<c10d::PrefixStore>("meshtrain", store);
+}
+
+/// Ranks may come far apart. They wait here, where the longer timeout for connecting holds.
+bool all_arrive(c10d::Store& store, int count, std::chrono::seconds patience) {
+  store.add("arrived", 1);
+  return keep_trying(patience, [&] { return store.add("arrived", 0) >= count; });
+}
+
+template <class Call>
+auto while_connecting(const LaunchEnvironment& launch, const Call& call) {
+  const auto failure = [&](const std::string& cause) {
+    return PeerError("the ranks did not all meet at ", launch.master_address, ":",
+                     launch.master_port, ": ", cause.substr(0, cause.find('\n')));
+  };
+  try {
+    return call();
+  } catch (const Error&) {
+    throw;
+  } catch (const c10::Error& error) {
+    throw failure(error.what_without_backtrace());
+  } catch (const std::runtime_error& error) {
+    throw failure(error.what());
+  }
+}
+
+Connector connector(const Store& store, const LaunchEnvironment& launch, Timeouts timeouts,
+                    c10::Device device) {
+  return [=, gloo = gloo_backend(launch)](const std::string& name, int rank, int size) {
+    const bool slow = name.starts_with(kSlowGroup);
+    Membership membership{.store = c10::make_intrusive<c10d::PrefixStore>(name, store),
+                          .group = name,
+                          .rank = rank,
+                          .size = size,
+                          .timeout = timeouts.operation + std::chrono::hours(slow ? 1 : 0),
+                          .connect_timeout = timeouts.connect};
+    if (slow) membership.largest_full_mesh = 0;  // they span the whole run, and carry only text
+    return while_connecting(launch, [&] {
+      if (!all_arrive(*membership.store, size, timeouts.connect)) {
+        throw PeerError("not all ranks joined the group '", name,
+                        "' within comm.init_timeout_seconds");
+      }
+      return device.is_cuda() && !slow ? make_nccl_transport(membership, device) : gloo(membership);
+    });
+  };
+}
+
+}  // namespace
+
+Meeting meet(const LaunchEnvironment& launch, Timeouts timeouts, c10::Device device) {
+  allow_open_files(launch);
+  // c10d's record of its last 2,000 calls would grow for as many steps, and only NCCL reads it.
+  if (device.is_cpu()) ::setenv("TORCH_FR_BUFFER_SIZE", "0", /*overwrite=*/0);
+  return while_connecting(launch, [&]() -> Meeting {
+    const Store store =
+        call_the_roll(reach_store(launch, timeouts.connect), launch, timeouts.connect);
+    return {.rank = launch.rank,
+            .size = launch.world_size,
+            .ranks_here = launch.local_world_size,
+            .store = {std::make_shared<Store>(store), store.get()},
+            .connect = connector(store, launch, timeouts, device)};
+  });
+}
+
+StoreSocket::StoreSocket(const std::string& master_address, int wanted_port) {
+  const auto listens = [&](io::Descriptor& socket, const addrinfo& address) {
+    const int yes = 1;
+    const int no = 0;
+    ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &yes, sizeof(yes));
+    ::setsockopt(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, &no, sizeof(no));
+    sockaddr_in6 bound{};  // the port has the same place in both families
+    socklen_t length = sizeof(bound);
+    if (::bind(socket.get(), address.ai_addr, address.ai_addrlen) != 0 ||
+        ::listen(socket.get(), SOMAXCONN) != 0 ||
+        ::getsockname(socket.get(), reinterpret_cast<sockaddr*>(&bound), &length) != 0) {
+      return false;
+    }
+    descriptor = std::move(socket);
+    port = ntohs(bound.sin6_port);
+    return true;
+  };
+  const bool loopback = is_loopback(master_address);
+  own_address = loopback && master_address != "localhost" ? master_address : "127.0.0.1";
+  if (loopback ? for_sockets_of(own_address.c_str(), wanted_port, SOCK_STREAM, listens)
+               : for_sockets_of("::", wanted_port, SOCK_STREAM, listens) ||
+                     for_sockets_of("0.0.0.0", wanted_port, SOCK_STREAM, listens)) {
+    return;
+  }
+  throw InputError("cannot listen on port ", wanted_port, ": ",
+                   std::generic_category().message(errno),
+                   ". Choose another with --master-port or MASTER_PORT");
+}
+
+std::shared_ptr<void> host_store(StoreSocket socket) {
+  return std::make_shared<Store>(serve(std::move(socket)));
+}
+
+}  // namespace meshtrain::parallel

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <chrono>
+#include <memory>
+
+#include "io/file.h"
+#include "parallel/launch/launch_environment.h"
+#include "parallel/comm/transport.h"
+
+namespace c10d {
+class Store;
+}
+
+namespace meshtrain::parallel {
+
+struct Timeouts {
+  std::chrono::seconds connect{300};
+  std::chrono::seconds operation{100};
+};
+
+struct Meeting {
+  int rank;
+  int size;
+  int ranks_here;  ///< on this machine
+  std::shared_ptr<c10d::Store> store;
+  Connector connect;
+};
+
+/// Waits at the run's store until all ranks have come, or names those that have not. The groups
+/// that are made through the result move tensors on `device`, by NCCL or Gloo; slow groups always
+/// take the host's. If the master's address is a loopback one, nothing listens anywhere else.
+Meeting meet(const LaunchEnvironment& launch, Timeouts timeouts, c10::Device device = c10::kCPU);
+
+/// Where the store will listen: on the master's address if that is a loopback one, and otherwise on
+/// every interface. Port 0 takes any free one.
+struct StoreSocket {
+  StoreSocket(const std::string& master_address, int wanted_port);
+
+  io::Descriptor descriptor;
+  std::string own_address;  ///< by which this machine reaches it
+  int port = 0;
+};
+
+/// Runs the store that ranks meet at, for as long as the result lives.
+std::shared_ptr<void> host_store(StoreSocket socket);
+
+}  // namespace meshtrain::parallel

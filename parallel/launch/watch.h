@@ -1,0 +1,69 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <functional>
+#include <future>
+
+#include "parallel/comm/activity.h"
+#include "parallel/launch/rendezvous.h"
+
+namespace meshtrain::parallel {
+
+/// Why a run ends, in words that name the rank at fault.
+struct Verdict {
+  int status = 1;
+  std::string cause;
+};
+
+/// A thread in each rank that keeps in touch with the others through the run's store, where a stuck
+/// collective cannot block it. When a rank fails, falls silent or loses patience, all learn of one
+/// verdict. Only that thread calls the store, since a call to a frozen one never returns.
+class Watch {
+ public:
+  /// A rank counts as silent after `patience`. `on_verdict` runs on the watch's thread, and is
+  /// expected to end the process.
+  Watch(const Meeting& meeting, Activity activity, std::chrono::seconds patience,
+        std::function<void(const Verdict&)> on_verdict);
+  Watch(const Watch&) = delete;
+  Watch& operator=(const Watch&) = delete;
+  ~Watch();
+
+  /// This rank has failed by itself. With `linger`, the others have had time to read why when it
+  /// returns, which matters where the store goes down with this rank.
+  void announce(const Verdict& verdict, bool linger);
+  /// A collective has failed. Returns after `on_verdict`, or once it is clear that the store is
+  /// lost, and then false.
+  bool inquire();
+
+ private:
+  using Seconds = std::chrono::duration<double>;
+  struct Requests {
+    bool stop = false;
+    bool inquire = false;
+    std::optional<Verdict> announce;
+  };
+
+  /// True if it came to a verdict.
+  bool keep_watch();
+  Requests next_requests();
+  bool neighbour_is_silent();
+  void question_all();
+  std::optional<Verdict> await_verdict();
+  void raise(const Verdict& verdict);
+  [[nodiscard]] Seconds time_to_answer() const;
+
+  Meeting meeting_;
+  Activity activity_;
+  std::chrono::seconds patience_;
+  std::function<void(const Verdict&)> on_verdict_;
+  Seconds interval_;
+  int64_t neighbours_beat_ = -1;
+  int64_t silent_intervals_ = 0;
+  std::mutex mutex_;
+  std::condition_variable requested_;
+  Requests requests_;
+  std::future<bool> thread_;  // last, since it uses the rest
+};
+
+}  // namespace meshtrain::parallel

@@ -1,0 +1,201 @@
+#include "trainer/setup/datasets.h"
+
+#include <algorithm>
+#include <set>
+
+#include "data/inputs.h"
+#include "data/token_cache.h"
+#include "device/cpu.h"
+#include "io/hash.h"
+#include "trainer/setup/model_sizes.h"
+
+namespace meshtrain::trainer {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::vector<DatasetFiles> find_all(const Config& config, const std::string& path,
+                                   const std::string& path_key, const Config::Sources& list,
+                                   const std::string& list_key) {
+  if (path.empty() && list.empty()) {
+    throw InputError(path_key, " is not set. Give it a file, a folder or a glob of documents or ",
+                     "of token ids, or list several in ", list_key);
+  }
+  if (!path.empty() && !list.empty()) {
+    throw InputError("both ", path_key, " and ", list_key, " are set. Unset one, as with --",
+                     path_key, "=None or --", list_key, "=None");
+  }
+  if (list.empty()) return {find_dataset({.path = path}, path_key, config)};
+  std::vector<DatasetFiles> found;
+  std::set<std::string> names;
+  for (const Config::Source& source : list) {
+    if (source.weight == 0) continue;
+    const std::string& name =
+        found.emplace_back(find_dataset(source, "a path in " + list_key, config)).source.name;
+    if (!names.insert(name).second) {
+      throw InputError(list_key, " has \"", name, "\" twice. Give each a name of its own");
+    }
+  }
+  if (found.empty()) throw InputError(list_key, " needs a weight above 0");
+  return found;
+}
+
+io::Path cache_folder(const Config& config) {
+  if (!config.training.token_cache.empty()) return config.training.token_cache;
+  return data::usual_token_cache().value_or(io::Path(config.job.dump_folder) / "tokens");
+}
+
+void check_fits_model(const data::Tokenizer& tokenizer, const std::string& origin,
+                      const Config& config) {
+  const int64_t vocab_size = sizes_of(config.model).vocab_size;
+  if (tokenizer.vocab_size() <= vocab_size) return;
+  throw InputError("model.vocab_size is ", vocab_size, ", but ", origin, " has ",
+                   tokenizer.vocab_size(), " tokens. It must be at least that");
+}
+
+}  // namespace
+
+DatasetFiles find_dataset(Config::Source source, const std::string& key, const Config& config) {
+  if (source.name.empty()) source.name = source.path;
+  if (source.text_field.empty()) source.text_field = config.training.text_field;
+  const std::vector<io::Path> files =
+      data::find_inputs(source.path, {config.job.dump_folder, config.training.token_cache});
+  const std::string named = concat(key, " is \"", source.path, "\", which ");
+  if (files.empty()) {
+    throw InputError(named, fs::exists(source.path) ? "holds no data files"
+                                                    : "does not exist, and matches no file");
+  }
+  const bool holds_tokens = data::is_token_file(files.front());
+  for (const io::Path& file : files) {
+    if (data::is_token_file(file) == holds_tokens) continue;
+    throw InputError(named, "has both token files and documents, such as ", files.front().string(),
+                     " and ", file.string(), ". Choose one kind with a glob");
+  }
+  return {.source = source, .key = key, .files = files, .holds_tokens = holds_tokens};
+}
+
+std::vector<DatasetFiles> find_training_data(const Config& config) {
+  const Config::Sources& sources = config.training.sources;
+  const auto weighted = std::ranges::count_if(
+      sources, [](const Config::Source& source) { return source.weight.has_value(); });
+  if (weighted != 0 && weighted != std::ssize(sources)) {
+    throw InputError("training.sources gives some sources a weight. Give one to all, or to none");
+  }
+  return find_all(config, config.training.dataset_path, "training.dataset_path", sources,
+                  "training.sources");
+}
+
+std::vector<DatasetFiles> find_validation_data(const Config& config) {
+  const Config::Validation& validation = config.validation;
+  if (!validation.enable) return {};
+  for (const Config::Source& set : validation.sets) {
+    if (set.weight) throw InputError("validation.sets gives a weight, which only sources take");
+  }
+  return find_all(config, validation.dataset_path, "validation.dataset_path", validation.sets,
+                  "validation.sets");
+}
+
+DatasetOpener::DatasetOpener(ChosenTokenizer chosen, Log log)
+    : chosen_(std::move(chosen)),
+      log_(std::move(log)),
+      tokenizer_(data::Tokenizer::load_if_supported(chosen_.files, chosen_.origin)) {}
+
+void DatasetOpener::check_tokenizer_fits(const Config& config) const {
+  if (tokenizer_) check_fits_model(*tokenizer_, chosen_.origin, config);
+}
+
+DatasetOpener::Opened DatasetOpener::open_tokens(const DatasetFiles& found,
+                                                 const Config& config) const {
+  std::optional<data::IdType> raw_type;
+  for (const data::IdType type : {data::kUint16, data::kUint32}) {
+    if (config.training.token_dtype == type.name()) raw_type = type;
+  }
+  Opened opened;
+  std::set<std::string> formats;
+  for (const io::Path& path : found.files) {
+    formats.insert(
+        opened.files.emplace_back(path, raw_type, sizes_of(config.model).vocab_size).format());
+  }
+  opened.format = join(formats, " and ");
+  const io::Path maker = data::tokenizer_folder_for(found.files.front());
+  if (!chosen_.files.empty() && fs::is_directory(maker) &&
+      !data::same_tokenizer(data::read_tokenizer_files(maker), chosen_.files)) {
+    log_.warn(found.files.front().string(), " was made with the tokenizer in ", maker.string(),
+              ", which differs from ", chosen_.origin);
+  }
+  return opened;
+}
+
+DatasetOpener::Opened DatasetOpener::open_documents(const DatasetFiles& found,
+                                                    const Config& config) const {
+  const ChosenTokenizer bytes{.files = data::byte_tokenizer_files(),
+                              .origin = "the byte tokenizer"};
+  const bool is_unknown = chosen_.files.empty() && chosen_.origin.empty();
+  if (is_unknown) {
+    log_.warn(found.source.path, " is read as bytes, since the tokenizer of the training data is ",
+              "not known. If that is wrong, name the tokenizer");
+  }
+  const ChosenTokenizer& chosen = is_unknown ? bytes : chosen_;
+  // For one that cannot be run, loading it again brings out the reason.
+  const auto loaded = tokenizer_ ? nullptr : data::Tokenizer::load(chosen.files, chosen.origin);
+  const data::Tokenizer& tokenizer = loaded ? *loaded : *tokenizer_;
+  check_fits_model(tokenizer, chosen.origin, config);
+
+  const auto [path, description] = data::tokenize_once(
+      found.files,
+      {.text_field = found.source.text_field, .skip_bad = config.training.skip_bad_documents},
+      chosen.files, tokenizer, device::usable_cores(), cache_folder(config));
+  const data::DocumentCounts& counts = description.counts;
+  if (counts.skipped > 0) log_.warn(description.skipped_note());
+  if (!tokenizer.eos_id() && !tokenizer.bos_id() && counts.documents > 1) {
+    log_.warn(chosen.origin, " names no end token, so nothing parts the documents");
+  }
+  return {.files = {data::TokenFile(path, description.type, sizes_of(config.model).vocab_size)},
+          .format =
+              concat(with_commas(counts.documents),
+                     counts.documents == 1 ? " document as " : " documents as ", tokenizer.kind())};
+}
+
+Dataset DatasetOpener::open(const DatasetFiles& found, const Config& config, int64_t seq_len,
+                            const std::string& seq_len_key) const {
+  Opened opened = found.holds_tokens ? open_tokens(found, config) : open_documents(found, config);
+  data::Corpus corpus(std::move(opened.files), seq_len);
+  if (corpus.samples() < 1) {
+    throw InputError(found.source.path, " has ", corpus.tokens(), " tokens, and one sample needs ",
+                     seq_len + 1, ". Use more data, or lower ", seq_len_key);
+  }
+  const Config::Source& source = found.source;
+  const std::string summary =
+      concat(source.name, source.name == source.path ? "" : " (" + source.path + ")", ", ",
+             found.files.size() > 1 ? concat(found.files.size(), " files, ") : "", opened.format,
+             ", ", with_commas(corpus.tokens()), " tokens");
+  return {.name = source.name,
+          .summary = summary,
+          .weight = source.weight,
+          .corpus = std::move(corpus)};
+}
+
+data::Mixture mix(const std::vector<Dataset>& sources, const Config& config) {
+  std::vector<data::Corpus> corpora;
+  std::vector<double> weights;
+  for (const Dataset& source : sources) {
+    corpora.push_back(source.corpus);
+    weights.push_back(source.weight.value_or(static_cast<double>(source.corpus.samples())));
+  }
+  std::optional<uint64_t> seed;
+  if (config.training.shuffle) seed = config.debug.seed;
+  return {std::move(corpora), weights, seed};
+}
+
+std::string fingerprint_of(const std::vector<Dataset>& sources) {
+  std::vector<std::string> parts;
+  parts.reserve(sources.size());
+  for (const Dataset& source : sources) {
+    parts.push_back(concat(with_commas(source.corpus.tokens()), " tokens with the hash ",
+                           io::to_hex(source.corpus.fingerprint()),
+                           source.weight ? " at weight " + exact(*source.weight) : ""));
+  }
+  return join(parts, " + ");
+}
+
+}  // namespace meshtrain::trainer

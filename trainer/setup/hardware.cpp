@@ -1,0 +1,182 @@
+#include "trainer/setup/hardware.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/ones.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+
+#include "checkpoint/manifest.h"
+#include "device/cpu.h"
+#include "device/gpu.h"
+#include "device/gpu_models.h"
+#include "device/memory.h"
+#include "device/peak_flops.h"
+#include "device/threads.h"
+#include "diagnostics/stopwatch.h"
+#include "kernels/matmul.h"
+#include "trainer/setup/detail/kernel_choice.h"
+
+namespace meshtrain::trainer {
+namespace {
+
+using device::InstructionSet;
+
+InstructionSet limit_for(const std::string& setting) {
+  if (setting == "portable") return InstructionSet::kPortable;
+  if (setting == "avx2") return InstructionSet::kAvx2;
+  return setting == "avx512" ? InstructionSet::kAvx512 : InstructionSet::kAvx512Bfloat16;
+}
+
+c10::ScalarType choose_dtype(const Config& config, const parallel::Group& everyone,
+                             const Log& log) {
+  if (config.training.mixed_precision_param == "float32") return c10::kFloat;
+  const std::string& setting = config.debug.cpu_bfloat16;
+  const bool can = planned_dtype(config, /*is_gpu=*/false) == c10::kBFloat16;
+  if (std::ranges::count(everyone.share(can ? "yes" : "no"), "no") == 0) return c10::kBFloat16;
+  log.info("computing in float32, not bfloat16: ",
+           setting == "off" ? "debug.cpu_bfloat16 is off" : "the CPU has no instructions for it");
+  return c10::kFloat;
+}
+
+/// Starts this rank's threads, and returns how many cores they can keep busy. Ranks with the same
+/// affinity divide it, so one that its launcher has bound already keeps all that it was given.
+double take_cores(int ranks_on_this_machine, bool may_pin, const parallel::Group& everyone) {
+  const std::vector<int> cores = device::allowed_cores();
+  const std::string place = concat(host_name(), " ", join(cores));
+  const std::vector<std::string> places = everyone.share(place);
+  const int64_t sharers = std::ranges::count(places, place);
+  const double share = std::min(static_cast<double>(cores.size()) / static_cast<double>(sharers),
+                                device::core_quota() / ranks_on_this_machine);
+  const char* requested = std::getenv("OMP_NUM_THREADS");
+  int threads = requested == nullptr ? 0 : static_cast<int>(std::strtol(requested, nullptr, 10));
+  if (threads < 1) threads = std::max(1, static_cast<int>(share));
+  device::set_thread_count(threads);
+  const int64_t each = std::ssize(cores) / sharers;
+  if (may_pin && sharers > 1 && threads <= each) {
+    const int64_t before = std::count(places.begin(), places.begin() + everyone.rank(), place);
+    device::pin_threads(std::span(cores).subspan(before * each, each));
+  }
+  return std::min<double>(threads, share);
+}
+
+struct Description {
+  Hardware hardware;
+  std::string name;
+  std::string source_of_peak = "measured";
+};
+
+Description set_up_cpu(const Config& config, double cores, const parallel::Group& everyone,
+                       const Log& log) {
+  device::reuse_freed_memory();
+  const c10::ScalarType dtype = choose_dtype(config, everyone, log);
+  const bool measures = !config.metrics.peak_flops && everyone.rank() == 0;
+  const int threads = device::thread_count();
+  return {.hardware = {.compute = dtype,
+                       .peak_flops = measures ? device::measure_core_peak_flops(dtype) * cores : 0},
+          .name = concat(device::cpu_name(), ", ", device::name_of(device::instruction_set()), ", ",
+                         threads, threads == 1 ? " thread" : " threads", " a rank")};
+}
+
+Description set_up_gpu(const Config& config, c10::Device gpu, const parallel::Group& everyone) {
+  const device::GpuProperties properties = device::gpu_properties(gpu.index());
+  const std::vector<std::string> ids = everyone.share(properties.id);
+  if (const auto sharers = std::ranges::count(ids, properties.id); sharers > 1) {
+    throw InputError(sharers, " ranks would share one GPU, of the ", device::gpu_count(),
+                     " that they see. Start one rank for each GPU, or set job.device = \"cpu\"");
+  }
+  if (properties.generation < 8) {
+    throw InputError("the ", properties.name,
+                     " is older than the A100 (compute capability 8.0), the oldest ",
+                     "that this build runs on. Set job.device = \"cpu\"");
+  }
+  if (config.debug.deterministic) {
+    ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8",
+             /*overwrite=*/0);  // LibTorch's products ask for it
+    at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+    at::globalContext().setDeterministicFillUninitializedMemory(false);
+  }
+  const c10::ScalarType dtype = planned_dtype(config, /*is_gpu=*/true);
+  Description description{
+      .hardware = {.compute = at::TensorOptions(gpu).dtype(dtype)},
+      .name = concat(properties.name, ", ", byte_size(properties.memory_bytes))};
+  if (const auto model = device::find_gpu_model(properties.name)) {
+    description.hardware.peak_flops = model->peak_flops(dtype);
+    description.source_of_peak = "its data sheet";
+  } else {
+    description.hardware.peak_flops =
+        measure_gemm_flops(description.hardware.compute, /*side=*/4096, /*seconds=*/0.05);
+    description.source_of_peak = "a GEMM, measured, since this GPU is not in our table";
+  }
+  return description;
+}
+
+}  // namespace
+
+std::string resolve_device(const std::string& setting) {
+  if (setting != "cpu" && device::gpu_count() > 0) return "cuda";
+  if (setting != "cuda") return "cpu";
+  throw InputError(R"(job.device is "cuda", but )",
+                   device::built_with_cuda()
+                       ? "no GPU was found. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
+                       : "this build has no CUDA and so can use no GPU. Build with `make CUDA=1`",
+                   R"(, or use "cpu" or "auto")");
+}
+
+c10::Device take_device(const Config& config, int local_rank) {
+  if (config.job.device != "cuda") return c10::kCPU;
+  // A launcher may show each rank only its own.
+  const int index = local_rank % device::gpu_count();
+  device::use_gpu(index);
+  return {c10::kCUDA, static_cast<c10::DeviceIndex>(index)};
+}
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  ::gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+c10::ScalarType planned_dtype(const Config& config, bool is_gpu) {
+  if (config.training.mixed_precision_param == "float32") return c10::kFloat;
+  const std::string& setting = config.debug.cpu_bfloat16;
+  const InstructionSet usable =
+      std::min(device::instruction_set(), limit_for(config.debug.cpu_instructions));
+  const bool cpu_takes_it =
+      setting == "on" || (setting == "auto" && usable == InstructionSet::kAvx512Bfloat16);
+  return is_gpu || cpu_takes_it ? c10::kBFloat16 : c10::kFloat;
+}
+
+double measure_gemm_flops(const at::TensorOptions& compute, int64_t side, double seconds) {
+  const at::Tensor factor = at::ones({side, side}, compute);
+  const at::Tensor result = factor.clone();
+  const auto multiply = [&](int times) {
+    for (int i = 0; i < times; ++i)
+      kernels::matmul(result, factor, factor.t(), kernels::Write::kOverwrite);
+    result[0][0].item();  // waits for a GPU
+    return times;
+  };
+  multiply(1);  // The library chooses and loads its kernel.
+  const Stopwatch stopwatch;
+  int count = multiply(1);
+  while (stopwatch.seconds() < seconds) count += multiply((count + 3) / 4);
+  return 2 * std::pow(side, 3) * count / stopwatch.seconds();
+}
+
+Hardware set_up_hardware(const Config& config, c10::Device device, int ranks_on_this_machine,
+                         const parallel::Group& everyone, const Log& log) {
+  device::limit_instruction_set(limit_for(config.debug.cpu_instructions));
+  const double cores = take_cores(ranks_on_this_machine, /*may_pin=*/device.is_cpu(), everyone);
+  auto [hardware, name, source] = device.is_cuda() ? set_up_gpu(config, device, everyone)
+                                                   : set_up_cpu(config, cores, everyone, log);
+  hardware.peak_flops = config.metrics.peak_flops.value_or(hardware.peak_flops);
+  log.info("device: ", name, ", ", checkpoint::dtype_name(hardware.compute.dtype().toScalarType()),
+           ", peak ", fixed(hardware.peak_flops / 1e9, 1), " GFLOP/s a rank (",
+           config.metrics.peak_flops ? "metrics.peak_flops" : source, ")");
+  choose_kernels(config, hardware.compute, everyone, log);
+  return hardware;
+}
+
+}  // namespace meshtrain::trainer

@@ -1,0 +1,193 @@
+#include "trainer/setup/job.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "data/token_description.h"
+#include "trainer/config/format.h"
+#include "trainer/setup/hardware.h"
+#include "trainer/state/hugging_face.h"
+#include "trainer/setup/layout.h"
+#include "trainer/planning/memory_check.h"
+
+namespace meshtrain::trainer {
+namespace {
+
+namespace fs = std::filesystem;
+using Kind = StartingPoint::Kind;
+
+/// For a run that names no tokenizer, and whose checkpoint has none.
+ChosenTokenizer tokenizer_of_data(const std::vector<DatasetFiles>& sources, const Log& log) {
+  for (const DatasetFiles& source : sources) {
+    const io::Path folder = data::tokenizer_folder_for(source.files.front());
+    if (!source.holds_tokens || !fs::is_directory(folder)) continue;
+    return {.files = data::read_tokenizer_files(folder), .origin = folder.string()};
+  }
+  if (std::ranges::all_of(sources, &DatasetFiles::holds_tokens)) return {};
+  if (std::ranges::any_of(sources, &DatasetFiles::holds_tokens)) {
+    log.warn("documents are read as bytes, and mixed with token files. If those hold other ",
+             "tokens, set model.tokenizer_path");
+  }
+  return {.files = data::byte_tokenizer_files(), .origin = "the byte tokenizer"};
+}
+
+ChosenTokenizer choose_tokenizer(const Config& config, const StartingPoint& start,
+                                 const std::vector<DatasetFiles>& sources, const Log& log) {
+  const bool needed = !std::ranges::all_of(sources, &DatasetFiles::holds_tokens);
+  const bool by_file = !config.model.tokenizer_path.empty();
+  const std::string path = by_file ? config.model.tokenizer_path : config.model.hf_assets_path;
+  if (!path.empty()) {
+    const char* key = by_file ? "model.tokenizer_path" : "model.hf_assets_path";
+    const std::string origin = concat(key, " = \"", path, "\"");
+    const std::string remedy =
+        concat(". Name a tokenizer, or give --", key, "=None to read text as bytes");
+    if (fs::exists(path)) {
+      data::TokenizerFiles files = data::read_tokenizer_files(path);
+      if (!files.empty()) return {.files = std::move(files), .origin = origin};
+      if (needed && start.tokenizer.empty())
+        throw InputError(origin, " has neither a tokenizer.json nor a tokenizer.model", remedy);
+    } else if (start.tokenizer.empty() && (needed || by_file)) {
+      throw InputError(origin, " does not exist", remedy);
+    } else {
+      log.warn(origin, " does not exist, and the run does without it");
+    }
+  }
+  if (start.tokenizer.empty()) return tokenizer_of_data(sources, log);
+  return {.files = start.tokenizer, .origin = "the tokenizer of " + start.paths.front().string()};
+}
+
+void warn_of_changed_tokenizer(const ChosenTokenizer& chosen, const StartingPoint& start,
+                               const Log& log) {
+  if (start.tokenizer.empty() || chosen.files == start.tokenizer ||
+      data::same_tokenizer(chosen.files, start.tokenizer)) {
+    return;
+  }
+  log.warn(chosen.origin, " is not the tokenizer of ", start.paths.front().string(),
+           ", so its ids may mean other text to those weights. Unset the key to keep that one");
+}
+
+void check_dump_folder(const Config& config) {
+  io::Path existing = fs::absolute(config.job.dump_folder);
+  while (!fs::exists(existing)) existing = existing.parent_path();
+  if (!fs::is_directory(existing) || ::access(existing.c_str(), W_OK) != 0) {
+    throw InputError("job.dump_folder is \"", config.job.dump_folder, "\", but ", existing.string(),
+                     " is not a folder that can be written to");
+  }
+}
+
+void resolve_model(Config& config, const StartingPoint& start, const data::Tokenizer* tokenizer,
+                   const Log& log) {
+  resolve_sizes(config.model, start.model,
+                tokenizer != nullptr ? std::optional(tokenizer->vocab_size()) : std::nullopt);
+  if (tokenizer != nullptr && !config.model.eos_id) config.model.eos_id = tokenizer->eos_id();
+  if (!config.model.eos_id) config.model.eos_id = start.eos_id;
+  if (config.model.document_mask && !config.model.eos_id) {
+    throw InputError("model.document_mask needs model.eos_id, the token that ends a document");
+  }
+  if (start.model) {
+    StoredModel stored = *start.model;
+    // An import can tie or untie the head.
+    if (start.kind == Kind::kHuggingFace)
+      stored.sizes.tie_embeddings = sizes_of(config.model).tie_embeddings;
+    check_fits(config.model, stored, log);
+  }
+  if (start.kind == Kind::kHuggingFace) check_import(start.paths.front(), config.model, log);
+}
+
+std::vector<Dataset> open_all(const DatasetOpener& opener, const std::vector<DatasetFiles>& found,
+                              const Config& config, int64_t seq_len,
+                              const std::string& seq_len_key) {
+  std::vector<Dataset> datasets;
+  datasets.reserve(found.size());
+  for (const DatasetFiles& files : found) {
+    datasets.push_back(opener.open(files, config, seq_len, seq_len_key));
+  }
+  return datasets;
+}
+
+/// A vocabulary that is too small nearly always shows in the first samples.
+void try_first_samples(const Job& job) {
+  constexpr int64_t kMostSamples = 64;
+  std::vector<int64_t> sample(job.config.training.seq_len + 1);
+  const int64_t first = next_sample(job.config, job.start.tokens_seen);
+  for (int64_t i = 0; i < std::min(kMostSamples, job.config.training.global_batch_size); ++i) {
+    job.samples.read(first + i, sample);
+  }
+  for (const Dataset& set : job.validation) std::ignore = set.corpus.fingerprint();
+}
+
+void list_changes(const Config& saved, const Config& config, const Log& log) {
+  for (const auto& [key, before, now] : differences(saved, config)) {
+    log.info("changed since the checkpoint: ", key, " was ", before, ", is ", now);
+  }
+}
+
+void warn_of_changed_data(const Job& job, const Log& log) {
+  const std::string& before = job.start.data_fingerprint;
+  if (before.empty() || before == job.data_fingerprint) return;
+  log.warn("the training data has changed since the checkpoint, so samples may be repeated or ",
+           "missed. It was ", before, ", and is ", job.data_fingerprint);
+}
+
+}  // namespace
+
+Job prepare_job(Config config, RankCount ranks, const Log& log) {
+  config.job.device = resolve_device(config.job.device);
+  const std::vector<DatasetFiles> training_files = find_training_data(config);
+  const std::vector<DatasetFiles> validation_files = find_validation_data(config);
+  check_dump_folder(config);
+  StartingPoint start = find_starting_point(config, log);
+  const ChosenTokenizer tokenizer = choose_tokenizer(config, start, training_files, log);
+  warn_of_changed_tokenizer(tokenizer, start, log);
+  const DatasetOpener opener(tokenizer, log);
+  resolve_model(config, start, opener.tokenizer(), log);
+  if (!config.model.tokenizer_path.empty()) opener.check_tokenizer_fits(config);
+  if (start.saved_config && config.training.global_batch_size == -1) {
+    config.training.global_batch_size = start.saved_config->training.global_batch_size;
+  }
+  resolve_layout(config, ranks.total);
+  check_memory(config, ranks.on_this_machine);
+  if (start.saved_config) list_changes(*start.saved_config, config, log);
+  const std::vector<Dataset> sources =
+      open_all(opener, training_files, config, config.training.seq_len, "training.seq_len");
+  Job job{.config = config,
+          .start = std::move(start),
+          .tokenizer = tokenizer.files,
+          .sources = sources,
+          .samples = mix(sources, config),
+          .data_fingerprint = fingerprint_of(sources),
+          .validation = open_all(opener, validation_files, config, config.validation.seq_len,
+                                 "validation.seq_len")};
+  try_first_samples(job);
+  warn_of_changed_data(job, log);
+  return job;
+}
+
+void resolve_model_without_data(Config& config) {
+  const auto or_nothing = [](const auto& find) -> decltype(find()) {
+    try {
+      return find();
+    } catch (const InputError&) {
+      return {};
+    }
+  };
+  const StartingPoint start = or_nothing([&] { return find_starting_point(config, {}); });
+  std::optional<int64_t> tokenizer_size;
+  if (!config.model.vocab_size && config.model.flavor.empty() && !start.model) {
+    std::vector<DatasetFiles> sources = or_nothing([&] { return find_training_data(config); });
+    if (sources.empty())
+      sources.push_back(
+          {.files = {config.training.dataset_path},
+           .holds_tokens = io::has_extension(config.training.dataset_path, {".bin", ".npy"})});
+    const DatasetOpener opener(choose_tokenizer(config, start, sources, {}), {});
+    if (opener.tokenizer() != nullptr) tokenizer_size = opener.tokenizer()->vocab_size();
+  }
+  resolve_sizes(config.model, start.model, tokenizer_size);
+}
+
+int64_t next_sample(const Config& config, int64_t tokens_seen) {
+  return (tokens_seen + config.training.seq_len - 1) / config.training.seq_len;
+}
+
+}  // namespace meshtrain::trainer

@@ -1,0 +1,80 @@
+#include "trainer/state/restore.h"
+
+#include <algorithm>
+
+#include "diagnostics/stopwatch.h"
+#include "trainer/state/hugging_face.h"
+
+namespace meshtrain::trainer {
+namespace {
+
+using Kind = StartingPoint::Kind;
+
+bool has_optimizer(const checkpoint::Manifest& manifest) {
+  return std::ranges::any_of(
+      manifest.tensors, [](const auto& tensor) { return !tensor.first.starts_with(kModelPrefix); });
+}
+
+Progress load(const Job& job, const io::Path& path, const Engine& engine) {
+  std::shared_ptr<checkpoint::Reader> opened = std::exchange(job.start.opened, nullptr);
+  if (!opened || opened->folder() != path) opened = std::make_shared<checkpoint::Reader>(path);
+  checkpoint::Reader& reader = *opened;
+  const checkpoint::RunState& run = reader.manifest().run;
+  const bool whole = job.start.restores_progress();
+  if (whole && !has_optimizer(reader.manifest()) && run.step < job.config.training.steps) {
+    throw InputError(path.string(),
+                     " holds only weights (checkpoint.last_save_model_only), so "
+                     "training cannot go on from it. Resume an earlier checkpoint.load_step, or "
+                     "start a new run from it with checkpoint.initial_load_path");
+  }
+  const StateParts parts = whole && has_optimizer(reader.manifest())
+                               ? StateParts::kModelAndOptimizer
+                               : StateParts::kModel;
+  for (const auto& [name, tensor] : engine.state_dict(parts, StateUse::kLoad)) {
+    reader.expect(name, tensor.spec().shape());
+    reader.read(name, tensor.box(), tensor.local());
+  }
+  return whole ? Progress{.step = run.step, .tokens_seen = run.tokens_seen} : Progress{};
+}
+
+Progress load_first_sound(const Job& job, const Engine& engine, const parallel::Group& everyone,
+                          const Log& log) {
+  for (const io::Path& path : job.start.paths) {
+    const Stopwatch loading;
+    Progress progress;
+    std::string damage;
+    try {
+      progress = load(job, path, engine);
+    } catch (const checkpoint::Damaged& error) {
+      damage = error.what();
+    }
+    damage = std::ranges::max(everyone.share(damage));
+    if (damage.empty()) {
+      log.info(job.start.restores_progress() ? "resumed from " : "loaded the weights of ",
+               path.string(), " in ", fixed(loading.seconds(), 3), " s");
+      return progress;
+    }
+    give_up_on(job.start, path, damage, log);
+  }
+  throw Error("there is no checkpoint to load");
+}
+
+}  // namespace
+
+Progress restore(const Job& job, Engine& engine, const parallel::Group& everyone, const Log& log) {
+  if (job.start.kind == Kind::kSeed) {
+    engine.sharded().initialize(job.config.debug.seed);
+    return {};
+  }
+  Progress progress;
+  if (job.start.kind == Kind::kHuggingFace) {
+    import_weights(job.start.paths.front(), job.config.model, engine.sharded().state_dict());
+    log.info("loaded the weights of ", job.start.paths.front().string());
+  } else {
+    progress = load_first_sound(job, engine, everyone, log);
+  }
+  engine.sharded().weights_loaded();
+  return progress;
+}
+
+}  // namespace meshtrain::trainer

@@ -1,0 +1,105 @@
+#include "trainer/state/saver.h"
+
+#include "device/transfer.h"
+#include "diagnostics/stopwatch.h"
+#include "trainer/config/format.h"
+#include "trainer/state/hugging_face.h"
+
+namespace meshtrain::trainer {
+
+Saver::Saver(const Job& job, const Engine& engine, parallel::Group everyone, Log log)
+    : job_(&job), engine_(&engine), everyone_(std::move(everyone)), log_(std::move(log)) {
+  const Config::Checkpoint& settings = job.config.checkpoint;
+  if (!settings.enable || settings.async_mode == "disabled") return;
+  // Taken now: a run that cannot afford the copy fails at once, and no save waits for page faults.
+  for (const checkpoint::Part& part : snapshot_of({}, false).parts) {
+    staging_.push_back(device::host_buffer_for(part.values));
+  }
+}
+
+checkpoint::Snapshot Saver::snapshot_of(const Progress& progress, bool model_only) const {
+  const StateParts parts = model_only ? StateParts::kModel : StateParts::kModelAndOptimizer;
+  checkpoint::Snapshot snapshot{
+      .run = {.step = progress.step,
+              .tokens_seen = progress.tokens_seen,
+              .layout = Layout::of(job_->config).describe(),
+              .config = to_toml(job_->config),
+              .data = job_->data_fingerprint},
+      .parts = checkpoint::share_of(engine_->state_dict(parts, StateUse::kSave)),
+      .attachments = job_->tokenizer};
+  if (model_only) {
+    const at::ScalarType dtype = checkpoint::parse_dtype(job_->config.checkpoint.export_dtype);
+    for (checkpoint::Part& part : snapshot.parts) part.values = part.values.to(dtype);
+  }
+  return snapshot;
+}
+
+void Saver::copy_to_staging(std::vector<checkpoint::Part>& parts) {
+  for (size_t i = 0; i < parts.size(); ++i) parts[i].values = staging_.at(i).copy_(parts[i].values);
+}
+
+void Saver::save(const Progress& progress, Older older) {
+  const Stopwatch pause;
+  finish();
+  const Config::Checkpoint& settings = job_->config.checkpoint;
+  const bool is_last = progress.step == job_->config.training.steps;
+  checkpoint::Snapshot snapshot = snapshot_of(progress, holds_weights_alone(progress.step));
+  if (is_last || settings.async_mode == "disabled") {
+    write(snapshot, older);
+    return;
+  }
+  copy_to_staging(snapshot.parts);
+  log_.info("saving step ", progress.step, " in the background; training paused for ",
+            fixed(pause.seconds(), 3), " s");
+  const auto task = std::make_shared<std::packaged_task<void()>>(
+      [this, older, staged = std::move(snapshot)] { write(staged, older); });
+  writing_ = task->get_future();
+  background_.run([task] { (*task)(); });
+}
+
+bool Saver::holds_weights_alone(int64_t step) const {
+  return job_->config.checkpoint.last_save_model_only && step == job_->config.training.steps;
+}
+
+void Saver::write(const checkpoint::Snapshot& snapshot, Older older) const {
+  const Stopwatch writing;
+  const checkpoint::CheckpointFolder folder = checkpoint_folder(job_->config);
+  checkpoint::write_checkpoint(everyone_, folder, snapshot);
+  log_.info("saved ", folder.path_of(snapshot.run.step).string(), " in ",
+            fixed(writing.seconds(), 3), " s");
+  const Config::Checkpoint& settings = job_->config.checkpoint;
+  if (everyone_.rank() == 0 && older == Older::kPrune) {
+    // Weights alone cannot be resumed from, so they never replace the last checkpoint that can.
+    const bool weights_alone = holds_weights_alone(snapshot.run.step);
+    const int64_t keep = weights_alone && settings.keep_latest_k == 1 ? 2 : settings.keep_latest_k;
+    folder.prune(snapshot.run.step, keep, settings.keep_every);
+  }
+  everyone_.barrier();  // so that a slow deletion does not count against a step's timeout
+}
+
+void Saver::poll() {
+  if (writing_.valid() && writing_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) {
+    finish();
+  }
+}
+
+void Saver::finish() {
+  if (writing_.valid()) writing_.get();
+}
+
+void Saver::wait_at_most(std::chrono::seconds patience) const {
+  if (writing_.valid()) writing_.wait_for(patience);
+}
+
+void Saver::export_last(int64_t step) const {
+  const checkpoint::CheckpointFolder folder = checkpoint_folder(job_->config);
+  const io::Path target = folder.path() / concat("hf-step-", step);
+  if (everyone_.rank() == 0) {
+    checkpoint::Reader reader(folder.path_of(step));
+    export_checkpoint(reader, target,
+                      {.dtype = checkpoint::parse_dtype(job_->config.checkpoint.export_dtype)});
+  }
+  log_.info("exported ", target.string());
+}
+
+}  // namespace meshtrain::trainer

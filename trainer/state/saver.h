@@ -1,0 +1,48 @@
+#pragma once
+
+#include <c10/core/thread_pool.h>
+
+#include <future>
+#include <vector>
+
+#include "checkpoint/writer.h"
+#include "trainer/state/restore.h"
+
+namespace meshtrain::trainer {
+
+/// Saves a run's checkpoints, in the foreground or the background, and deletes the old ones.
+class Saver {
+ public:
+  /// What becomes of the checkpoints before a new one.
+  enum class Older : uint8_t { kPrune, kKeep };
+
+  /// `everyone` is for this alone.
+  Saver(const Job& job, const Engine& engine, parallel::Group everyone, Log log);
+
+  /// Returns once training may change the state again.
+  void save(const Progress& progress, Older older = Older::kPrune);
+  /// Throws if a background save has failed by now.
+  void poll();
+  void finish();
+  void wait_at_most(std::chrono::seconds patience) const;
+  /// After the last save, for `last_save_in_hf`.
+  void export_last(int64_t step) const;
+
+ private:
+  [[nodiscard]] checkpoint::Snapshot snapshot_of(const Progress& progress, bool model_only) const;
+  void copy_to_staging(std::vector<checkpoint::Part>& parts);
+  void write(const checkpoint::Snapshot& snapshot, Older older) const;
+  [[nodiscard]] bool holds_weights_alone(int64_t step) const;
+
+  const Job* job_;
+  const Engine* engine_;
+  parallel::Group everyone_;
+  Log log_;
+  std::vector<at::Tensor> staging_;
+  std::future<void> writing_;
+  /// One thread for all saves, since c10d keeps some memory for each thread that has ever called
+  /// it. Last, so that it ends before the rest goes.
+  c10::ThreadPool background_{1};
+};
+
+}  // namespace meshtrain::trainer

@@ -1,0 +1,143 @@
+#include "trainer/state/starting_point.h"
+
+#include <algorithm>
+
+#include "models/hf/config.h"
+#include "trainer/config/parse.h"
+
+namespace meshtrain::trainer {
+namespace {
+
+using Kind = StartingPoint::Kind;
+
+std::vector<io::Path> own_checkpoints(const Config& config, std::vector<int64_t> steps,
+                                      const Log& log) {
+  if (!config.checkpoint.enable && config.checkpoint.load_step != -1) {
+    throw InputError("checkpoint.load_step is ", config.checkpoint.load_step,
+                     ", which needs checkpoint.enable = true");
+  }
+  if (!config.checkpoint.enable) return {};
+  const checkpoint::CheckpointFolder folder = checkpoint_folder(config);
+  if (const int64_t wanted = config.checkpoint.load_step; wanted != -1) {
+    if (std::ranges::count(steps, wanted) == 0) {
+      throw InputError("checkpoint.load_step is ", wanted, ", but ", folder.path().string(),
+                       steps.empty() ? " has no checkpoints" : " has only the steps ", join(steps));
+    }
+    if (steps.front() > wanted) {
+      log.warn("the checkpoints after step ", wanted, " stay. Until this run has replaced ",
+               folder.path_of(steps.front()).string(),
+               ", that is still the newest, for a restart or an export");
+    }
+    steps = {wanted};
+  }
+  std::vector<io::Path> paths;
+  paths.reserve(steps.size());
+  for (const int64_t step : steps) paths.push_back(folder.path_of(step));
+  return paths;
+}
+
+void describe_checkpoint(StartingPoint& start) {
+  start.opened = std::make_shared<checkpoint::Reader>(start.paths.front());
+  checkpoint::Reader& reader = *start.opened;
+  start.tokenizer = reader.attachments();
+  const Config saved = saved_config(reader);
+  start.eos_id = saved.model.eos_id;
+  start.model = StoredModel{.family = saved.model.name,
+                            .sizes = sizes_of(saved.model),
+                            .origin = "the checkpoint " + reader.folder().string()};
+  if (!start.restores_progress()) return;
+  start.saved_config = saved;
+  start.tokens_seen = reader.manifest().run.tokens_seen;
+  start.data_fingerprint = reader.manifest().run.data;
+}
+
+StartingPoint from_checkpoints(Kind kind, std::vector<io::Path> paths, const Log& log) {
+  StartingPoint start{.kind = kind, .paths = std::move(paths)};
+  while (true) {
+    try {
+      describe_checkpoint(start);
+      return start;
+    } catch (const checkpoint::Damaged& damage) {
+      give_up_on(start, start.paths.front(), damage.what(), log);
+      start.paths.erase(start.paths.begin());
+    }
+  }
+}
+
+StartingPoint from_hugging_face(const Config& config) {
+  const bool from_assets = config.checkpoint.initial_load_path.empty();
+  const io::Path folder =
+      from_assets ? config.model.hf_assets_path : config.checkpoint.initial_load_path;
+  if (!std::filesystem::is_directory(folder)) {
+    throw InputError(
+        "checkpoint.initial_load_in_hf is true, so checkpoint.initial_load_path must be "
+        "a folder with .safetensors files. \"",
+        folder.string(), "\" is not a folder");
+  }
+  if (!config.checkpoint.initial_load_model_only) {
+    throw InputError(
+        "checkpoint.initial_load_model_only must be true with initial_load_in_hf: a "
+        "Hugging Face folder holds only weights");
+  }
+  StartingPoint start{.kind = Kind::kHuggingFace,
+                      .paths = {folder},
+                      .tokenizer = data::read_tokenizer_files(folder)};
+  if (const io::Path file = folder / "config.json"; std::filesystem::exists(file)) {
+    const models::HfModel model = models::read_hf_config(file);
+    start.eos_id = model.eos_id;
+    start.model =
+        StoredModel{.family = model.family, .sizes = model.sizes, .origin = file.string()};
+  }
+  return start;
+}
+
+}  // namespace
+
+StartingPoint find_starting_point(const Config& config, const Log& log) {
+  const std::vector<int64_t> steps =
+      config.checkpoint.enable ? checkpoint_folder(config).steps() : std::vector<int64_t>();
+  if (std::vector<io::Path> own = own_checkpoints(config, steps, log); !own.empty()) {
+    const Kind kind = config.checkpoint.load_step == -1 ? Kind::kResume : Kind::kResumeChosen;
+    StartingPoint start = from_checkpoints(kind, std::move(own), log);
+    start.own_steps = steps;
+    return start;
+  }
+  if (config.checkpoint.initial_load_in_hf) return from_hugging_face(config);
+  const io::Path path = config.checkpoint.initial_load_path;
+  if (path.empty()) return {};
+  if (!std::filesystem::exists(path)) {
+    throw InputError("checkpoint.initial_load_path is ", path, ", which does not exist");
+  }
+  if (std::filesystem::exists(path / "config.json")) {
+    throw InputError("checkpoint.initial_load_path is ", path,
+                     ", a Hugging Face folder. Set checkpoint.initial_load_in_hf = true");
+  }
+  const Kind kind = config.checkpoint.initial_load_model_only ? Kind::kWeights : Kind::kContinue;
+  return from_checkpoints(kind, {checkpoint::find_checkpoint(path)}, log);
+}
+
+checkpoint::CheckpointFolder checkpoint_folder(const Config& config) {
+  return checkpoint::CheckpointFolder(io::Path(config.job.dump_folder) / config.checkpoint.folder);
+}
+
+Config saved_config(const checkpoint::Reader& reader) {
+  Config config =
+      parse_config(reader.manifest().run.config, "the config in " + reader.folder().string());
+  resolve_sizes(config.model, std::nullopt, std::nullopt);
+  return config;
+}
+
+void give_up_on(const StartingPoint& start, const io::Path& path, const std::string& damage,
+                const Log& log) {
+  if (path != start.paths.back()) {
+    log.warn(damage, ". Falling back to the checkpoint before ", path.filename().string());
+    return;
+  }
+  if (start.kind != Kind::kResume) throw checkpoint::Damaged(damage);
+  throw checkpoint::Damaged(damage,
+                            ". There is no other checkpoint to fall back to. Restore the "
+                            "file, or move ",
+                            path.parent_path().string(), " away to start over");
+}
+
+}  // namespace meshtrain::trainer

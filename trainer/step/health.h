@@ -1,0 +1,58 @@
+#pragma once
+
+#include <deque>
+#include <set>
+
+#include "diagnostics/log.h"
+#include "trainer/step/engine.h"
+
+namespace meshtrain::trainer {
+
+/// Decides which steps are applied. All ranks see the same totals, so they decide alike.
+class StepGuard {
+ public:
+  StepGuard(const Config::Training& settings, Log log)
+      : settings_(&settings), log_(std::move(log)) {}
+
+  /// False, after a warning, for a step to skip.
+  bool admits(int64_t step, const StepTotals& totals);
+  [[nodiscard]] bool skipped_last() const { return in_a_row_ > 0; }
+  /// Why the run must stop, if it must. All ranks call it, while the step's gradients stand.
+  [[nodiscard]] std::optional<std::string> reason_to_stop(int64_t step, const Engine& engine) const;
+
+ private:
+  const Config::Training* settings_;
+  Log log_;
+  int64_t in_a_row_ = 0;
+  std::string last_flaw_;
+};
+
+/// Warns, once each, of the signs of a run that goes on but wastes its time.
+class Symptoms {
+ public:
+  Symptoms(int64_t vocab_size, Log log) : vocab_size_(vocab_size), log_(std::move(log)) {}
+
+  /// All ranks call it for each step that is applied, while its gradients stand.
+  void observe(const StepTotals& totals, const Engine& engine);
+
+ private:
+  void look_for_zero_gradients(const Engine& engine);
+  void look_for_flat_loss(double loss);
+  void look_for_slow_rank(const std::vector<double>& busy_seconds);
+
+  int64_t vocab_size_;
+  Log log_;
+  int64_t steps_ = 0;
+
+  int64_t next_gradient_look_ = 2;
+  std::vector<std::string> zero_before_;
+  bool told_of_zero_ = false;
+
+  std::deque<double> losses_;
+  bool told_of_flat_ = false;
+
+  std::deque<int> laggards_;  ///< of the last steps; -1 where no rank stood out
+  std::set<int> told_of_slow_;
+};
+
+}  // namespace meshtrain::trainer
