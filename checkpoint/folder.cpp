@@ -30,7 +30,7 @@ io::Path CheckpointFolder::path_of(int64_t step) const { return path_ / concat(k
 
 std::vector<int64_t> CheckpointFolder::steps() const {
   std::vector<int64_t> found;
-  // Any other failure to list the folder is thrown: it must not pass for having no checkpoints.
+  // Any other listing error throws, so that it is not mistaken for having no checkpoints.
   if (!fs::is_directory(path_)) return found;
   for (const fs::directory_entry& entry : fs::directory_iterator(path_)) {
     if (const auto step = step_in(entry.path().filename().string())) found.push_back(*step);
@@ -48,7 +48,7 @@ void CheckpointFolder::publish_draft(int64_t step) const {
   io::sync_folder(draft());
   const io::Path target = path_of(step);
   if (::renameat2(AT_FDCWD, draft().c_str(), AT_FDCWD, target.c_str(), RENAME_EXCHANGE) != 0) {
-    // There is nothing to replace, or the file system cannot swap.
+    // There is nothing to replace, or the file system does not support RENAME_EXCHANGE.
     move_to_trash(target);
     fs::rename(draft(), target);
   }
@@ -62,8 +62,8 @@ void CheckpointFolder::discard_draft() const {
   empty_trash();
 }
 
-// What cannot be deleted, such as a file that is open over NFS, must not stop a run. It stays for
-// the next try.
+// A failed deletion, such as of a file that is open over NFS, must not stop a run. It is retried
+// the next time.
 void CheckpointFolder::move_to_trash(const io::Path& path) const {
   if (!fs::exists(path)) return;
   io::Path trash = path_ / kTrash;
@@ -96,7 +96,7 @@ io::Path find_checkpoint(const io::Path& path) {
   if (fs::exists(path / kIndexName) || step_in(fs::canonical(path).filename().string()))
     return path;
   std::vector<io::Path> candidates{path, path / "checkpoint"};
-  // checkpoint.folder may have another name.
+  // The config key checkpoint.folder may give the subfolder another name.
   if (fs::is_directory(path)) {
     for (const fs::directory_entry& entry : fs::directory_iterator(path)) {
       if (fs::exists(path / "config.toml")) candidates.push_back(entry.path());

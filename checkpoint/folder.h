@@ -7,26 +7,27 @@
 
 namespace meshtrain::checkpoint {
 
-/// The folder that holds a run's `step-N` folders. One gets or loses that name in a single rename.
+/// The folder that holds a run's `step-N` checkpoints. A checkpoint gets or loses that name in one
+/// atomic rename, so a crash never leaves a partial one under it.
 class CheckpointFolder {
  public:
   explicit CheckpointFolder(io::Path path) : path_(std::move(path)) {}
 
   [[nodiscard]] const io::Path& path() const { return path_; }
   [[nodiscard]] io::Path path_of(int64_t step) const;
-  /// The newest first.
+  /// Returns the steps that have a checkpoint, newest first.
   [[nodiscard]] std::vector<int64_t> steps() const;
 
-  /// Where a checkpoint is written before it is whole.
+  /// Returns the temporary folder that a checkpoint is written to until it is complete.
   [[nodiscard]] io::Path draft() const { return path_ / ".draft"; }
-  /// Makes an empty draft, and removes what an interrupted run left.
+  /// Creates an empty draft folder, after removing what an interrupted run left behind.
   void start_draft() const;
-  /// Syncs the draft and renames it, in place of any checkpoint of that step.
+  /// Syncs the draft and renames it to `step-N`, replacing any checkpoint of that step.
   void publish_draft(int64_t step) const;
   void discard_draft() const;
 
-  /// Of the checkpoints up to `newest`, deletes all but the `keep_latest` last and the multiples of
-  /// `keep_every`. Zero turns either off.
+  /// Deletes the checkpoints up to step `newest`, except the latest `keep_latest` and those whose
+  /// step is a multiple of `keep_every` (0 for none). Deletes nothing if `keep_latest` is 0.
   void prune(int64_t newest, int64_t keep_latest, int64_t keep_every) const;
 
  private:
@@ -36,7 +37,8 @@ class CheckpointFolder {
   io::Path path_;
 };
 
-/// Takes a `step-N` folder, or a dump folder or checkpoint folder for its newest.
+/// Resolves `path` to a checkpoint: a `step-N` folder is returned as it is, and a dump folder or
+/// checkpoint folder gives its newest. Throws InputError if there is none.
 io::Path find_checkpoint(const io::Path& path);
 
 }  // namespace meshtrain::checkpoint

@@ -10,7 +10,7 @@
 namespace meshtrain::checkpoint {
 namespace {
 
-/// Any HDF5 identifier.
+/// Owns an HDF5 identifier of any kind.
 class Handle {
  public:
   Handle() = default;
@@ -33,7 +33,7 @@ class Handle {
   hid_t id_ = H5I_INVALID_HID;
 };
 
-/// The library may have been built without locks of its own.
+/// Locks HDF5 for this thread, since the library may have been built without thread safety.
 std::unique_lock<std::mutex> take_library() {
   static std::mutex library;
   std::unique_lock lock(library);
@@ -61,7 +61,7 @@ struct Hdf5File::Open {
   [[nodiscard]] Handle access() const {
     Handle list = own(H5Pcreate(H5P_FILE_ACCESS));
     check(H5Pset_libver_bounds(*list, H5F_LIBVER_V110, H5F_LIBVER_V110));
-    // Locks fail on some network file systems, and no file is ever written by two.
+    // File locking fails on some network file systems, and each file has only one writer.
     check(H5Pset_file_locking(*list, false, true));
     return list;
   }
@@ -74,7 +74,7 @@ struct Hdf5File::Open {
     if (dtype == c10::kUInt64) return own(H5Tcopy(H5T_STD_U64LE));
     Handle floating = own(H5Tcopy(H5T_IEEE_F32LE));
     if (dtype == c10::kFloat) return floating;
-    // Described bit by bit, since HDF5 1.10 has no names for these.
+    // HDF5 1.10 has no predefined bfloat16 or float16, so their bit fields are spelled out.
     const size_t mantissa = dtype == c10::kBFloat16 ? 7 : 10;
     check(H5Tset_fields(*floating, 15, mantissa, 15 - mantissa, 0, mantissa));
     check(H5Tset_precision(*floating, 16));

@@ -10,19 +10,20 @@
 
 namespace meshtrain::checkpoint {
 
-/// The little that we need of HDF5's C API, with its failures as Errors that name the file. HDF5
-/// only lays files out: tensor data goes through plain reads and writes, which threads can share,
-/// and whose errors cannot be lost in a cache. One file is open at a time in a process.
+/// A thin wrapper over HDF5's C API, whose failures throw an Error that names the file. HDF5 only
+/// lays files out: tensor data uses plain reads and writes, which can run in parallel and whose
+/// errors cannot get lost in HDF5's cache. A process can have only one Hdf5File open at a time.
 class Hdf5File {
  public:
-  /// The first `user_block` bytes are left to the caller.
+  /// Creates a file whose first `user_block` bytes (HDF5's user block) are the caller's to write.
   static Hdf5File create(const io::Path& path, int64_t user_block = 0);
   static Hdf5File open(const io::Path& path);
 
-  /// Sets aside room for a dataset, and returns where in the file it starts.
+  /// Allocates a contiguous dataset without filling it, and returns its byte offset in the file.
   [[nodiscard]] int64_t reserve(const std::string& name, const parallel::Shape& shape,
                                 c10::ScalarType dtype) const;
-  /// A virtual dataset over the datasets of that name in the pieces' files. Holes read as NaN.
+  /// Adds a virtual dataset that presents the tensor's pieces, datasets of the same name in the
+  /// shard files, as one array. Missing data reads as NaN.
   void add_virtual(const std::string& name, const StoredTensor& tensor) const;
 
   void write_text(const std::string& name, const std::string& text) const;
@@ -30,7 +31,7 @@ class Hdf5File {
   void write_attribute(const std::string& name, int64_t value) const;
   [[nodiscard]] int64_t read_attribute(const std::string& name) const;
 
-  /// A full disk may show only here.
+  /// Flushes and closes the file. Some write errors, such as a full disk, are reported only here.
   void close();
 
  private:

@@ -8,8 +8,8 @@
 namespace meshtrain::checkpoint {
 namespace {
 
-// HDF5 skips this much. It holds a line with the format version and the hash of the rest, which
-// HDF5 does not check for itself.
+// The seal fills HDF5's user block. It is one line with the format version and a hash of the rest
+// of the file, which HDF5 does not verify itself.
 constexpr int64_t kSealBytes = 512;
 constexpr std::string_view kSealStart = "meshtrain checkpoint format ";
 
@@ -28,7 +28,8 @@ void check_version(const io::Path& path, int64_t version) {
   }
 }
 
-/// A tool that edits the file breaks the seal, and a later format might seal it otherwise.
+/// Returns the format_version attribute, or 0 if it is unreadable. This tells a newer format, which
+/// may be sealed differently, from a damaged or edited file.
 int64_t version_inside(const io::Path& path) {
   try {
     return Hdf5File::open(path).read_attribute("format_version");

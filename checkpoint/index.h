@@ -2,13 +2,15 @@
 
 #include "checkpoint/manifest.h"
 
-// index.h5: the manifest, and each whole tensor as a virtual dataset for other programs.
+// A checkpoint's index.h5 holds its manifest, and each unsharded tensor as an HDF5 virtual dataset
+// for other programs to read.
 namespace meshtrain::checkpoint {
 
 constexpr const char* kIndexName = "index.h5";
 
 void write_index(const io::Path& folder, const Manifest& manifest);
-/// Throws Damaged, or a plain InputError for a format that is newer than this program.
+/// Reads and validates the manifest. Throws Damaged if the index is missing or corrupt, and a plain
+/// InputError if its format is newer than this program.
 Manifest read_index(const io::Path& folder);
 
 }  // namespace meshtrain::checkpoint

@@ -86,7 +86,7 @@ void Reader::read(const std::string& name, const Box& box, const at::Tensor& int
 
 at::Tensor Reader::read_whole(const std::string& name) {
   const StoredTensor& stored = manifest_.tensors.at(name);
-  // The files' sizes vouch for the shape before memory is taken for it.
+  // Check the files' sizes first, so that a corrupt shape cannot cause a huge allocation.
   for (const Piece& piece : stored.pieces) open(piece.file);
   at::Tensor whole = at::empty(stored.shape, stored.dtype);
   read(name, Box::whole(stored.shape), whole);

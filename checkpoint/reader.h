@@ -11,28 +11,30 @@
 
 namespace meshtrain::checkpoint {
 
-/// One `step-N` folder. Whatever it reads is checked against its hash, and throws Damaged.
+/// Reads tensors from one `step-N` checkpoint, however they were sharded when saved. All data is
+/// verified against its hash, and a mismatch throws Damaged.
 class Reader {
  public:
   explicit Reader(io::Path folder);
 
   [[nodiscard]] const io::Path& folder() const { return folder_; }
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
-  /// An InputError unless the checkpoint has this tensor, in this shape.
+  /// Throws InputError unless the checkpoint has this tensor with this shape.
   void expect(const std::string& name, const parallel::Shape& shape) const;
 
-  /// Fills `into`, of any floating dtype, with `box` of a tensor. Only the blocks that overlap the
-  /// box are read.
+  /// Reads the region `box` of a tensor into `into`, which may have any floating-point dtype. Only
+  /// the blocks that overlap the region are read from disk.
   void read(const std::string& name, const parallel::Box& box, const at::Tensor& into);
   [[nodiscard]] at::Tensor read_whole(const std::string& name);
+  /// Returns the contents of the small files that were saved with the tensors, by name.
   [[nodiscard]] std::map<std::string, std::string> attachments();
 
-  /// Reads everything, and describes each damaged file.
+  /// Reads the whole checkpoint, and returns one message for each damaged file.
   [[nodiscard]] std::vector<std::string> verify();
   [[nodiscard]] int64_t bytes_read() const { return bytes_read_; }
 
  private:
-  /// The first time, it checks the file's size and all bytes outside of its pieces.
+  /// Opens a file. On first use, verifies its size and the hash of its bytes outside the pieces.
   io::File open(const std::string& name);
   void read_piece(const std::string& name, const Piece& piece, const parallel::Box& box,
                   const at::Tensor& into);

@@ -12,16 +12,16 @@
 
 namespace meshtrain::checkpoint {
 
-/// The tensors of a Hugging Face folder, in one file or several.
+/// Reads the tensors of a Hugging Face model folder, from one safetensors file or several.
 class SafetensorsReader {
  public:
   explicit SafetensorsReader(io::Path folder);
 
   [[nodiscard]] bool has(const std::string& name) const { return entries_.contains(name); }
   [[nodiscard]] std::vector<std::string> names() const;
-  /// An InputError unless there is this tensor, in this shape and a dtype that we read.
+  /// Throws InputError unless the tensor exists with this shape and a supported dtype.
   void expect(const std::string& name, const parallel::Shape& shape) const;
-  /// A view of the mapped file. Only the pages that are used get read.
+  /// Returns a read-only view into the memory-mapped file. Only the pages that are used get read.
   [[nodiscard]] at::Tensor map(const std::string& name) const;
 
  private:
@@ -39,10 +39,11 @@ class SafetensorsReader {
   std::map<std::string, Entry> entries_;
 };
 
+/// A tensor for `write_safetensors`. Its values are produced lazily, to hold one tensor at a time.
 struct TensorToWrite {
   std::string name;
   parallel::Shape shape;
-  /// Called once, when the tensor's turn comes.
+  /// Called once, just before the tensor is written.
   std::function<at::Tensor()> values;
 };
 

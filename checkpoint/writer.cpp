@@ -17,7 +17,7 @@ int64_t rows_per_block(const at::Tensor& values) {
   return std::clamp<int64_t>(kBlockBytes / row_bytes, 1, values.size(0));
 }
 
-/// Has HDF5 lay the file out, with the room for all data still unwritten.
+/// Creates a shard file with space reserved for each part, but no data yet. Returns its manifest.
 Manifest lay_out_shard(const io::Path& path, const std::vector<Part>& parts) {
   const std::string name = path.filename().string();
   Manifest manifest;
@@ -101,7 +101,8 @@ std::vector<Part> share_of(const parallel::StateDict& state) {
   std::vector<Part> parts;
   for (const auto& [name, tensor] : state) {
     if (tensor.local().numel() == 0) continue;
-    // By whole blocks. Who starts goes by the name, so that small tensors are spread out too.
+    // Replicas split the rows in whole blocks. Their order is rotated by a hash of the name, so
+    // that small tensors do not all go to the same rank.
     const int64_t replicas = tensor.spec().replica_count();
     const auto first_replica = static_cast<int64_t>(io::hash(name) % replicas);
     const int64_t turn = (tensor.spec().replica_index(tensor.rank()) + first_replica) % replicas;
@@ -143,7 +144,7 @@ void write_checkpoint(const parallel::Group& group, const CheckpointFolder& fold
   } catch (const PeerError&) {
     throw;
   } catch (const Error& error) {
-    // Any rank's exit ends them all, so none leaves before the disk has its space back.
+    // One rank's exit ends the whole job, so all wait until the draft's disk space is freed.
     on_first_rank([&] { folder.discard_draft(); });
     throw Error("the checkpoint of step ", snapshot.run.step, " was not saved: ", error.what(),
                 ". Earlier checkpoints are unharmed");

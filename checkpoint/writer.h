@@ -10,7 +10,8 @@
 
 namespace meshtrain::checkpoint {
 
-/// A box of a tensor that this rank is to write.
+/// A region of a tensor that this rank writes. `shape` is the tensor's global shape, and `values`
+/// holds the region `box` of it.
 struct Part {
   std::string name;
   parallel::Shape shape;
@@ -18,19 +19,20 @@ struct Part {
   at::Tensor values;
 };
 
+/// Everything that one rank contributes to a checkpoint.
 struct Snapshot {
   RunState run;
   std::vector<Part> parts;
-  /// Small files that travel with the tensors, by name. Rank 0's count.
+  /// The contents of small files to save with the tensors, by name. Only rank 0's are written.
   std::map<std::string, std::string> attachments;
 };
 
-/// Views of this rank's share of the writing. Replicas divide their rows, so nothing is stored
-/// twice.
+/// Returns views of the parts of `state` that this rank writes. Ranks that hold replicas of a shard
+/// split its rows among them, so nothing is stored twice.
 std::vector<Part> share_of(const parallel::StateDict& state);
 
-/// Writes, syncs and publishes a checkpoint. All ranks of `group` call it together, and if any one
-/// fails they all throw, and the folder is as it was.
+/// Writes, syncs and publishes a checkpoint. This is a collective over `group`: if any rank fails,
+/// all of them throw and the folder is left as it was.
 void write_checkpoint(const parallel::Group& group, const CheckpointFolder& folder,
                       const Snapshot& snapshot);
 

@@ -8,8 +8,8 @@
 
 namespace meshtrain::data {
 
-/// Token files, end to end, as one stream that is cut into samples of `seq_len + 1` which overlap
-/// by one.
+/// Token files concatenated into one stream, which is cut into samples of `seq_len + 1` tokens.
+/// Consecutive samples overlap by one token, since targets are the inputs shifted by one.
 class Corpus {
  public:
   Corpus(std::vector<TokenFile> files, int64_t seq_len);
@@ -17,15 +17,16 @@ class Corpus {
   [[nodiscard]] int64_t tokens() const { return starts_.back(); }
   [[nodiscard]] int64_t samples() const { return (tokens() - 1) / seq_len_; }
   void read(int64_t sample, std::span<int64_t> into) const;
-  /// A hash of the ids, whatever files hold them: of all in a small corpus, and of evenly spread
-  /// runs in a large one. Reading them also brings most bad ids to light.
+  /// Returns a hash of the token ids, independent of how they are split into files. It covers all
+  /// of a small corpus, and evenly spaced spans of a large one. Throws if an id that it reads is
+  /// invalid.
   [[nodiscard]] uint64_t fingerprint() const;
 
  private:
   void read_tokens(int64_t first, std::span<int64_t> into) const;
 
   std::vector<TokenFile> files_;
-  std::vector<int64_t> starts_{0};  ///< of each file, and then the end
+  std::vector<int64_t> starts_{0};  ///< each file's first token offset, then the total
   int64_t seq_len_;
 };
 

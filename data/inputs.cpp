@@ -17,14 +17,14 @@ bool has_wildcard(const std::string& name) {
   return name.find_first_of("*?[") != std::string::npos;
 }
 
-/// Belongs to a token file beside it.
+/// Whether this is a sidecar of a token file (index, description, tokenizer) or a partial write.
 bool is_companion(const io::Path& path) {
   if (io::has_extension(path, {".idx", ".partial"})) return true;
   return io::has_extension(path, {".json", ".tokenizer"}) &&
          io::has_extension(path.stem(), {".bin"});
 }
 
-/// What hubs and Spark put into a data set's folder.
+/// Whether this is one of the metadata files that dataset hubs and Spark put beside the data.
 bool is_metadata(const io::Path& path) {
   const std::set<std::string> notices{"readme", "license", "licence"};
   const std::set<std::string> names{

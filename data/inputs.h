@@ -7,9 +7,9 @@
 
 namespace meshtrain::data {
 
-/// The files that a file's name, a folder or a glob stands for, sorted by path. It may find none.
-/// Folders are searched to any depth, but for what is `excluded` and for what comes with data
-/// without being data: hidden files, a README, a licence, indexes and descriptions.
+/// Expands a file name, folder or glob into a sorted list of files, which may be empty. Folders are
+/// searched recursively, skipping `excluded` and files that are not data: hidden files, READMEs,
+/// licences, indexes and metadata.
 std::vector<io::Path> find_inputs(const std::string& pattern,
                                   const std::vector<io::Path>& excluded = {});
 

@@ -27,7 +27,7 @@ Interleaving::Interleaving(const std::vector<double>& weights, std::optional<uin
   }
 }
 
-// The last source's share is the whole, so the search ends there at the latest.
+// The last source takes all remaining positions, so the loop always ends.
 Interleaving::Turn Interleaving::turn_at(int64_t position) const {
   for (size_t source = 0;; ++source) {
     const int64_t earlier = shares_.at(source).of_first(position);

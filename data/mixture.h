@@ -9,24 +9,26 @@
 
 namespace meshtrain::data {
 
-/// Which source each of a run's samples comes from. Sources take turns evenly, so any stretch of
-/// the run holds each in its proportion. Like SampleOrder it is a function, with no state.
+/// Assigns each position of a run's sample sequence to a data source. Sources are interleaved
+/// evenly, so every stretch of the run matches their weights. Like SampleOrder, it is stateless.
 class Interleaving {
  public:
+  /// The source at a position, and how far into that source the run is.
   struct Turn {
     size_t source;
-    int64_t earlier_turns;  ///< of that source
+    int64_t earlier_turns;  ///< how many earlier positions went to that source
   };
 
-  /// The weights are positive. The seed shifts the pattern.
+  /// The weights must be positive. The seed shifts the phase of the pattern.
   Interleaving(const std::vector<double>& weights, std::optional<uint64_t> seed);
 
   [[nodiscard]] Turn turn_at(int64_t position) const;
-  /// How many of the first `positions` each source has.
+  /// Returns how many of the first `positions` samples come from each source.
   [[nodiscard]] std::vector<int64_t> counts(int64_t positions) const;
 
  private:
-  /// A source's part of the positions that the sources before it have left, in units of 2^-53.
+  /// The fraction that a source takes of the positions that earlier sources leave, in fixed point
+  /// with units of 2^-53.
   struct Share {
     [[nodiscard]] int64_t of_first(int64_t positions) const;
 
@@ -37,16 +39,16 @@ class Interleaving {
   std::vector<Share> shares_;
 };
 
-/// The endless sequence of samples that a run trains on. Each source goes through epochs of its
-/// own.
+/// The endless sequence of samples that a run trains on, as a weighted mix of sources. Each source
+/// is shuffled and repeated independently.
 class Mixture {
  public:
-  /// Without a seed, each source's samples come in the order of its files.
+  /// Without a seed there is no shuffling: each source's samples come in file order.
   Mixture(std::vector<Corpus> sources, const std::vector<double>& weights,
           std::optional<uint64_t> seed);
 
   void read(int64_t position, std::span<int64_t> into) const;
-  /// How often the first `positions` go through each source.
+  /// Returns how many epochs of each source the first `positions` samples amount to.
   [[nodiscard]] std::vector<double> epochs(int64_t positions) const;
 
  private:

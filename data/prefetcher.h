@@ -8,19 +8,20 @@
 
 namespace meshtrain::data {
 
-/// Reads a rank's samples of the next step on another thread, while this step runs.
+/// Reads this rank's samples for the next step on a background thread, while the current step runs.
 class Prefetcher {
  public:
   using Read = std::function<void(int64_t position, std::span<int64_t>)>;
 
-  /// A step takes `step_samples`, of which this rank has those at the sorted offsets `own`.
+  /// A step's global batch has `step_samples` samples. This rank reads those at the offsets `own`,
+  /// which must be sorted.
   Prefetcher(Read read, int64_t sample_size, int64_t step_samples, std::vector<int64_t> own);
   Prefetcher(const Prefetcher&) = delete;
   Prefetcher& operator=(const Prefetcher&) = delete;
   ~Prefetcher() = default;
 
-  /// A sample of the step that starts at the position `first`. An error of `Read` comes out in the
-  /// step that it belongs to.
+  /// Copies the sample at `offset` in the step that starts at position `first`. An exception from
+  /// `Read` is rethrown in the step that needs the data, not in the one that prefetched it.
   void read(int64_t first, int64_t offset, std::span<int64_t> into);
 
  private:
@@ -34,7 +35,7 @@ class Prefetcher {
   int64_t next_first_ = -1;
   std::vector<int64_t> current_;
   std::vector<int64_t> next_;
-  std::future<void> reading_;  // last, so that it is waited for first
+  std::future<void> reading_;  // last, so that it is joined before the buffers are destroyed
 };
 
 }  // namespace meshtrain::data

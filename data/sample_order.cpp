@@ -7,8 +7,8 @@
 
 namespace meshtrain::data {
 
-// A Feistel network permutes the numbers of an even count of bits. Applying it until the result is
-// a sample again makes it a permutation of the samples.
+// A Feistel network permutes the integers of 2 * half_bits bits. Reapplying it until the result is
+// in range permutes the samples (cycle walking, Black and Rogaway 2002).
 int64_t SampleOrder::sample_at(int64_t position) const {
   if (!seed_) return position % samples_;
   constexpr uint64_t kRounds = 8;

@@ -5,11 +5,11 @@
 
 namespace meshtrain::data {
 
-/// The endless sequence in which a run takes its samples. Each epoch holds every sample once. It is
-/// a function and not a table, so a count of samples taken is all the state that a loader has.
+/// Maps a position in the run to a sample index, with a new shuffle in each epoch. The permutation
+/// is computed, not stored, so the number of samples consumed is the data loader's only state.
 class SampleOrder {
  public:
-  /// Without a seed, samples come in the order of the file.
+  /// Without a seed there is no shuffling: samples come in file order.
   SampleOrder(int64_t samples, std::optional<uint64_t> seed) : samples_(samples), seed_(seed) {}
 
   [[nodiscard]] int64_t sample_at(int64_t position) const;

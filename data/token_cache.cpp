@@ -12,17 +12,18 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Raise it when the same documents come to give other ids.
+/// Increment this to invalidate caches when a code change gives the same documents different ids.
 constexpr uint64_t kRevision = 1;
 
-/// Small inputs are known by their contents. Large ones would take too long to read at each start.
+/// Hashes small inputs by content. Large ones would take too long to read at every start, so they
+/// are hashed by path, size and modification time.
 std::string cache_key(const std::vector<io::Path>& files, const DocumentOptions& options,
                       const TokenizerFiles& tokenizer) {
   constexpr int64_t kMostHashedBytes = int64_t{64} << 20;
   const bool by_content = io::total_size(files) <= kMostHashedBytes;
   uint64_t key = io::hash(concat(options.skip_bad, options.text_field), kRevision);
   for (const io::Path& file : files) {
-    key = io::hash(file.filename().string(), key);  // its ending chooses the format
+    key = io::hash(file.filename().string(), key);  // the extension selects the format
     key = by_content ? io::hash(io::MappedFile(file).bytes(), key)
                      : io::hash(concat(fs::canonical(file), fs::file_size(file), " ",
                                        fs::last_write_time(file).time_since_epoch().count()),
@@ -32,7 +33,7 @@ std::string cache_key(const std::vector<io::Path>& files, const DocumentOptions&
   return io::to_hex(key);
 }
 
-/// Nothing for an entry that is unfinished or spoiled, which is then made again.
+/// Returns a cache entry's description, or nullopt if the entry is missing, incomplete or corrupt.
 std::optional<TokenDescription> whole_entry(const io::Path& path) {
   try {
     std::optional<TokenDescription> description = TokenDescription::read(path);
@@ -70,7 +71,7 @@ CachedTokens tokenize_once(const std::vector<io::Path>& files, const DocumentOpt
   std::optional<TokenDescription> description = whole_entry(path);
   if (description) return {.path = path, .description = *description};
   io::make_folder(cache);
-  // Without locks several processes do the same work, and each publishes the same whole file.
+  // Where locks are unsupported, processes repeat the work and atomically publish identical files.
   const io::File turn = io::File::update(cache / (key + ".lock"));
   if (turn.lock(std::numeric_limits<double>::infinity())) description = whole_entry(path);
   return {.path = path,

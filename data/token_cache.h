@@ -4,16 +4,18 @@
 
 namespace meshtrain::data {
 
-/// Under MESHTRAIN_CACHE or the user's cache folder. Nothing if that cannot be written to.
+/// Returns the default folder for cached token files, under MESHTRAIN_CACHE or else the user's
+/// cache folder, or nullopt if neither is writable.
 std::optional<io::Path> usual_token_cache();
 
+/// A token file in the cache, with its metadata.
 struct CachedTokens {
   io::Path path;
   TokenDescription description;
 };
 
-/// A token file in `cache` that is named after the documents and the tokenizer's files. The first
-/// process to ask makes it, and others wait for that.
+/// Tokenizes the documents into `cache`, unless they are already there. The cache key covers the
+/// documents, the options and the tokenizer's files. One process does the work while others wait.
 CachedTokens tokenize_once(const std::vector<io::Path>& files, const DocumentOptions& options,
                            const TokenizerFiles& tokenizer_files, const Tokenizer& tokenizer,
                            int threads, const io::Path& cache);

@@ -7,13 +7,14 @@
 
 namespace meshtrain::data {
 
-/// What FILE.bin.json says of a raw FILE.bin. One that is written by hand needs only the type.
+/// The metadata of a raw token file FILE.bin, stored in the sidecar FILE.bin.json. A hand-written
+/// sidecar needs only "dtype".
 struct TokenDescription {
   static io::Path path_for(const io::Path& tokens);
-  /// Nothing if the file has none.
+  /// Reads the token file's sidecar, or returns nullopt if it has none.
   static std::optional<TokenDescription> read(const io::Path& tokens);
   void write(const io::Path& tokens_path) const;
-  /// For a warning. It is empty if no document was skipped.
+  /// Returns a warning about skipped documents, or an empty string if there were none.
   [[nodiscard]] std::string skipped_note() const;
 
   IdType type;
@@ -25,7 +26,7 @@ struct TokenDescription {
   std::optional<int64_t> eos_id;
 };
 
-/// The folder in which `meshtrain tokenize` leaves the tokenizer of a token file.
+/// Returns the folder in which `meshtrain tokenize` saves the tokenizer of a token file.
 io::Path tokenizer_folder_for(const io::Path& tokens);
 
 }  // namespace meshtrain::data

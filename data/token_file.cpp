@@ -50,7 +50,7 @@ IdType TokenFile::raw_type_by_description() const {
 
 IdType TokenFile::raw_type_by_content() const {
   if (ids().size() % 4 != 0) return kUint16;
-  // A few runs touch few pages, however large the file is.
+  // Sampling a few spans touches few pages, however large the file is.
   constexpr int64_t kRuns = 32;
   constexpr int64_t kRunLength = 1024;
   const int64_t count = std::ssize(ids()) / 4;
@@ -65,8 +65,9 @@ IdType TokenFile::raw_type_by_content() const {
     }
   }
   if (misfits.empty()) return kUint32;
-  // Pairs of uint16 ids hardly ever fit. If many do, these are uint32 ids with some bad ones, and
-  // reading them as uint16 would put a zero after each token with no error.
+  // Two uint16 ids read as one uint32 rarely fit the vocabulary. If many values fit, these are
+  // uint32 ids with some bad ones, and reading them as uint16 would silently put a zero after each
+  // token.
   if (4 * fits > std::ssize(misfits)) refuse_id(misfits[0], kUint32);
   return kUint16;
 }

@@ -7,18 +7,19 @@
 
 namespace meshtrain::data {
 
-/// A file of token ids in any of the formats, mapped into memory.
+/// A memory-mapped file of token ids: raw, NumPy, llm.c or Megatron.
 class TokenFile {
  public:
-  /// Raw ids are of `raw_type`. Without one they go by FILE.json, and without that they are uint32
-  /// if ids sampled at that width all fit the vocabulary.
+  /// A raw file's id type is `raw_type` if given, or else the one in its JSON sidecar. With
+  /// neither, it is guessed: uint32 if ids sampled at that width all fit the vocabulary, otherwise
+  /// uint16.
   TokenFile(const io::Path& path, std::optional<IdType> raw_type, int64_t vocab_size);
 
   [[nodiscard]] IdType type() const { return layout_.type; }
-  /// For the log, as in "uint16 ids".
+  /// Describes the format for the log, as in "uint16 ids".
   [[nodiscard]] std::string format() const;
   [[nodiscard]] int64_t size() const { return std::ssize(ids()) / type().bytes; }
-  /// An id outside the vocabulary is an InputError.
+  /// Reads ids from token offset `first` on. Throws InputError for an id outside the vocabulary.
   void read(int64_t first, std::span<int64_t> into) const;
 
  private:

@@ -40,7 +40,8 @@ class Header {
     throw InputError(path_.string(), " ", parts...);
   }
 
-  /// `count` is a double, in which a product of sizes cannot overflow.
+  /// Returns `layout` after checking that the file holds exactly `count` ids. `count` is a double
+  /// so that multiplying sizes from a header cannot overflow.
   [[nodiscard]] TokenLayout holding(double count, TokenLayout layout) const {
     const auto size = std::ssize(bytes_);
     if ((count * static_cast<double>(layout.type.bytes)) !=
@@ -62,7 +63,7 @@ bool has_llm_c_magic(std::string_view bytes) {
   return magic == kLlmCMagicGpt2 || magic == kLlmCMagicLlama3;
 }
 
-/// 256 int32: the magic number, the version and the count of ids.
+/// Parses llm.c's header: 256 int32, starting with the magic number, the version and the id count.
 TokenLayout llm_c_layout(const Header& file) {
   const bool gpt2 = file.at<int32_t>(0) == kLlmCMagicGpt2;
   const auto version = file.at<int32_t>(4);
@@ -72,7 +73,7 @@ TokenLayout llm_c_layout(const Header& file) {
                                              .offset = 256 * sizeof(int32_t)});
 }
 
-/// The magic, a version, the length of a Python dict, and that dict.
+/// Parses a .npy header: the magic string, a version, the length of a Python dict, and that dict.
 TokenLayout numpy_layout(const Header& file) {
   constexpr size_t kLongestDict = 4096;
   const int version = file.at<uint8_t>(6);
@@ -110,9 +111,9 @@ TokenLayout numpy_layout(const Header& file) {
        .offset = static_cast<int64_t>(begin + length)});
 }
 
-/// The magic, a version, a type, the counts of sequences and of documents, then each sequence's
-/// length, each one's byte offset, and each document's first sequence. Sequences lie end to end, so
-/// only the last is looked at, however many there are.
+/// Parses a Megatron index: the magic string, a version, a dtype code, the sequence and document
+/// counts, then each sequence's length, each one's byte offset, and each document's first sequence.
+/// Sequences are contiguous, so the last one alone gives the token count.
 TokenLayout megatron_layout(const io::Path& index_path, const Header& ids) {
   constexpr size_t kLengths = 34;
   const std::map<int, IdType> types{{1, {1, false}}, {2, {1, true}}, {3, {2, true}},
@@ -141,7 +142,8 @@ TokenLayout megatron_layout(const io::Path& index_path, const Header& ids) {
   return ids.holding(count, {.maker = "Megatron's index", .type = type});
 }
 
-/// Either letter case, but the file's own first.
+/// Returns `path` with another extension, in whichever letter case exists. It prefers the case of
+/// the current extension.
 io::Path beside(io::Path path, const char* lower, const char* upper) {
   const bool in_lower = path.extension() == lowercase(path.extension().string());
   const io::Path usual = path.replace_extension(in_lower ? lower : upper);

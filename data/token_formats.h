@@ -6,11 +6,12 @@
 
 #include "io/file.h"
 
-// The formats of token files that say how their ids are stored. docs/data.md describes them.
+// The self-describing formats of token files: NumPy, llm.c and Megatron. See docs/data.md.
 namespace meshtrain::data {
 
+/// The integer type in which a file stores its token ids.
 struct IdType {
-  /// As in "uint16".
+  /// Returns the type's name, such as "uint16".
   [[nodiscard]] std::string name() const;
   bool operator==(const IdType&) const = default;
 
@@ -22,19 +23,20 @@ struct IdType {
 constexpr IdType kUint16{.bytes = 2};
 constexpr IdType kUint32{.bytes = 4};
 
-/// The ids fill their file from `offset` to its end.
+/// Where and how a file stores its token ids. They run from byte `offset` to the end of the file.
 struct TokenLayout {
-  std::string maker;  ///< empty for a raw file
+  std::string maker;  ///< what declared it, such as "NumPy's header"; empty for a raw file
   IdType type;
   int64_t offset = 0;
 };
 
-/// Whether it holds token ids, not documents.
+/// Whether the file holds token ids rather than documents, judged by its extension or magic bytes.
 bool is_token_file(const io::Path& path);
-/// The .bin for an .idx, and otherwise the path itself.
+/// Returns the .bin file that belongs to a Megatron .idx file, and any other path unchanged.
 io::Path file_with_ids(const io::Path& path);
 
-/// From a header or a Megatron index, which must agree with the file's size. Nothing for raw ids.
+/// Returns the layout that the file's header or Megatron index declares, or nullopt for a raw file.
+/// Throws InputError if that disagrees with the file's size.
 std::optional<TokenLayout> declared_layout(const io::Path& path, std::string_view bytes);
 
 }  // namespace meshtrain::data

@@ -23,7 +23,7 @@ class Batch {
     return text_.size() + (entries_.size() * sizeof(Entry)) >= kLargestPassage / 2;
   }
 
-  /// As they stand in the file.
+  /// Tokenizes the batch, and returns the ids as the bytes to append to the token file.
   [[nodiscard]] std::string ids(const Tokenizer& tokenizer, IdType type) const {
     std::string bytes;
     const auto append = [&](int64_t id) {
@@ -47,8 +47,8 @@ class Batch {
     bool ends_document;
   };
 
-  /// Tokenizers treat the start of a text specially, as by adding a space. So a later passage is
-  /// encoded behind its context, whose own ids are then dropped.
+  /// Tokenizers treat the start of a text specially, such as by adding a space. So a passage that
+  /// continues a document is encoded with its context in front, and the context's ids are dropped.
   static std::vector<int> encode(const Tokenizer& tokenizer, std::string_view text,
                                  size_t context_size) {
     std::vector<int> ids = tokenizer.encode(text);
@@ -64,7 +64,7 @@ class Batch {
   std::vector<Entry> entries_;
 };
 
-/// Threads that take tasks in turn. Tasks that have not begun when it ends are dropped.
+/// A thread pool with a FIFO queue. Tasks that have not started when it is destroyed are dropped.
 class Workers {
  public:
   using Task = std::packaged_task<std::string()>;
@@ -96,7 +96,7 @@ class Workers {
   std::mutex mutex_;
   std::condition_variable_any arrival_;
   std::deque<Task> tasks_;
-  std::vector<std::jthread> threads_;  // last, so that they end first
+  std::vector<std::jthread> threads_;  // last, so that they are joined before the queue goes
 };
 
 }  // namespace
@@ -127,7 +127,7 @@ TokenDescription tokenize(const std::vector<io::Path>& files, const DocumentOpti
                                      .vocab_size = tokenizer.vocab_size(),
                                      .bos_id = tokenizer.bos_id(),
                                      .eos_id = tokenizer.eos_id()};
-  // A kill in between must not leave new ids under an old description.
+  // Remove the old sidecar first, so that a crash cannot leave it describing the new ids.
   std::filesystem::remove(TokenDescription::path_for(output));
   file.commit();
   description.write(output);

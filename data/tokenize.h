@@ -5,9 +5,9 @@
 
 namespace meshtrain::data {
 
-/// Writes the documents' ids, each document between the tokenizer's start and end tokens, as a raw
-/// token file with its description. The bytes do not depend on `threads`, and memory does not
-/// depend on the input's size. If it fails, `output` is as it was.
+/// Tokenizes the documents into a raw token file and its sidecar, with the tokenizer's BOS and EOS
+/// around each document. The output does not depend on `threads`, and memory use does not grow with
+/// the input. On failure, `output` is left as it was.
 TokenDescription tokenize(const std::vector<io::Path>& files, const DocumentOptions& options,
                           const Tokenizer& tokenizer, int threads, const io::Path& output);
 

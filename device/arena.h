@@ -8,22 +8,23 @@
 
 namespace meshtrain::device {
 
-/// A best-fit allocator over one range of addresses. It keeps what it has touched, in huge pages
-/// where the kernel grants them, so repeating a pattern of allocations causes no page fault.
+/// A best-fit caching allocator for host memory, over one reserved address range. Freed memory
+/// stays mapped, in huge pages where available, so repeating a pattern of allocations causes no
+/// page faults.
 class Arena {
  public:
   static constexpr size_t kAlignment = 256;
 
-  /// Reserves addresses, not memory.
+  /// Reserves `capacity` bytes of address space, without committing any memory.
   explicit Arena(size_t capacity);
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
   ~Arena();
 
-  /// Null when the range or the machine is full.
+  /// Returns null if the address range or the machine's memory is exhausted.
   void* allocate(size_t bytes);
   void release(void* address);
-  /// The extent of the range that has ever been handed out.
+  /// Returns how many bytes of the range have ever been in use, rounded up to huge pages.
   [[nodiscard]] size_t high_water() const;
 
  private:

@@ -17,7 +17,7 @@ CgroupLimits CgroupLimits::of_this_process(const std::filesystem::path& root) {
   std::filesystem::path group = root / "sys/fs/cgroup";
   for (const std::filesystem::path& part : own) {
     group /= part.relative_path();
-    // The word "max" fails to read as a number.
+    // An unlimited value is written as "max", which fails to parse and so is skipped.
     double bytes = 0;
     if (std::ifstream(group / "memory.max") >> bytes)
       limits.memory_bytes = std::min(limits.memory_bytes, bytes);

@@ -8,18 +8,19 @@ namespace meshtrain::device {
 
 enum class InstructionSet : uint8_t { kPortable, kAvx2, kAvx512, kAvx512Bfloat16 };
 
-/// What the SIMD kernels run on: the best that the CPU has, within the limit.
+/// Returns the instruction set that the SIMD kernels use: the CPU's best, up to the limit set
+/// below.
 InstructionSet instruction_set();
-/// Holds for the whole process. Call it while no kernel runs.
+/// Caps the instruction set for the whole process. Call it while no kernel is running.
 void limit_instruction_set(InstructionSet highest);
 std::string name_of(InstructionSet set);
 
 std::string cpu_name();
-/// This process's affinity, with the hardware threads of a core and the cores of a socket together.
+/// Returns the logical CPUs in this process's affinity mask, sorted by socket and physical core.
 std::vector<int> allowed_cores();
-/// How many cores' time the container may use. It is infinite if there is no limit.
+/// Returns the cgroup's CPU quota, rounded up to whole cores, or infinity if there is none.
 double core_quota();
-/// How many cores this process can keep busy, given both.
+/// Returns how many cores this process can keep busy, given its affinity mask and CPU quota.
 int usable_cores();
 
 }  // namespace meshtrain::device

@@ -16,7 +16,7 @@
 namespace meshtrain::device {
 namespace {
 
-/// With fixed segments, fragmentation can end a run that fits.
+/// With fixed-size segments, fragmentation can cause an out-of-memory error in a run that fits.
 void prefer_expandable_segments() {
   std::string settings;
   for (const char* name : {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}) {

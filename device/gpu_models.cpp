@@ -10,7 +10,7 @@
 namespace meshtrain::device {
 namespace {
 
-// A variant stands before the model whose name it extends.
+// The first match wins, so a variant ("H100 PCIe") comes before its base model ("H100").
 constexpr std::array kModels{
     GpuModel{"a100-40gb", "A100 40GB", 312, 19.5, 39.4, 1555, 300},
     GpuModel{"a100", "A100", 312, 19.5, 79.1, 2039, 300},
@@ -38,7 +38,7 @@ std::span<const GpuModel> gpu_models() { return kModels; }
 
 std::optional<GpuModel> find_gpu_model(std::string_view name) {
   const std::set<std::string> words = words_of(name);
-  // These have a model's name and a part of its speed.
+  // These variants share a listed model's name but are slower.
   for (const char* lesser : {"MIG", "Laptop", "D"}) {
     if (words.contains(lesser)) return std::nullopt;
   }

@@ -8,7 +8,8 @@
 
 namespace meshtrain::device {
 
-/// From NVIDIA's data sheets. FLOP/s are dense, with sums in float32.
+/// A GPU model's specifications, from NVIDIA's data sheets. FLOP/s are dense (no sparsity), with
+/// float32 accumulation.
 struct GpuModel {
   [[nodiscard]] double peak_flops(c10::ScalarType dtype) const {
     return 1e12 * (dtype == c10::kFloat ? float32_tflops : bfloat16_tflops);
@@ -20,11 +21,11 @@ struct GpuModel {
   double float32_tflops;
   double memory_gib;
   double memory_gb_per_second;
-  double link_gb_per_second;  ///< one way, to the other GPUs of its machine
+  double link_gb_per_second;  ///< NVLink or PCIe bandwidth within a node, per direction
 };
 
 std::span<const GpuModel> gpu_models();
-/// By the driver's name, such as "NVIDIA H100 80GB HBM3".
+/// Looks up a model by the name that the driver reports, such as "NVIDIA H100 80GB HBM3".
 std::optional<GpuModel> find_gpu_model(std::string_view name);
 
 }  // namespace meshtrain::device

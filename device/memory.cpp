@@ -36,7 +36,7 @@ class ArenaAllocator final : public c10::Allocator {
   }
 
  private:
-  // Smaller tensors would only split the arena's holes.
+  // Smaller tensors would only fragment the arena.
   static constexpr size_t kSmallestInArena = 16 << 10;
   Arena arena_{2 * static_cast<size_t>(total_memory_bytes())};
 };

@@ -6,12 +6,12 @@
 
 namespace meshtrain::device {
 
-/// From here on, CPU tensors and the C heap keep the memory that they free, for reuse.
+/// Installs a caching allocator for CPU tensors, and tunes malloc to keep freed memory for reuse.
 void reuse_freed_memory();
 
-/// This process's resident memory, or what it has reserved on a GPU.
+/// Returns this process's peak resident memory, or on a GPU the peak that it has reserved.
 int64_t peak_memory_bytes(c10::Device device = c10::kCPU);
-/// A GPU's memory, or the machine's, or its container's limit.
+/// Returns a GPU's total memory, or for the CPU the machine's, capped by the cgroup's limit.
 int64_t total_memory_bytes(c10::Device device = c10::kCPU);
 
 }  // namespace meshtrain::device

@@ -18,7 +18,7 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Enough independent sums to hide the latency of two multiply-add units, within 16 registers.
+// Enough independent accumulators to hide the latency of two FMA units, within 16 registers.
 constexpr int kChains = 12;
 constexpr int kRounds = 10000;
 

@@ -4,8 +4,8 @@
 
 namespace meshtrain::device {
 
-/// The FLOP/s of one core on multiply-adds of `dtype` that touch no memory. It takes about 20 ms,
-/// and uses the fastest of many short windows, so other processes on the core barely lower it.
+/// Measures one core's peak FLOP/s on register-only multiply-adds of `dtype`. It takes about 20 ms
+/// and keeps the fastest of many short windows, so other load on the core barely affects it.
 double measure_core_peak_flops(c10::ScalarType dtype);
 
 }  // namespace meshtrain::device

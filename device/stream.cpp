@@ -42,7 +42,7 @@ Streams Streams::of(c10::Device device) {
     const auto host = std::make_shared<HostStream>();
     return {.compute = host, .make = [host](const std::string&) { return host; }};
   }
-  // Communication goes ahead of products that wait for the same cores, or it would not overlap.
+  // Communication kernels need priority over GEMMs queued for the same SMs, or they do not overlap.
   constexpr int kHighPriority = -1;
   const auto make = [device](const std::string&) {
     return std::make_shared<GpuStream>(

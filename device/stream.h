@@ -11,12 +11,13 @@
 
 namespace meshtrain::device {
 
+/// The tensors that a piece of work on a stream reads and writes.
 struct Accesses {
   std::vector<at::Tensor> reads;
   std::vector<at::Tensor> writes;
 };
 
-/// A queue of work that runs in order, and in no order with other streams but through events.
+/// An in-order queue of device work, such as a CUDA stream. Only events order it against others.
 class Stream {
  public:
   using Event = std::any;
@@ -26,31 +27,35 @@ class Stream {
   Stream& operator=(const Stream&) = delete;
   virtual ~Stream() = default;
 
-  /// Stands for all that has been queued so far.
+  /// Returns an event that completes once all the work queued so far has run.
   virtual Event record() = 0;
-  /// What is queued from here on runs after the event. The host does not wait.
+  /// Makes work queued from now on wait for `event`, without blocking the host.
   virtual void wait(const Event& event) = 0;
-  /// What `enqueue` starts goes onto this stream, and touches no tensors but those.
+  /// Calls `enqueue` with this as the current stream. The work that it launches must touch only the
+  /// tensors in `accesses`.
   virtual void run(const Accesses& accesses, c10::function_ref<void()> enqueue) = 0;
 };
 
+/// A device's compute stream, and a factory for its side streams.
 struct Streams {
-  /// On the CPU, where work is done as it is queued, they have nothing to order.
+  /// Returns the streams of `device`. On the CPU they do nothing, since work runs as it is queued.
   static Streams of(c10::Device device);
 
-  /// Where all else runs, and where all memory is allocated and freed.
+  /// The main stream: it runs everything not sent to a side stream, and allocates and frees all
+  /// memory.
   std::shared_ptr<Stream> compute;
   std::function<std::shared_ptr<Stream>(const std::string& name)> make;
   c10::Device device = c10::kCPU;
-  /// Whether they run side by side, so that work moved off the compute stream is hidden.
+  /// Whether streams really run concurrently, so that work on a side stream overlaps compute.
   bool concurrent = false;
 };
 
-/// A stream beside the compute stream. All ordering between streams is made here.
+/// A stream for work that overlaps compute, such as collectives. All synchronization between
+/// streams goes through this class.
 class SideStream {
  public:
-  /// Work that the compute stream has yet to wait for. It keeps the tensors alive: the allocator
-  /// would hand freed memory to the compute stream at once.
+  /// Work that the compute stream has not yet waited for. It keeps the work's tensors alive, since
+  /// the caching allocator would otherwise reuse their memory on the compute stream at once.
   struct Pending {
     Accesses accesses;
     Stream::Event done;
@@ -59,9 +64,10 @@ class SideStream {
   SideStream(const Streams& streams, const std::string& name)
       : compute_(streams.compute), own_(streams.make(name)) {}
 
-  /// The work comes after all that the compute stream has been given so far.
+  /// Queues work on this stream, to run after everything queued on the compute stream so far.
   [[nodiscard]] Pending start(Accesses accesses, c10::function_ref<void()> enqueue) const;
-  /// `finish` is the host's part of the work, if it has one.
+  /// Makes the compute stream wait for `pending`. First it calls `finish`, the host-side part of
+  /// completing the work, with this as the current stream.
   void join(Pending pending, c10::function_ref<void()> finish) const;
 
  private:

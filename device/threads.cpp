@@ -50,7 +50,8 @@ void start_thread_runtime() {
   }
   if (kmp_get_blocktime == nullptr) return;
   kmp_get_blocktime();  // any call starts the runtime
-  // By this file the runtime would notice a second copy of itself. Only a calm exit removes it.
+  // The runtime creates this file to detect a second copy of itself, and removes it only on a clean
+  // exit.
   const std::string file = concat("__KMP_REGISTERED_LIB_", ::getpid(), "_", ::getuid());
   for (const char* folder : {"/dev/shm/", "/tmp/"}) ::unlink((folder + file).c_str());
 }

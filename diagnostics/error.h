@@ -6,21 +6,21 @@
 
 namespace meshtrain {
 
-/// A failure while running. Its message is all that the user sees.
+/// A runtime failure. Its message, concatenated from the arguments, is all that the user sees.
 class Error : public std::runtime_error {
  public:
   template <class... Parts>
   explicit Error(const Parts&... parts) : std::runtime_error(concat(parts...)) {}
 };
 
-/// The command line, the config or an input file was refused. The message names the file or key,
-/// the value, and what would be right.
+/// The command line, the config or an input file is invalid. The message names the file or key, the
+/// value, and what would be valid.
 class InputError : public Error {
  public:
   using Error::Error;
 };
 
-/// Another rank stopped answering. The cause, if there is one, is that rank's error.
+/// Another rank stopped responding. The root cause, if any, is in that rank's own error.
 class PeerError : public Error {
  public:
   using Error::Error;

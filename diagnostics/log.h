@@ -7,12 +7,12 @@
 
 namespace meshtrain {
 
-/// Progress goes to standard output, warnings to standard error. A default Log is silent, which is
-/// what every rank but the first holds. Safe to use from several threads.
+/// A thread-safe logger: progress goes to standard output, and warnings to standard error. A
+/// default-constructed Log is silent, and is what every rank but rank 0 uses.
 class Log {
  public:
   Log() = default;
-  /// Colour is used only where it is allowed and the stream is a terminal.
+  /// Returns a Log that prints. It uses colour on a terminal, if allowed and NO_COLOR is not set.
   static Log console(bool allow_color);
 
   template <class... Parts>
@@ -23,7 +23,7 @@ class Log {
   void warn(const Parts&... parts) const {
     if (sinks_) write_warning(concat(parts...));
   }
-  /// `text`, made to stand out if `info` shows colour.
+  /// Returns `text` in a highlight colour if `info` prints in colour, and unchanged otherwise.
   [[nodiscard]] std::string highlighted(const std::string& text) const;
 
  private:

@@ -7,8 +7,8 @@
 
 namespace meshtrain {
 
-/// Shows work on a number of bytes, on standard error. On a terminal it is one line that is redrawn
-/// and at last erased; in a log file it is a line every half minute.
+/// Shows progress through a number of bytes on standard error. On a terminal it redraws one line
+/// and erases it at the end; in a log file it prints a line every 30 seconds.
 class ProgressBar {
  public:
   ProgressBar(std::string title, int64_t total_bytes);

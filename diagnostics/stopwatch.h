@@ -4,7 +4,7 @@
 
 namespace meshtrain {
 
-/// Runs from its construction.
+/// Measures the time since its construction, on a monotonic clock.
 class Stopwatch {
  public:
   [[nodiscard]] double seconds() const {

@@ -9,15 +9,16 @@
 
 namespace meshtrain {
 
-/// One rank's timeline, for one thread. Copies share it. It costs next to nothing while it is off.
+/// Records one rank's timeline for profiling. Copies share the recording, and must all be used from
+/// one thread. It costs next to nothing while it is not recording.
 class Trace {
   struct State;
 
  public:
-  /// Work nests. Transfers overlap it and each other, so they get tracks of their own.
+  /// Work spans nest. Transfers overlap work and each other, so they get tracks of their own.
   enum class Kind : uint8_t { kWork, kTransfer };
 
-  /// Lasts until its last copy is gone.
+  /// A timed interval, which ends when its last copy is destroyed.
   using Span = std::shared_ptr<void>;
 
   Trace();
@@ -28,7 +29,7 @@ class Trace {
   }
 
   void start() const;
-  /// Stops, and returns the events as a part for `trace_document`.
+  /// Stops recording, and returns this rank's events as a JSON fragment for `trace_document`.
   [[nodiscard]] std::string finish(int rank) const;
 
  private:
@@ -38,7 +39,7 @@ class Trace {
   std::shared_ptr<State> state_;
 };
 
-/// In Chrome's trace event format, which Perfetto opens.
+/// Joins the ranks' events into a document in Chrome's trace event format, which Perfetto opens.
 std::string trace_document(const std::vector<std::string>& ranks);
 
 }  // namespace meshtrain

@@ -89,7 +89,7 @@ void File::start_writeback(int64_t offset, int64_t bytes) const {
 }
 
 void File::sync() const {
-  // EINVAL: the file system cannot sync this kind of file, as some cannot a folder.
+  // EINVAL means that fsync is unsupported here, as it is for folders on some file systems.
   if (::fsync(descriptor_.get()) != 0 && errno != EINVAL) fail_to_write(path_);
 }
 
@@ -132,7 +132,7 @@ void PendingFile::append(std::string_view bytes) {
 void PendingFile::commit() {
   file_.sync();
   if (is_nameless_) {
-    // A link cannot replace a file, so it takes the detour of a second name.
+    // linkat cannot overwrite a file, so link to a temporary name and then rename that.
     ::unlink(partial_path_.c_str());
     if (::linkat(AT_FDCWD, link_to(file_.descriptor_).c_str(), AT_FDCWD, partial_path_.c_str(),
                  AT_SYMLINK_FOLLOW) != 0) {

@@ -32,14 +32,14 @@ class Descriptor {
   int number_;
 };
 
-/// An open file whose errors name it. Failures to read are InputErrors, failures to write Errors.
-/// Reads and writes carry their own offset, so threads may share a File.
+/// An open file whose errors include its path. A failed read throws InputError, and a failed write
+/// Error. Reads and writes take an explicit offset, so threads may share a File.
 class File {
  public:
   static File open(const Path& path);
-  /// Empties the file if it exists.
+  /// Creates a file for reading and writing, truncating any that exists.
   static File create(const Path& path);
-  /// Keeps the contents, and creates the file if it is missing.
+  /// Opens a file for reading and writing without truncating it, and creates it if it is missing.
   static File update(const Path& path);
 
   [[nodiscard]] const Path& path() const { return path_; }
@@ -47,11 +47,11 @@ class File {
   void read(int64_t offset, void* into, int64_t bytes) const;
   [[nodiscard]] std::string read(int64_t offset, int64_t bytes) const;
   void write(int64_t offset, std::string_view bytes) const;
-  /// Has the disk begin on a range, so that `sync` finds little left to do.
+  /// Starts flushing a range to disk in the background, so that a later `sync` has little to do.
   void start_writeback(int64_t offset, int64_t bytes) const;
   void sync() const;
-  /// Takes an exclusive lock, which lasts until the File is closed. False if another process still
-  /// holds it after `patience_seconds`. Where the file system has no locks, it is always had.
+  /// Takes an exclusive lock, held until the File is closed. Returns false if another process still
+  /// holds it after `patience_seconds`. Always succeeds on a file system without locks.
   [[nodiscard]] bool lock(double patience_seconds) const;
 
  private:
@@ -65,7 +65,7 @@ class File {
   Descriptor descriptor_;
 };
 
-/// A whole file, mapped for reading. Copies share the mapping.
+/// A read-only memory-mapped file. Copies share the mapping.
 class MappedFile {
  public:
   explicit MappedFile(const Path& path);
@@ -76,8 +76,8 @@ class MappedFile {
   size_t size_ = 0;
 };
 
-/// A file that appears under its name only once `commit` has made it whole and durable. Where the
-/// file system allows, it has no name until then, so that even a kill leaves nothing behind.
+/// A file that is written atomically: it appears under its name only once `commit` has synced it.
+/// Until then it is unnamed (O_TMPFILE) where supported, so even a kill leaves nothing behind.
 class PendingFile {
  public:
   explicit PendingFile(const Path& path);
@@ -96,23 +96,24 @@ class PendingFile {
   int64_t size_ = 0;
 };
 
-/// In any letter case. `extensions` are in lower case, with their dot.
+/// Whether the path has one of `extensions`, ignoring case. Give them in lower case, with the dot.
 bool has_extension(const Path& path, std::initializer_list<std::string_view> extensions);
-/// Whether it can only mean a file directly inside a folder. A name from a file must pass this.
+/// Whether `name` can only refer to a file directly inside a folder. Check every name that is read
+/// from a file with this, to prevent path traversal.
 bool is_plain_name(std::string_view name);
 int64_t total_size(const std::vector<Path>& files);
-/// Also reads pipes, such as a shell's process substitution.
+/// Returns a file's whole contents. It also reads pipes, such as a shell's process substitution.
 std::string read_file(const Path& path);
-/// A reader, or a crash, sees either the old contents or the new.
+/// Replaces a file atomically: a reader sees the old contents or the new, even after a crash.
 void replace_file(const Path& path, std::string_view contents);
-/// With its parents.
+/// Creates a folder and any missing parents.
 void make_folder(const Path& path);
 /// Makes the creation and renaming of the folder's entries durable.
 void sync_folder(const Path& path);
 std::string_view without_byte_order_mark(std::string_view text);
-/// Whether the text starts with UTF-16's mark.
+/// Whether the text starts with a UTF-16 byte order mark.
 bool is_utf16(std::string_view text);
-/// An InputError that names `origin`, if it does.
+/// Throws an InputError that names `origin` if the text starts with a UTF-16 byte order mark.
 void refuse_utf16(std::string_view text, const std::string& origin);
 
 }  // namespace meshtrain::io

@@ -7,7 +7,7 @@
 namespace meshtrain::io {
 namespace {
 
-/// The parser has a callback that could count this, but with one it takes quadratic time.
+/// Limits nesting in a scan of its own, since a parser callback makes parsing take quadratic time.
 void check_depth(std::string_view text) {
   constexpr int kDeepest = 100;
   int64_t depth = 0;

@@ -6,18 +6,20 @@
 #include <string_view>
 #include <vector>
 
-// JSON from a user's file, which the library by itself would trust too far.
+// Parsing of untrusted JSON, with the checks that nlohmann::json leaves out.
 namespace meshtrain::io {
 
 using Json = nlohmann::json;
 
-/// Throws an Error that says what is wrong, but not in which file. Deep nesting is refused, since
-/// copying, comparing and printing a value all recurse.
+/// Parses `text`, or throws an Error to which the caller should add the file's name. Deep nesting
+/// is rejected, since copying, comparing and printing a value all recurse and could overflow the
+/// stack.
 Json parse_json(std::string_view text);
-/// Null in place of that Error.
+/// Like `parse_json`, but returns JSON null instead of throwing.
 Json parse_json_or_null(std::string_view text);
 
-/// Throws an Error for a fraction or a number beyond the type, which the library would cast.
+/// Returns `value` as an integer. Throws Error for anything else, including a fraction or a number
+/// outside int64_t, which nlohmann::json would silently cast.
 int64_t whole_number(const Json& value);
 std::vector<int64_t> whole_numbers(const Json& list);
 

@@ -18,9 +18,9 @@ class ByteStream::Decoder {
   Decoder& operator=(const Decoder&) = delete;
   virtual ~Decoder() = default;
 
-  /// Takes from the front of `input`, and returns how much of `output` it has filled.
+  /// Consumes bytes from the front of `input`, and returns how many bytes it wrote to `output`.
   virtual size_t decode(std::string_view& input, std::span<char> output) = 0;
-  /// Whether the file may end here.
+  /// Whether the input so far is a complete stream, so that the file may end here.
   [[nodiscard]] virtual bool is_whole() const = 0;
 };
 
@@ -48,7 +48,7 @@ class Gzip final : public ByteStream::Decoder {
 
   size_t decode(std::string_view& input, std::span<char> output) override {
     if (whole_) {
-      // Another member may follow, or the zeros that pad a tape's block.
+      // Another gzip member may follow, or zero padding, which gzip allows.
       input.remove_prefix(std::min(input.size(), input.find_first_not_of('\0')));
       if (input.empty()) return 0;
       inflateReset(&stream_);
@@ -129,7 +129,7 @@ void ByteStream::read_chunk() {
 }
 
 bool ByteStream::fill(std::string& buffer, size_t size) {
-  // Growing in steps spares a small file the clearing of a large buffer.
+  // Grow in steps, so that a small file does not pay for zeroing a large buffer.
   constexpr size_t kStepBytes = size_t{1} << 16;
   while (buffer.size() < size) {
     if (unread_.empty()) read_chunk();

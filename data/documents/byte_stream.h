@@ -8,9 +8,10 @@
 
 namespace meshtrain::data {
 
-/// A file's contents from start to end, decompressed if they begin as gzip or zstd do.
+/// Reads a file sequentially, and decompresses it if it starts with gzip's or zstd's magic bytes.
 class ByteStream {
  public:
+  /// Decodes one compression format. It is defined in byte_stream.cpp.
   class Decoder;
 
   explicit ByteStream(const io::Path& path);
@@ -18,9 +19,9 @@ class ByteStream {
   ByteStream& operator=(const ByteStream&) = delete;
   ~ByteStream();
 
-  /// Appends until `buffer` holds `size` bytes. False if the contents end before that.
+  /// Appends to `buffer` until it holds `size` bytes. Returns false if the stream ends first.
   bool fill(std::string& buffer, size_t size);
-  /// How far into the file on disk it has come.
+  /// Returns how many bytes have been read from disk, before decompression.
   [[nodiscard]] int64_t position() const { return position_; }
 
  private:
@@ -30,7 +31,7 @@ class ByteStream {
   int64_t size_;
   int64_t position_ = 0;
   std::string chunk_;
-  std::string_view unread_;  ///< of `chunk_`
+  std::string_view unread_;  ///< the part of `chunk_` that is not yet decoded
   std::unique_ptr<Decoder> decoder_;
 };
 

@@ -12,7 +12,7 @@ namespace {
 
 using Reader = void (*)(const io::Path&, DocumentSink&);
 
-/// By the name where that says something, and otherwise by the first bytes.
+/// Picks the reader by the file's extension, or by its first bytes if the extension is unknown.
 Reader reader_for(const io::Path& path, const DocumentOptions& options) {
   const bool compressed = io::has_extension(path, {".gz", ".gzip", ".zst", ".zstd"});
   const io::Path name = compressed ? path.stem() : path.filename();

@@ -10,31 +10,35 @@
 
 namespace meshtrain::data {
 
-/// Of a line of JSON or a cell of Parquet, which must be held whole. A text file may have any size.
+/// The size limit of a JSON line or a Parquet cell, which must be held in memory whole. Plain text
+/// files have no limit.
 constexpr size_t kLargestRecord = size_t{64} << 20;
 constexpr size_t kLargestPassage = size_t{1} << 18;
 
+/// Which field of a record holds the text, and whether bad documents are skipped or are errors.
 struct DocumentOptions {
   std::string text_field = "text";
   bool skip_bad = false;
 };
 
-/// A document, or a part of a long one. It is valid UTF-8.
+/// A document, or one chunk of a document longer than `kLargestPassage`. It is valid UTF-8.
 struct Passage {
   std::string_view text;
-  std::string_view context;  ///< the last characters of the passage before, in this document
+  std::string_view context;  ///< the end of the document's previous passage; empty for the first
   bool ends_document = true;
 };
 using TakePassage = std::function<void(const Passage&)>;
 
+/// How many documents were read, and how many bad ones were skipped.
 struct DocumentCounts {
   int64_t documents = 0;
   int64_t skipped = 0;
-  std::string first_skipped;  ///< its place and its fault
+  std::string first_skipped;  ///< the location and error of the first skipped document
 };
 
-/// Streams text, JSON Lines and Parquet files in order, under a progress bar titled `activity`.
-/// Bad input is an InputError with the file and the place, and so is finding no document at all.
+/// Streams text, JSON Lines and Parquet files to `take` in order, with a progress bar titled
+/// `activity`. Throws InputError for bad input, with its file and location, or if there are no
+/// documents.
 DocumentCounts read_documents(const std::vector<io::Path>& files, const DocumentOptions& options,
                               const std::string& activity, const TakePassage& take);
 

@@ -6,7 +6,7 @@
 // What the readers of the three formats share.
 namespace meshtrain::data {
 
-/// Takes documents from a reader, counts them, and hands them on in passages.
+/// Receives documents from a format's reader, counts them, and forwards them as passages.
 class DocumentSink {
  public:
   DocumentSink(DocumentOptions options, TakePassage take, const std::string& activity,
@@ -16,9 +16,9 @@ class DocumentSink {
   [[nodiscard]] const DocumentOptions& options() const { return options_; }
   [[nodiscard]] const DocumentCounts& counts() const { return counts_; }
 
-  /// A whole document, or the next part of one.
+  /// Adds a whole document, or the next chunk of one.
   void add(std::string_view text, bool ends_document = true);
-  /// Counts a bad document if those are skipped, and throws otherwise.
+  /// Counts a bad document as skipped if `skip_bad` is set, and throws InputError otherwise.
   void reject(const std::string& fault);
   void report_position(int64_t in_file) { progress_.show(earlier_bytes_ + in_file); }
   void end_file(int64_t size) { earlier_bytes_ += size; }
@@ -32,9 +32,9 @@ class DocumentSink {
   int64_t earlier_bytes_ = 0;
 };
 
-/// How to go on after a record without the field, which has `fields` instead.
+/// Returns the hint for a record that lacks the text field, listing the `fields` that it does have.
 std::string text_field_advice(const std::vector<std::string>& fields);
-/// What is wrong with a record beyond `kLargestRecord`.
+/// Returns the error message for a record larger than `kLargestRecord`.
 std::string too_large();
 
 void read_plain_text(const io::Path& path, DocumentSink& sink);

@@ -13,12 +13,13 @@ namespace json = simdjson::ondemand;
 
 constexpr std::string_view kBlank = " \t\r";
 
-/// Finds the text in a line. Other fields are passed over, so Python's NaN in one does no harm.
+/// Extracts the text field from a JSON line. Other fields are skipped unparsed, so a non-standard
+/// value in one, such as Python's NaN, does no harm.
 class RecordParser {
  public:
   explicit RecordParser(std::string field) : field_(std::move(field)) {}
 
-  /// The result lasts until the next call. An InputError says what is wrong with the line.
+  /// Returns the line's text field, valid until the next call. Throws InputError for a bad line.
   std::string_view text_of(std::string_view line) {
     padded_.reserve(line.size() + simdjson::SIMDJSON_PADDING);
     padded_ = line;
@@ -73,7 +74,8 @@ class Lines {
  public:
   explicit Lines(const io::Path& path) : stream_(path) {}
 
-  /// Nothing at the end. A line beyond `kLargestRecord` comes cut, but still beyond it.
+  /// Returns the next line, or nullopt at the end. A line longer than `kLargestRecord` may be
+  /// truncated, but stays over that limit so that the caller can tell.
   std::optional<std::string_view> next() {
     while (in_long_line_) take_line();
     return take_line();
@@ -104,7 +106,8 @@ class Lines {
   bool in_long_line_ = false;
 };
 
-/// Skipping its lines one by one would leave scraps of such a file, or nothing.
+/// Rejects UTF-16, a JSON array or pretty-printed JSON outright. Skipping its lines as bad
+/// documents would leave only fragments of the file, or nothing.
 void refuse_other_json(std::string_view first_line, const io::Path& path, int64_t number) {
   io::refuse_utf16(first_line, path.string());
   const bool lone_brace = first_line.starts_with('{') &&
@@ -125,7 +128,7 @@ void read_json_lines(const io::Path& path, DocumentSink& sink) {
   bool first = true;
   while (const auto whole = lines.next()) {
     ++number;
-    // On any line, since files that were joined keep their marks.
+    // Concatenated files keep their byte order marks, so any line may start with one.
     std::string_view line = io::without_byte_order_mark(*whole);
     line.remove_prefix(std::min(line.size(), line.find_first_not_of(kBlank)));
     if (line.empty()) continue;

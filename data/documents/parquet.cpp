@@ -10,7 +10,8 @@
 namespace meshtrain::data {
 namespace {
 
-/// The module is found on the program's run path, and stays loaded.
+/// Loads the Parquet module from the program's RUNPATH and returns its entry point. The module is
+/// never unloaded.
 auto* load_scanner(const io::Path& path) {
   void* module = ::dlopen("libmeshtrain_parquet.so", RTLD_NOW | RTLD_LOCAL);
   void* function = module == nullptr ? nullptr : ::dlsym(module, "meshtrain_scan_parquet");

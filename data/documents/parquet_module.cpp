@@ -9,12 +9,13 @@
 namespace meshtrain::data {
 namespace {
 
-/// Tells an exception of the caller's from those that Arrow throws on a damaged file.
+/// Wraps an exception from the caller's callback, to tell it from Arrow's errors on a damaged file.
 struct CallerFailure {
   std::exception_ptr cause;
 };
 
-/// Page by page, since a row group may hold gigabytes.
+/// Passes each cell to `take`, and returns the number of rows. It reads page by page, since a row
+/// group may hold gigabytes.
 template <class Take>
 int64_t scan_column(parquet::ByteArrayReader& reader, const Take& take) {
   constexpr int64_t kBatch = 256;

@@ -7,19 +7,20 @@
 #include <string_view>
 #include <vector>
 
-// Arrow brings dozens of libraries that every rank would load at its start. So the code that needs
-// it is a module, which is loaded at the first Parquet file.
+// Linking Arrow would make every rank load dozens of libraries at startup. So the code that needs
+// it is a separate module, loaded with dlopen when the first Parquet file is read.
 namespace meshtrain::data {
 
+/// The arguments and results of scanning one string column of a Parquet file.
 struct ParquetScan {
   std::string path;
   std::string column;
-  /// Gets each cell, or nothing for a null, and the share of the file's rows that is done.
+  /// Called with each cell (nullopt for a null) and the fraction of the file's rows read so far.
   std::function<void(std::optional<std::string_view>, double)> take;
 
   // What the scan found.
   std::vector<std::string> text_columns;  ///< `take` is called only if `column` is among them
-  std::string damage;
+  std::string damage;                     ///< the error, if the file could not be read
 };
 
 extern "C" void meshtrain_scan_parquet(ParquetScan& scan);

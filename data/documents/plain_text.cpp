@@ -11,14 +11,15 @@ namespace {
 
 constexpr const char* kAdvice = "Save text as UTF-8; a file of token ids needs the ending .bin";
 
-/// Small ids, and UTF-16 without a mark, are valid UTF-8 in which every other byte is zero.
+/// Detects files of small token ids, and UTF-16 without a byte order mark. Both can be valid UTF-8,
+/// but every other byte is zero.
 bool is_mostly_binary(std::string_view text) {
   const std::string_view start = text.substr(0, 4096);
   return std::ranges::count(start, '\0') > std::ssize(start) / 4;
 }
 
-/// Gives `take` each piece, whether it is the last, and the position in the file. Returns the
-/// fault that stopped it, if any.
+/// Calls `take` with each chunk, whether it is the last, and the position in the file. Returns the
+/// error message if the file is not UTF-8 text.
 template <class Take>
 std::optional<std::string> for_each_piece(const io::Path& path, const Take& take) {
   ByteStream stream(path);
@@ -51,7 +52,7 @@ std::optional<std::string> for_each_piece(const io::Path& path, const Take& take
 
 void read_plain_text(const io::Path& path, DocumentSink& sink) {
   std::optional<std::string> fault;
-  // What has been handed on cannot be taken back, so a file that may be skipped is checked first.
+  // Chunks cannot be withdrawn from the sink, so a file that may be skipped is validated first.
   if (sink.options().skip_bad) fault = for_each_piece(path, [](std::string_view, bool, int64_t) {});
   if (!fault) {
     fault = for_each_piece(path, [&](std::string_view piece, bool last, int64_t position) {

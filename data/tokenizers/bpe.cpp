@@ -41,7 +41,7 @@ void Merges::apply(std::vector<int>& word, Scratch& scratch) const {
     heap.pop_back();
     const Merge& merge = by_rank_[rank];
     const int next = links[place].next;
-    // An earlier merge may have taken either of the two.
+    // The candidate is stale if an earlier merge consumed either of its tokens.
     if (word[place] != merge.left || next == size || word[next] != merge.right) continue;
     word[place] = merge.merged;
     word[next] = kMergedAway;

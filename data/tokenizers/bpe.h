@@ -7,10 +7,10 @@
 
 namespace meshtrain::data {
 
-/// Byte-pair encoding's table: which two tokens make a third, and how early.
+/// The ranked merge table of byte-pair encoding (BPE, Sennrich et al. 2016).
 class Merges {
  public:
-  /// Memory that one thread reuses from word to word.
+  /// Working memory for `apply`, which one thread reuses from word to word.
   class Scratch {
     friend Merges;
     struct Link {
@@ -27,9 +27,9 @@ class Merges {
     std::vector<Candidate> heap_;
   };
 
-  /// Each ranks after those added before it.
+  /// Adds a merge of `left` and `right` into `merged`, with lower priority than all earlier ones.
   void add(int left, int right, int merged);
-  /// Applies the best-ranked merge, leftmost first, until none is left. It takes n log n steps.
+  /// Repeatedly applies the highest-priority merge, leftmost first, until none applies: O(n log n).
   void apply(std::vector<int>& word, Scratch& scratch) const;
 
  private:

@@ -126,7 +126,7 @@ class ByteLevelTokenizer final : public Tokenizer {
 
 }  // namespace
 
-// A byte is itself if it is printable in Latin-1, and otherwise the next free code point from 256.
+// A byte that is printable in Latin-1 maps to itself. The others get code points from 256 up.
 std::array<std::string, 256> byte_alphabet() {
   std::array<std::string, 256> alphabet;
   int next_free = 256;

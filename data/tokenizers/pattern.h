@@ -7,14 +7,17 @@
 
 namespace meshtrain::data {
 
-/// A regular expression of a tokenizer.json, which cuts text into words. Threads may share one.
+/// A pre-tokenizer regex from tokenizer.json, which splits text into words. It is thread-safe.
 class Pattern {
  public:
-  /// Oniguruma's syntax. Throws UnsupportedTokenizer where PCRE2 would read that otherwise.
+  /// Compiles an expression in Oniguruma's syntax, which Hugging Face uses, with PCRE2. Throws
+  /// UnsupportedTokenizer for constructs that the two interpret differently.
   explicit Pattern(const std::string& expression, bool keeps_gaps = true);
+  /// Escapes `text` into an expression that matches it literally.
   static std::string literal(std::string_view text);
 
-  /// Appends the matches, and what lies between them if that is kept. `text` is valid UTF-8.
+  /// Appends the matches to `words`, and the text between them too if `keeps_gaps` was set. `text`
+  /// must be valid UTF-8.
   void split(std::string_view text, std::vector<std::string_view>& words) const;
 
  private:

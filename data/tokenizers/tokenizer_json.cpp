@@ -17,7 +17,7 @@ constexpr int64_t kLargestId = (int64_t{1} << 24) - 1;
 constexpr const char* kGpt2Words =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
-/// Nothing if it is absent or null.
+/// Returns a member of `object`, or nullopt if it is absent or null.
 std::optional<Json> member(Json object, std::string_view name) {
   Json value;
   const bool present = object[name].get(value) == simdjson::SUCCESS && !value.is_null();
@@ -40,7 +40,8 @@ int id_of(Json value) {
   return static_cast<int>(id);
 }
 
-/// A stage's steps, with each Sequence replaced by its `list`.
+/// Returns the steps of a stage, such as the normalizer, flattening each Sequence into the steps
+/// under its key `list`.
 std::vector<Json> steps_of(std::optional<Json> stage, std::string_view list) {
   if (!stage) return {};
   if (text(*stage, "type") != "Sequence") return {*stage};
@@ -127,7 +128,7 @@ void set_text(ByteLevelParts& parts, int id, std::string spelling) {
   parts.text_of_id[id] = std::move(spelling);
 }
 
-/// Nothing if the token has a character from outside the alphabet.
+/// Returns the bytes that a token stands for, or nullopt if it is not in the byte-level alphabet.
 std::optional<std::string> bytes_of(std::string_view token, const Vocabulary& byte_of_letter) {
   std::string bytes;
   while (!token.empty()) {
@@ -186,7 +187,8 @@ void read_merges(Json model, const Vocabulary& vocabulary, ByteLevelParts& parts
   }
 }
 
-/// Special tokens are left out of the search, so that their spelling in a document stays text.
+/// Special tokens are never matched in text, so a document that spells one is encoded as plain
+/// text.
 void read_added_tokens(Json root, Vocabulary& vocabulary, ByteLevelParts& parts) {
   const auto tokens = member(root, "added_tokens");
   if (!tokens) return;
@@ -243,7 +245,7 @@ void read_post_processor(Json root, ByteLevelParts& parts) {
   }
 }
 
-/// The names to try for the end token: what the files beside tokenizer.json say, then the usual.
+/// Returns candidates for the EOS token: those that the config files name, then common ones.
 std::vector<std::string> end_token_names(const TokenizerFiles& files) {
   std::vector<std::string> names;
   simdjson::dom::parser parser;

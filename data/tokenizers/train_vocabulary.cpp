@@ -13,7 +13,7 @@ namespace {
 constexpr size_t kSampleBytes = size_t{32} << 20;
 constexpr size_t kLongestLine = 4096;
 
-/// Every Nth line, where N doubles whenever they outgrow `kSampleBytes`.
+/// Keeps every Nth line, and doubles N whenever the sample outgrows `kSampleBytes`.
 class LineSample {
  public:
   void add(std::string_view text) {
@@ -58,7 +58,7 @@ class LineIterator final : public sentencepiece::SentenceIterator {
   size_t index_ = 0;
 };
 
-/// The library's messages hold source lines and flags that the user never gave.
+/// Rewords SentencePiece's errors, which cite source lines and flags that the user never gave.
 std::string explain(const std::string& message) {
   std::smatch found;
   if (std::regex_search(message, found, std::regex(R"(value <= (\d+))"))) {

@@ -5,8 +5,8 @@
 
 namespace meshtrain::data {
 
-/// A sentencepiece BPE model of `size` tokens, from lines spread evenly over the documents. It
-/// keeps white space and falls back to bytes, so no text is lost.
+/// Trains a SentencePiece (Kudo and Richardson 2018) BPE model of `size` tokens on lines sampled
+/// evenly from the documents. It keeps whitespace and has byte fallback, so encoding is lossless.
 TokenizerFiles train_vocabulary(const std::vector<io::Path>& files, const DocumentOptions& options,
                                 int size);
 
