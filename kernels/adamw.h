@@ -7,7 +7,7 @@
 
 namespace meshtrain::kernels {
 
-/// Contiguous tensors of one size, all float32 but `compute_copy`.
+/// A weight and its AdamW state: contiguous, of one size, and float32 except `compute_copy`.
 struct AdamWTensors {
   at::Tensor weight;
   at::Tensor gradient;
@@ -16,6 +16,7 @@ struct AdamWTensors {
   at::Tensor compute_copy;  ///< If defined, it receives the new weight in bfloat16.
 };
 
+/// The hyperparameters of one optimizer step.
 struct AdamWStep {
   int64_t number;  ///< from 1
   double lr;
@@ -27,9 +28,11 @@ struct AdamWStep {
       gradient_scale;  ///< Averaging and clipping, applied on the way. The gradient is not written.
 };
 
+/// Applies one fused AdamW update in place (Loshchilov and Hutter 2019).
 MESHTRAIN_KERNEL(void, adamw, const std::vector<AdamWTensors>& tensors, const AdamWStep& step);
 
-/// Over all elements of one or more contiguous float32 tensors, as a float64 scalar beside them.
+/// Returns the sum of squares of one or more contiguous float32 tensors, as a float64 scalar on
+/// their device.
 MESHTRAIN_KERNEL(at::Tensor, sum_of_squares, const std::vector<at::Tensor>& tensors);
 
 }  // namespace meshtrain::kernels

@@ -6,27 +6,29 @@
 
 namespace meshtrain::kernels {
 
-/// [batch, seq, heads, head_dim] each, with any strides but the last. Keys and values may have
-/// fewer heads than the queries, and another length.
+/// Queries, keys and values: [batch, seq, heads, head_dim] each, with a contiguous last dimension.
+/// Keys and values may have fewer heads than the queries, and another length.
 struct Qkv {
   at::Tensor q;
   at::Tensor k;
   at::Tensor v;
 };
 
-/// Query head `h` reads key-value head `(first + h) / size`. `first` is not zero where tensor
-/// parallelism has cut a group in two.
+/// The head mapping of grouped-query attention (Ainslie et al. 2023): query head `h` reads
+/// key-value head `(first + h) / size`. `first` is nonzero where tensor parallelism splits a group
+/// across ranks.
 struct HeadGroups {
   int64_t size = 1;
   int64_t first = 0;
 
   [[nodiscard]] int64_t kv_head_of(int64_t head) const { return (first + head) / size; }
-  /// The same for each head of the queries, on their device.
+  /// Returns `kv_head_of` for each head of `q`, on its device.
   [[nodiscard]] at::Tensor kv_heads_of(const at::Tensor& q) const;
 };
 
-/// A query sees the keys of its document at its position or before. All tensors are int64 and on
-/// the host, and along the keys neither positions nor documents may decrease.
+/// A causal mask with optional document masking: a query attends to the keys of its document at or
+/// before its position. All tensors are int64 and on the host. The keys' positions and documents
+/// must be sorted.
 struct AttentionMask {
   at::Tensor query_positions;  ///< [queries]
   at::Tensor key_positions;    ///< [keys]
@@ -34,11 +36,14 @@ struct AttentionMask {
   at::Tensor key_documents;    ///< [batch, keys]
 };
 
+/// The attention output, and the softmax's log-sum-exp for backward and for merging partial
+/// results.
 struct AttentionOutput {
   at::Tensor out;          ///< contiguous, shaped like the queries; 0 where a query sees no key
   at::Tensor log_sum_exp;  ///< float32 [batch, heads, queries]; -inf where a query sees no key
 };
 
+/// Computes scaled dot-product attention. The tuned variants use FlashAttention (Dao et al. 2022).
 MESHTRAIN_KERNEL(AttentionOutput, attention_forward, const Qkv& inputs, const AttentionMask& mask,
                  HeadGroups groups);
 

@@ -1,4 +1,4 @@
-// The inputs that each kernel is held to its reference on.
+// The test cases on which each kernel is compared with its reference.
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
@@ -15,13 +15,14 @@ namespace {
 
 using Tensors = std::vector<at::Tensor>;
 
-/// The same values each time that it is made.
+/// Generates random inputs, in the same sequence for every instance.
 class Inputs {
  public:
   explicit Inputs(const at::TensorOptions& options) : options_(options) {}
 
   at::Tensor wide(at::IntArrayRef shape) {
-    // Small inputs owe nothing to a GPU's kernels. Large ones would take the host too long.
+    // Small inputs come from the host, independent of the kernels under test. Large ones would take
+    // it too long.
     constexpr int64_t kMostOnHost = 1 << 20;
     const bool on_gpu = options_.device().is_cuda() && c10::multiply_integers(shape) > kMostOnHost;
     const at::Tensor values = at::empty(shape, on_gpu ? options_.device() : at::Device(at::kCPU));
@@ -37,7 +38,7 @@ class Inputs {
   uint64_t count_ = 0;
 };
 
-// More than one turn of a block, and rows that lie both on and off the alignment of a vector.
+// Wider than one iteration of a GPU thread block, with both aligned and unaligned rows.
 constexpr int64_t kRows = 37;
 constexpr int64_t kWidth = 2100;
 
@@ -87,7 +88,7 @@ Tensors attend(Inputs& make, const AttentionMask& mask) {
   return {output.out, output.log_sum_exp.clamp_min(-1), gradients.q, gradients.k, gradients.v};
 }
 
-/// As on a ring of two ranks, with and without documents.
+/// Uses the masks of ring attention on two ranks, with and without document masking.
 Tensors check_attention(Inputs& make) {
   const Tensors pieces = at::arange(160, at::kLong).split(40);
   const at::Tensor queries = at::cat({pieces[0], pieces[3]});
@@ -172,7 +173,8 @@ Tensors check_linear(Inputs& make, int64_t tokens, int64_t inputs, int64_t outpu
   return results;
 }
 
-/// As column ranges of one projection, or, for keys from other ranks, as those travel.
+/// Returns slices of one fused QKV projection. Keys and values from other ranks instead have the
+/// packed layout of context parallelism.
 Qkv laid_out(Inputs& make, const AttentionCase& shape) {
   const auto& [batch, heads, kv_heads, head_dim, queries, keys, documents] = shape;
   const Tensors own = make({batch, queries.size(0), heads + (2 * kv_heads), head_dim})

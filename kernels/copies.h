@@ -6,13 +6,13 @@
 
 namespace meshtrain::kernels {
 
-/// Matrices of one shape and dtype, with contiguous rows.
+/// One copy between matrices of the same shape and dtype, with contiguous rows.
 struct MatrixCopy {
   at::Tensor to;
   at::Tensor from;  ///< undefined for zeros
 };
 
-/// The targets do not overlap.
+/// Performs a batch of copies. The destinations must not overlap.
 MESHTRAIN_KERNEL(void, copy_matrices, const std::vector<MatrixCopy>& copies);
 
 }  // namespace meshtrain::kernels

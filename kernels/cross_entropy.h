@@ -4,9 +4,9 @@
 
 #include "kernels/declare.h"
 
-// Cross-entropy in two steps, so that ranks which each hold part of the vocabulary can combine
-// their statistics in between. `logits` [rows, width] covers the ids from `first_id` on, and
-// `targets` (int64 [rows]) may lie outside of them.
+// Vocabulary-parallel cross-entropy (Shoeybi et al. 2019), in two steps so that ranks can combine
+// their log-sum-exps and target logits in between. `logits` [rows, width] covers the token ids from
+// `first_id` on, and `targets` (int64 [rows]) may lie outside that shard.
 namespace meshtrain::kernels {
 
 /// float32 [rows, 2]: each row's log-sum-exp, and its target's logit, or 0 if that lies elsewhere.

@@ -11,7 +11,7 @@
 namespace meshtrain::kernels {
 namespace {
 
-// The process's, like its instruction set.
+// Process-wide state, like the choice of instruction set.
 auto& forced_variants() {
   static std::array<std::optional<Variant>, static_cast<size_t>(Operation::kCount)> forced;
   return forced;

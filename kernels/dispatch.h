@@ -25,8 +25,8 @@ enum class Operation : uint8_t {
 
 enum class Variant : uint8_t { kCpu, kGpu, kReference, kShapes };
 
-/// Holds for the whole process. Nothing goes back to choosing by device. The GPU's variants also
-/// run on the host, slowly.
+/// Overrides dispatch for the whole process; `std::nullopt` restores dispatch by device. The GPU
+/// variants also run on the host, slowly.
 void force_variant(Operation operation, std::optional<Variant> variant);
 void force_variant_of_all(std::optional<Variant> variant);
 std::optional<Variant> forced_variant(Operation operation);

@@ -13,8 +13,8 @@ enum class Write : uint8_t { kOverwrite, kAccumulate };
 MESHTRAIN_KERNEL(void, matmul, const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
                  Write write);
 
-/// An uninitialised matrix beside `like`. For the GPU's GEMMs its rows are padded, so that each
-/// starts on the alignment that their fast kernels need, whatever `columns` is.
+/// Returns an uninitialised matrix on `like`'s device. For GPU GEMMs the row stride is padded to
+/// the alignment that cuBLASLt's fast kernels need.
 at::Tensor empty_for_matmul(const at::Tensor& like, int64_t rows, int64_t columns,
                             at::ScalarType dtype);
 

@@ -5,6 +5,7 @@
 
 namespace meshtrain::kernels {
 
+/// The shape, strides and dtype of a GEMM operand.
 struct MatrixLayout {
   int64_t rows;
   int64_t columns;

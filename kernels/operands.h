@@ -13,8 +13,8 @@ namespace meshtrain::kernels {
 constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
 constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
 
-/// The kernels index raw memory, so they refuse what does not look like `model`. Undefined tensors
-/// are passed over.
+/// Throws unless each defined tensor has the shape, dtype and device of `model`, and a contiguous
+/// last dimension. The kernels index raw memory and rely on that.
 inline void check_alike(const at::Tensor& model, std::initializer_list<at::Tensor> tensors) {
   TORCH_CHECK(model.scalar_type() == at::kFloat || model.scalar_type() == at::kBFloat16,
               "a kernel takes float32 or bfloat16, not ", model.scalar_type());
@@ -41,7 +41,7 @@ constexpr const char* kStridedGemm =
     "some GEMMs go through LibTorch, because an operand's strides or dtype do not suit BLAS. "
     "Make the model's tensors contiguous";
 
-/// Nothing for a matrix that a BLAS routine cannot address.
+/// Returns the matrix's layout, or nullopt if BLAS cannot address it.
 inline std::optional<MatrixLayout> layout_of(const at::Tensor& matrix) {
   const bool bfloat16 = matrix.scalar_type() == at::kBFloat16;
   if (matrix.numel() == 0 || (!bfloat16 && matrix.scalar_type() != at::kFloat)) return std::nullopt;

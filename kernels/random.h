@@ -6,7 +6,8 @@
 
 namespace meshtrain::kernels {
 
-/// A window on an endless sequence of normal values, each a function of `key` and its index alone.
+/// A 2-D window on a counter-based sequence of truncated normal values. Each depends only on `key`
+/// and its index, so a rank can generate its shard alone.
 struct NormalWindow {
   uint64_t key;
   int64_t first_index;

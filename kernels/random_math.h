@@ -38,7 +38,7 @@ MESHTRAIN_HOST_DEVICE float symmetric_uniform(uint64_t key, uint64_t index) {
   return static_cast<float>(odd - (1 << 24)) * 0x1p-24F;
 }
 
-/// For `x` in (0, 1].
+/// Returns -log(x) for `x` in (0, 1].
 MESHTRAIN_HOST_DEVICE float minus_log(float x) {
   const auto bits = std::bit_cast<int32_t>(x);
   const int32_t exponent = (bits - std::bit_cast<int32_t>(0.70710678F)) >> 23;

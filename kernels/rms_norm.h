@@ -4,22 +4,25 @@
 
 namespace meshtrain::kernels {
 
+/// The results of the fused residual add and RMSNorm. Backward needs `sum` and `inverse_rms`.
 struct RmsNormOutput {
   at::Tensor sum;  ///< `x + branch`, or `x` itself without a branch
   at::Tensor normed;
   at::Tensor inverse_rms;  ///< float32, one per row
 };
 
+/// The gradients of RMSNorm's input and weight.
 struct RmsNormGradients {
   at::Tensor sum;     ///< which is the gradient of `x` and of `branch`
   at::Tensor weight;  ///< float32
 };
 
-/// Adds `branch`, if it is defined, to the contiguous rows `x`, and normalises the sum.
+/// Adds the residual `branch`, if defined, to the contiguous rows `x`, and applies RMSNorm (Zhang
+/// and Sennrich 2019) to the sum.
 MESHTRAIN_KERNEL(RmsNormOutput, rms_norm_forward, const at::Tensor& x, const at::Tensor& branch,
                  const at::Tensor& weight, double eps);
 
-/// `grad_sum`, if it is defined, is what the sum receives from its other uses.
+/// `grad_sum`, if defined, is the residual stream's gradient, which is added to the result.
 MESHTRAIN_KERNEL(RmsNormGradients, rms_norm_backward, const at::Tensor& grad_normed,
                  const at::Tensor& grad_sum, const at::Tensor& sum, const at::Tensor& inverse_rms,
                  const at::Tensor& weight);

@@ -11,13 +11,13 @@ namespace {
 using Tensors = std::vector<at::Tensor>;
 
 Tensors run_in(Variant variant, const KernelCheck& check) {
-  // cuDNN has its own checks, against the flash kernel, so that its fault does not cost that too.
+  // cuDNN is checked separately, against FlashAttention, so that its failure disables only cuDNN.
   const ForcedVariant without_cudnn(Operation::kCudnnAttention, Variant::kReference);
   const ForcedVariant forced(check.operation, variant);
   return check.run();
 }
 
-/// Empty if they agree.
+/// Describes the first result outside the tolerance, or returns an empty string.
 std::string difference(const Tensors& ours, const Tensors& plain, double tolerance) {
   for (size_t i = 0; i < plain.size(); ++i) {
     const at::Tensor expected = plain[i].to(at::kFloat);

@@ -8,6 +8,7 @@
 
 namespace meshtrain::kernels {
 
+/// A test case on which a tuned kernel is compared with its reference.
 struct KernelCheck {
   Operation operation;
   std::string name;
@@ -15,9 +16,9 @@ struct KernelCheck {
   std::function<std::vector<at::Tensor>()> run;
 };
 
-/// One for each operation, on small inputs on that device and in that dtype.
+/// Returns checks of every operation, on small inputs on that device and in that dtype.
 std::vector<KernelCheck> kernel_checks(const at::TensorOptions& options);
-/// At the shapes and strides of real models, which takes a CPU some seconds.
+/// Returns checks at the shapes and strides of real models. They take a CPU some seconds.
 std::vector<KernelCheck> full_size_kernel_checks(const at::TensorOptions& options);
 
 /// One call of attention, with its tensors laid out as a model lays them out.
@@ -31,13 +32,14 @@ struct AttentionCase {
   at::Tensor key_positions;
   bool documents = false;
 };
-/// Their cost in the reference grows only with the length, not with its square.
+/// Returns checks of that case. They sample the queries, so the reference's cost is linear in the
+/// sequence length.
 std::vector<KernelCheck> attention_checks(const AttentionCase& shape,
                                           const at::TensorOptions& options);
 
-/// Runs the check in the reference and in the variant `tuned`. Returns how they differ, or what the
-/// second threw, and is empty if all is well. The choice of kernels stays as it was, and
-/// `take_fallbacks` then has the slower paths that the second took.
+/// Runs the check in the reference and in the variant `tuned`. Returns the mismatch or the error,
+/// or an empty string if it passes. Dispatch is left unchanged, and `take_fallbacks` then returns
+/// the fallbacks that `tuned` took.
 std::string fault_of(const KernelCheck& check, Variant tuned, at::ScalarType dtype);
 
 /// Runs each check in the GPU's variant and in the reference. Where the two differ, or the first

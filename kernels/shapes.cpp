@@ -1,4 +1,4 @@
-// For tensors without data: each kernel allocates its results, and computes nothing.
+// For meta tensors: each kernel allocates its results, and computes nothing.
 
 #include "kernels/all.h"
 

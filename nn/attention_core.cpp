@@ -29,8 +29,8 @@ Qkv split_heads(const Tensors& rows, int64_t batch, int64_t head_dim) {
   return {.q = split(rows[0]), .k = split(rows[1]), .v = split(rows[2])};
 }
 
-/// Three matrices with the given widths that are column ranges of one. As gradients, they reach
-/// the projections in the form that their joint product needs.
+/// Allocates three column slices of one matrix. As gradients, they are then already in the layout
+/// of the fused QKV GEMM.
 Tensors empty_side_by_side(const at::Tensor& like, const std::vector<int64_t>& widths) {
   return like.new_empty({like.size(0), widths[0] + widths[1] + widths[2]})
       .split_with_sizes(widths, 1);
@@ -96,7 +96,7 @@ LeafResult AttentionCore::run(Tape& tape, const Tensors& inputs) {
   const at::Tensor angles = rope_->angles(batch.positions, inputs[0].device());
   const std::vector<int64_t> widths{inputs[0].size(1), inputs[1].size(1), inputs[2].size(1)};
   const Qkv given = split_heads(inputs, samples, heads_.dim);
-  // The values are copied too, so that the projections' joint output can be freed.
+  // The values are copied too, so that the fused QKV projection's output can be freed.
   const Qkv rotated = split_heads(empty_side_by_side(inputs[0], widths), samples, heads_.dim);
   kernels::rope(rotated.q, given.q, angles, Rotation::kForward);
   kernels::rope(rotated.k, given.k, angles, Rotation::kForward);

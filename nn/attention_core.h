@@ -11,7 +11,7 @@ namespace meshtrain::nn {
 
 enum class AttentionBackend : uint8_t { kFlash, kMath };
 
-/// The queries of one micro-batch, ready to attend to any set of its keys.
+/// Attention of this rank's queries over a given set of keys, with no communication.
 struct LocalAttention {
   [[nodiscard]] kernels::AttentionOutput forward(const kernels::Qkv& inputs,
                                                  const at::Tensor& key_positions) const;
@@ -25,7 +25,8 @@ struct LocalAttention {
   at::Tensor documents;  ///< as in MicroBatch
 };
 
-/// How queries meet the keys of their samples. This one finds them all on the same rank.
+/// Supplies attention with keys and values. This base class uses the rank's own; context
+/// parallelism overrides it to fetch those of other ranks.
 class KeyExchange {
  public:
   KeyExchange() = default;
@@ -40,9 +41,10 @@ class KeyExchange {
                         const kernels::AttentionOutput& output) const;
 };
 
-/// Rotary positions and causal attention with grouped heads. It has no parameters.
+/// RoPE followed by causal grouped-query attention. It has no parameters.
 class AttentionCore final : public Module {
  public:
+  /// The numbers of query and key-value heads, and the head dimension.
   struct Heads {
     int64_t query;
     int64_t key_value;
@@ -55,7 +57,7 @@ class AttentionCore final : public Module {
   /// Each is [tokens, heads * head_dim], and so is the result.
   at::Tensor forward(Tape& tape, const at::Tensor& q, const at::Tensor& k, const at::Tensor& v);
 
-  /// Of the whole layer.
+  /// Returns the whole layer's heads, before tensor parallelism shards them.
   [[nodiscard]] const Heads& heads() const { return heads_; }
   [[nodiscard]] int64_t flops_per_token(int64_t seq_len) const;
   /// This rank's queries start at `head`, and its keys at the group that `head` is in.

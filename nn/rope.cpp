@@ -29,7 +29,7 @@ Rope::Rope(int64_t head_dim, double theta, RopeScaling scaling) {
 at::Tensor Rope::angles(const at::Tensor& positions, c10::Device device) {
   if (device.is_meta()) return positions.new_empty({0}, at::TensorOptions(device));
   if (!positions.is_same(positions_)) {
-    // The product is rounded to float32, as it is in the software that will load the model.
+    // position * frequency is rounded to float32, to match the software that will load the model.
     const at::Tensor frequencies =
         at::from_blob(frequencies_.data(), {std::ssize(frequencies_)}, at::kFloat);
     const at::Tensor radians = positions.to(at::kFloat).outer(frequencies).to(at::kDouble);

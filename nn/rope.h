@@ -6,7 +6,7 @@
 
 namespace meshtrain::nn {
 
-/// Llama 3.1's stretching of the slow rotations. A factor of 1 turns it off.
+/// Llama 3.1's RoPE scaling, which divides the low frequencies by `factor`. 1 turns it off.
 struct RopeScaling {
   static constexpr double kLowFrequencyFactor = 1;
   static constexpr double kHighFrequencyFactor = 4;
@@ -15,12 +15,12 @@ struct RopeScaling {
   double factor = 1;
 };
 
-/// The angles of rotary position embedding. The blocks of a model share one.
+/// The cosine and sine table of RoPE (Su et al. 2021). The blocks of a model share one.
 class Rope {
  public:
   Rope(int64_t head_dim, double theta, RopeScaling scaling);
 
-  /// In the form that `kernels::rope` takes. It is kept while `positions` is the same tensor.
+  /// Returns the table for `kernels::rope`. It is cached while `positions` is the same tensor.
   at::Tensor angles(const at::Tensor& positions, c10::Device device);
 
  private:

@@ -4,7 +4,7 @@
 
 namespace meshtrain::nn {
 
-/// `silu(gate) * up`, for [tokens, width] each.
+/// Returns SwiGLU (Shazeer 2020), `silu(gate) * up`, for inputs of [tokens, width].
 at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up);
 
 }  // namespace meshtrain::nn

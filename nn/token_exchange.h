@@ -19,14 +19,15 @@ struct RowGemm {
   c10::function_ref<void(const at::Tensor& out, const at::Tensor& rows)> write;
 };
 
+/// The all-gathered input of a GEMM, and its result.
 struct GatheredGemm {
   at::Tensor all_rows;
   at::Tensor result;
 };
 
-/// How a leaf reaches the ranks that share its weight. Between such leaves each rank holds its own
-/// tokens; inside them each holds all tokens and a part of the features. Either operation is the
-/// other's backward.
+/// The collectives of sequence parallelism (Korthikanti et al. 2022). Between tensor-parallel
+/// layers a rank holds a shard of the tokens; inside them, all tokens and a shard of the features.
+/// The all-gather and the reduce-scatter are each other's backward.
 class TokenExchange {
  public:
   TokenExchange() = default;
@@ -34,12 +35,12 @@ class TokenExchange {
   TokenExchange& operator=(const TokenExchange&) = delete;
   virtual ~TokenExchange() = default;
 
-  /// The rows of all ranks.
+  /// All-gathers the rows.
   [[nodiscard]] virtual at::Tensor gather(const at::Tensor& own_rows) const = 0;
-  /// Starts to sum over the ranks. The result waits for this rank's rows of the sum.
+  /// Starts a reduce-scatter. Calling the result waits for it and returns this rank's rows.
   [[nodiscard]] virtual std::function<at::Tensor()> start_sum(const at::Tensor& all_rows) const = 0;
 
-  // The same two with the GEMM that they serve, so that an exchange can overlap them.
+  // The same collectives fused with their GEMM, so that a subclass can overlap the two.
 
   [[nodiscard]] virtual GatheredGemm gather_then_gemm(const at::Tensor& own_rows,
                                                       const RowGemm& gemm) const {
@@ -52,7 +53,7 @@ class TokenExchange {
   }
 };
 
-/// A leaf's slot for an exchange. While it is empty, rows stay as they are.
+/// A layer's optional TokenExchange. When it is empty, the collectives are the identity.
 class ExchangeSlot {
  public:
   ExchangeSlot() = default;

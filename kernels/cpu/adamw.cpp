@@ -75,7 +75,7 @@ HWY_EXPORT(add_squares);
 
 namespace {
 
-/// A thread's turn. All tensors share one parallel loop, however small each is.
+/// One task: a range of one tensor. All tensors share one parallel loop, however small each is.
 struct Slice {
   size_t tensor;
   int64_t begin;

@@ -37,7 +37,7 @@ struct KeyHead {
 
 struct QueryStatistics {
   HWY_ALIGN float log2_sum[kQueryBlock];
-  HWY_ALIGN float expected[kQueryBlock];  ///< the weighted mean of the weights' gradients
+  HWY_ALIGN float expected[kQueryBlock];  ///< FlashAttention's D = rowsum(dO * O)
 };
 
 struct Tiles {
@@ -50,7 +50,7 @@ template <class T>
 QueryStatistics statistics_of(const Window<T>& grad_out, const Window<T>& out,
                               const float* log_sum_exp) {
   QueryStatistics statistics{};
-  // This gives the lanes past the last query weights of zero.
+  // Padding lanes past the last query get softmax probabilities of zero.
   std::fill_n(statistics.log2_sum, kQueryBlock, -kVeryNegative);
   for (int64_t row = 0; row < out.rows; ++row) {
     Vec dot = splat(0);
@@ -63,8 +63,8 @@ QueryStatistics statistics_of(const Window<T>& grad_out, const Window<T>& out,
   return statistics;
 }
 
-/// In place, `scores` becomes the weights and `grad_weights` the scores' gradient, both with words
-/// across. Each write lands on or before the lanes that were just read.
+/// Softmax backward, in place: `scores` becomes the probabilities P and `grad_weights` goes from dP
+/// to dS, both packed across. Writes never overtake the lanes still to be read.
 template <class T>
 HWY_NOINLINE void differentiate_softmax(Tiles& tiles, float scale,
                                         const QueryStatistics& statistics) {
@@ -90,7 +90,8 @@ HWY_NOINLINE void differentiate_softmax(Tiles& tiles, float scale,
   }
 }
 
-/// `out[kKeyTile][padded_dim] +=` the queries' rows, which are packed down, weighted per key.
+/// Accumulates dV += P^T dO or dK += dS^T Q into `out[kKeyTile][padded_dim]`. `queries` (dO or Q)
+/// is packed down.
 template <class T>
 HWY_NOINLINE void add_weighted_queries(float* out, const float* weights, const float* queries,
                                        int64_t padded_dim) {

@@ -16,14 +16,15 @@ HWY_BEFORE_NAMESPACE();
 namespace meshtrain::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
-/// The softmax of a block of queries over the keys so far, in base 2.
+/// The online softmax's state for a block of queries: the running max, in base 2, and the running
+/// sum of exponentials (Milakov and Gimelshein 2018).
 struct RunningSoftmax {
   HWY_ALIGN float largest[kQueryBlock];
   HWY_ALIGN float total[kQueryBlock];
 };
 
-/// Turns a tile of scores into weights, packed down in the same memory, and rescales what has been
-/// summed to the new maximum.
+/// One online softmax step: turns a tile of scores into unnormalized probabilities, packed down in
+/// place, and rescales the output accumulator `sums` to the new max.
 template <class T>
 HWY_NOINLINE void absorb_scores(float* scores, float scale, RunningSoftmax& softmax, float* sums,
                                 int64_t padded_dim) {

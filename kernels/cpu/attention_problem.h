@@ -12,7 +12,7 @@ constexpr int64_t kQueryBlock = 64;
 /// Keys are padded to a multiple of this.
 constexpr int64_t kKeyBlock = 64;
 
-/// The keys that the queries of one block see. The mask makes that a range for each query.
+/// The range of keys that the mask lets each query of one block attend to.
 struct VisibleKeys {
   // As floats, to be compared in the registers that hold scores. They are exact up to 2^24.
   float first[kQueryBlock];

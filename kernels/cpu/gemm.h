@@ -10,6 +10,7 @@
 
 namespace meshtrain::kernels::cpu {
 
+/// Describes a GEMM apart from its data. It is the key under which generated kernels are cached.
 struct GemmShape {
   MatrixLayout out;
   MatrixLayout a;
@@ -20,16 +21,16 @@ struct GemmShape {
   auto operator<=>(const GemmShape&) const = default;
 };
 
-/// Gives that many bytes, which last until the product returns. It is called at most once.
+/// Allocates scratch bytes that stay valid until the GEMM returns. It is called at most once.
 using AllocateScratch = std::function<void*(size_t)>;
 
-// Each of these returns false, with nothing written, if it has no routine for this shape on this
-// CPU. Nothing is timed, so every run on a machine makes the same choice and gets the same bits.
+// Each GEMM returns false, with nothing written, if it has no kernel for this shape on this CPU.
+// There is no autotuning, so runs on one machine are bitwise reproducible.
 
-/// Our own, for float32 on AVX2, where it is faster than the libraries.
+/// Runs our own GEMM, for float32 on AVX2, where it is faster than the libraries.
 bool packed_gemm(const GemmShape& shape, void* out, void* a, void* b,
                  const AllocateScratch& allocate_scratch);
-/// That of a BLAS-like library, if the build has one.
+/// Runs oneDNN's GEMM, if the build has it.
 bool library_gemm(const GemmShape& shape, void* out, void* a, void* b,
                   const AllocateScratch& allocate_scratch);
 /// As in "oneDNN 3.13.0". Empty if the build has none.

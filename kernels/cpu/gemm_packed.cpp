@@ -1,6 +1,6 @@
-// A float32 matrix product in three levels of blocks. A slab of `b` is packed once and shared
-// through the last-level cache, a task's block of `a` stays in the second level, and one panel of
-// the slab in the first. Each element is summed in an order that depends on the depth alone.
+// A cache-blocked float32 GEMM (Goto and van de Geijn 2008). A slab of `b` is packed once and
+// shared through the last-level cache, a task's block of `a` stays in L2, and one panel of the slab
+// in L1. The order of summation depends only on the depth (K).
 
 #include <cstring>
 
@@ -20,7 +20,8 @@ namespace {
 
 #if HWY_TARGET == HWY_AVX2
 
-// Twelve sums, two vectors of `b` and an element of `a` fill the sixteen registers.
+// The micro-kernel's tile: 12 accumulators, 2 vectors of `b` and a broadcast element of `a` use 15
+// of the 16 registers.
 constexpr int64_t kTileRows = 6;
 constexpr int64_t kTileColumns = 2 * kLanes;
 constexpr int64_t kDepth = 256;
@@ -58,7 +59,7 @@ Block block_of(void* data, const MatrixLayout& layout) {
           .column_stride = layout.column_stride};
 }
 
-/// To panels of [rows][kWidth], `panel_size` apart, padded with zeros.
+/// Packs `from` into zero-padded panels of [rows][kWidth], `panel_size` apart.
 template <int64_t kWidth>
 void pack_panels(const Block& from, float* to, int64_t panel_size) {
   const int64_t whole = from.columns / kWidth * kWidth;
@@ -87,7 +88,7 @@ void pack_panels(const Block& from, float* to, int64_t panel_size) {
   }
 }
 
-/// Elements of `a` are broadcast one by one, so it keeps its order and is never transposed.
+/// Packs a block of `a`. The micro-kernel broadcasts its elements, so it needs no transpose.
 void pack_block(const Block& a, float* to) {
   if (a.column_stride != 1) {
     pack_panels<kTileRows>({.data = a.data,
@@ -104,6 +105,7 @@ void pack_block(const Block& a, float* to) {
   std::fill(to + (a.rows * kPaddedDepth), to + (round_up(a.rows, kTileRows) * kPaddedDepth), 0.0F);
 }
 
+/// The micro-kernel: computes one tile of `out` in registers.
 template <int64_t kRowStride, int64_t kDepthStride>
 HWY_NOINLINE void multiply_tile(const Block& out, const float* a, const float* b, int64_t depth,
                                 bool accumulate) {
@@ -155,8 +157,8 @@ void multiply_block(const Block& out, const float* a, bool a_by_rows, const floa
   }
 }
 
-/// The largest multiple of `unit` within `most` that cuts `total` into even parts, whose number is
-/// a multiple of `sharers`.
+/// Returns a block size that splits `total` about evenly: a multiple of `unit`, at most `most`, and
+/// aiming at a block count that is a multiple of `sharers`.
 int64_t even_part(int64_t total, int64_t most, int64_t unit, int64_t sharers = 1) {
   return round_up(ceil_div(total, round_up(ceil_div(total, most), sharers)), unit);
 }

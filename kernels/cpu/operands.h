@@ -11,12 +11,12 @@ namespace meshtrain::kernels::cpu {
 
 using Bfloat16 = c10::BFloat16;
 
-/// Enough rows for a thread's turn to outweigh taking it.
+/// Returns a grain size, in rows, that amortizes the cost of scheduling a task.
 constexpr int64_t rows_per_task(int64_t width) {
   return ceil_div(16384, std::max<int64_t>(width, 1));
 }
 
-/// The rows of a matrix. Those of an undefined or empty tensor are null.
+/// A strided view of a matrix as row pointers, which are null for an undefined or empty tensor.
 template <class T>
 class Rows {
  public:

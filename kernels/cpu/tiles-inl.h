@@ -1,10 +1,11 @@
-// The small matrix products of flash attention, and the packing of their operands.
+// The tile GEMMs of FlashAttention (Dao et al. 2022), and the packing of their operands.
 //
 // Scores are kept transposed, a key per row and a query per vector lane. The softmax then needs no
 // sum across lanes, and a narrow head fills the vectors as well as a wide one.
 //
-// Operands are made of 32-bit words. A word is one float, or, where the CPU multiplies bfloat16,
-// two of those that are neighbours along the summed dimension.
+// Operands are made of 32-bit words. A word is one float or, where the CPU has bfloat16 dot
+// products, two bfloat16 values adjacent along the reduction dimension. "Packed across" pairs
+// values within a row, and "packed down" pairs values of consecutive rows.
 #if defined(MESHTRAIN_KERNELS_CPU_TILES_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef MESHTRAIN_KERNELS_CPU_TILES_INL_H
 #undef MESHTRAIN_KERNELS_CPU_TILES_INL_H
@@ -40,7 +41,7 @@ HWY_INLINE Vec multiply_words(Vec a, Vec b, Vec sum) {
   }
 }
 
-/// Makes words of the same lanes of `kPerWord<T>` rows.
+/// Interleaves `kPerWord<T>` rows into one vector of words.
 template <class T>
 HWY_INLINE Vec words_down(const Vec* rows) {
 #if MESHTRAIN_NATIVE_BFLOAT16
@@ -79,7 +80,7 @@ struct Window {
   }
 };
 
-/// To [rows][padded_dim / kPerWord]: for a sum over the head's dimension.
+/// Packs to [rows][padded_dim / kPerWord], for a GEMM that reduces over the head dimension.
 template <class T>
 void pack_across(const Window<T>& from, int64_t rows, int64_t padded_dim, float* to) {
   for (int64_t row = 0; row < rows; ++row) {
@@ -89,7 +90,7 @@ void pack_across(const Window<T>& from, int64_t rows, int64_t padded_dim, float*
   }
 }
 
-/// To [rows / kPerWord][padded_dim]: for a sum over tokens.
+/// Packs to [rows / kPerWord][padded_dim], for a GEMM that reduces over tokens.
 template <class T>
 void pack_down(const Window<T>& from, int64_t rows, int64_t padded_dim, float* to) {
   for (int64_t row = 0; row < rows; row += kPerWord<T>) {
@@ -101,7 +102,8 @@ void pack_down(const Window<T>& from, int64_t rows, int64_t padded_dim, float* t
   }
 }
 
-/// A block of queries to [padded_dim / kPerWord][kQueryBlock]. `spare` is as large as `to`.
+/// Packs a block of queries to [padded_dim / kPerWord][kQueryBlock], one query per lane. `spare` is
+/// scratch as large as `to`.
 template <class T>
 void pack_by_lane(const Window<T>& from, int64_t padded_dim, float* spare, float* to) {
   pack_across(from, kQueryBlock, padded_dim, spare);
@@ -136,6 +138,7 @@ struct Product {
   bool accumulate;
 };
 
+/// The micro-kernel, run down a strip of `kVectors` vectors' width.
 template <class T, int kRows, int kVectors>
 HWY_INLINE void multiply_strip(const Product& p, int64_t column) {
   for (int64_t row = 0; row < p.rows; row += kRows) {
@@ -183,7 +186,8 @@ HWY_INLINE void multiply(const Product& p) {
   }
 }
 
-/// `out[keys][kQueryBlock]`, from keys that are packed across and queries that are packed by lane.
+/// Computes K Q^T into `out[keys][kQueryBlock]`, from keys packed across and queries packed by
+/// lane.
 template <class T>
 HWY_NOINLINE void multiply_keys_by_queries(float* out, const float* keys, int64_t key_count,
                                            const float* queries, int64_t padded_dim) {
@@ -199,7 +203,8 @@ HWY_NOINLINE void multiply_keys_by_queries(float* out, const float* keys, int64_
                .accumulate = false});
 }
 
-/// `out[padded_dim][kQueryBlock] +=` the keys' rows, weighted per query. Both are packed down.
+/// Accumulates (P V)^T, or (dS K)^T in backward, into `out[padded_dim][kQueryBlock]`. Both operands
+/// are packed down.
 template <class T>
 HWY_NOINLINE void add_weighted_keys(float* out, const float* keys, int64_t key_count,
                                     const float* weights, int64_t padded_dim) {

@@ -8,8 +8,8 @@ namespace meshtrain::kernels {
 
 /// As in "RMSNorm".
 std::string name_of(Operation operation);
-/// Which kernel serves the operation now, on that device and in that dtype, at a usual model's
-/// shapes. Empty for one that the device does not have.
+/// Names the kernel that the operation now uses on that device and dtype, at typical shapes. Empty
+/// if the device lacks the operation.
 std::string kernel_serving(Operation operation, const at::TensorOptions& options);
 
 }  // namespace meshtrain::kernels

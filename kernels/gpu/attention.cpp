@@ -1,5 +1,5 @@
-// Cuts an AttentionMask into the calls that a flash kernel can make. The mask lies on the host, so
-// this never waits for the GPU.
+// Splits an AttentionMask into calls that FlashAttention supports. The mask is on the host, so this
+// never synchronizes with the GPU.
 
 #include <ATen/ops/cat.h>
 
@@ -57,7 +57,8 @@ void list_documents(Run& run, const AttentionMask& mask) {
   }
 }
 
-/// Nothing if some run has keys at a part of its positions, which no layout of ours brings about.
+/// Splits the queries into runs. Returns nullopt if the keys cover only some of a run's positions,
+/// which none of our layouts produces.
 std::optional<std::vector<Run>> runs_of(const AttentionMask& mask) {
   const Ids queries = ids_of(mask.query_positions);
   const Ids keys = ids_of(mask.key_positions);
@@ -77,8 +78,8 @@ std::optional<std::vector<Run>> runs_of(const AttentionMask& mask) {
   return runs;
 }
 
-/// Flash kernels take only whole groups. Where tensor parallelism has cut one, each query head gets
-/// a copy of its key-value head.
+/// Returns whether the grouped-query heads divide evenly, as FlashAttention requires. If tensor
+/// parallelism splits a group unevenly, each query head gets a copy of its key-value head.
 bool has_whole_groups(const Qkv& inputs, HeadGroups groups) {
   const int64_t heads = inputs.q.size(2);
   const int64_t kv_heads = inputs.k.size(2);

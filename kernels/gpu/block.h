@@ -20,16 +20,16 @@ namespace meshtrain::kernels::gpu {
 constexpr int kThreads = 256;
 constexpr int kWarpSize = 32;
 constexpr int kPackSize = 8;
-/// The values that a block takes in one turn.
+/// The number of values that a thread block processes per iteration.
 constexpr int64_t kTurn = int64_t{kThreads} * kPackSize;
 
-/// The threads that share a row. A narrow one, such as a head's, would leave most of a block idle.
+/// Returns how many threads share a row. A whole block on a narrow row would be mostly idle.
 constexpr int team_size_for(int64_t width) {
   const auto packs = static_cast<uint64_t>((width + kPackSize - 1) / kPackSize);
   return packs > kWarpSize ? kThreads : static_cast<int>(std::bit_ceil(packs));
 }
 
-/// What a thread holds at a time.
+/// The values that a thread holds in registers at a time.
 struct Pack {
   MESHTRAIN_HOST_DEVICE float& operator[](int i) { return values[i]; }
   MESHTRAIN_HOST_DEVICE float operator[](int i) const { return values[i]; }
@@ -62,13 +62,13 @@ MESHTRAIN_HOST_DEVICE uint32_t to_bfloat16(float value) {
   return is_nan ? 0x7FC0U : (bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16;
 }
 
-/// Sixteen bytes, which a GPU moves with one instruction.
+/// The unit of a vectorized 128-bit load or store.
 struct alignas(16) [[gnu::may_alias]] Vector {
   uint32_t words[4];
 };
 
-/// float32 or bfloat16 values in memory. All threads take the same branch on the dtype, which costs
-/// a kernel that waits for memory nothing.
+/// A pointer to float32 or bfloat16 values. The branch on the dtype never diverges, so it is free
+/// in a memory-bound kernel.
 struct Values {
   MESHTRAIN_HOST_DEVICE explicit operator bool() const { return bytes != nullptr; }
   [[nodiscard]] MESHTRAIN_HOST_DEVICE Values from(int64_t index) const {
@@ -85,12 +85,12 @@ struct Values {
       as<float>()[index] = value;
     }
   }
-  /// As it would be read back.
+  /// Returns `value` rounded to this dtype.
   [[nodiscard]] MESHTRAIN_HOST_DEVICE float rounded(float value) const {
     return is_bfloat16 ? from_bfloat16(to_bfloat16(value)) : value;
   }
 
-  /// Lanes from `count` on get `fill`, as all do if there are no values.
+  /// Loads `count` values. The other lanes get `fill`, as all do if the pointer is null.
   [[nodiscard]] MESHTRAIN_HOST_DEVICE Pack load(int64_t first, int count, float fill = 0) const {
     Pack pack{};
     const Values start = from(first);
@@ -137,6 +137,7 @@ struct Values {
   bool is_bfloat16;
 };
 
+/// A row-major matrix with a row stride.
 struct Matrix {
   MESHTRAIN_HOST_DEVICE Values operator[](int64_t row) const { return values.from(row * stride); }
 
@@ -144,14 +145,14 @@ struct Matrix {
   int64_t stride;
 };
 
-/// For `reduce`.
+/// A partial sum, for `reduce`.
 struct Sum {
   MESHTRAIN_HOST_DEVICE static Sum merge(Sum a, Sum b) { return {a.value + b.value}; }
 
   float value;
 };
 
-/// A block on the host. It merges in a tree, as warps do.
+/// Emulates a thread block on the host. It reduces in a tree, as warp shuffles do.
 struct HostBlock {
   template <class Body>
   void each(const Body& body) const {

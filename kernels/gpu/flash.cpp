@@ -34,7 +34,7 @@ void note_why_not_cudnn(const Qkv& inputs, const FlashMask& mask) {
   }
 }
 
-/// Undefined without documents.
+/// Uploads the documents' offsets (cu_seqlens). Returns an undefined tensor if there are none.
 at::Tensor starts_on_gpu(const std::vector<int32_t>& starts, const at::Tensor& like) {
   if (starts.empty()) return {};
   const at::Tensor host = at::empty({std::ssize(starts)}, at::kInt);
@@ -43,14 +43,14 @@ at::Tensor starts_on_gpu(const std::vector<int32_t>& starts, const at::Tensor& l
 }
 
 int64_t longest(const std::vector<int32_t>& starts, const at::Tensor& tokens) {
-  // Told that the longest has one query, the library would take every document to have one.
+  // At least 2: with max_seqlen = 1, FlashAttention assumes that every document has one query.
   int64_t most = starts.empty() ? tokens.size(1) : 2;
   for (size_t i = 1; i < starts.size(); ++i)
     most = std::max<int64_t>(most, starts[i] - starts[i - 1]);
   return most;
 }
 
-/// With documents, the library takes [tokens, heads, head_dim].
+/// With documents, flattens to FlashAttention's variable-length layout, [tokens, heads, head_dim].
 at::Tensor as_listed(const at::Tensor& tokens, const FlashMask& mask) {
   return has_documents(mask) ? tokens.flatten(0, 1) : tokens;
 }
@@ -59,7 +59,7 @@ std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
   return tensor.defined() ? std::optional(tensor) : std::nullopt;
 }
 
-/// The mask that the library applies, for the references. With documents it is of one long sample.
+/// Converts a FlashMask for the reference kernels. With documents, the batch is one long sample.
 AttentionMask spelled_out(const Qkv& inputs, const FlashMask& mask) {
   const auto starts_or_whole = [](const std::vector<int32_t>& starts, const at::Tensor& tokens) {
     return starts.empty() ? std::vector<int32_t>{0, static_cast<int32_t>(tokens.size(1))} : starts;
@@ -151,7 +151,7 @@ bool has_flash_kernel(const at::Tensor& q) {
   return !q.is_cuda() || (q.size(3) % 8 == 0 && pytorch_offers_flash({.q = q, .k = q, .v = q}));
 }
 
-// Its causal mask starts at the first key, where ours ends at the last.
+// cuDNN's causal mask is top-left aligned and ours bottom-right, so they agree only when square.
 bool suits_cudnn(const Qkv& inputs, const FlashMask& mask) {
   const at::Tensor& q = inputs.q;
   return variant_for(Operation::kCudnnAttention, q) == Variant::kGpu && !has_documents(mask) &&

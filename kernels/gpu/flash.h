@@ -2,14 +2,15 @@
 
 #include "kernels/attention.h"
 
-// One call of LibTorch's fused attention, which knows less of masks than AttentionMask says.
+// Single calls of LibTorch's fused attention: FlashAttention-2 (Dao 2023) or cuDNN.
 namespace meshtrain::kernels::gpu {
 
+/// The masks that one fused call supports, a subset of what AttentionMask can express.
 struct FlashMask {
-  /// The last query sees the last key, and each one before it one key fewer. Otherwise all see all.
+  /// Bottom-right aligned: the last query attends to the last key. If false, no causal mask.
   bool causal = false;
-  /// If these are not empty, the tokens of all samples form one list, which they cut into
-  /// documents. Each has the start of every document, and then the end. A document may be empty.
+  /// FlashAttention's cu_seqlens: the start of each document in the flattened batch, and then the
+  /// end. Empty without document masking. A document may be empty.
   std::vector<int32_t> query_starts;
   std::vector<int32_t> key_starts;
 };

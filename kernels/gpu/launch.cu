@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kWarps = kThreads / kWarpSize;
 
-/// Each lane gets the merge of its group of `lanes`. A part is made of floats.
+/// All-reduces `own` within each group of `lanes` by warp shuffles. `Part` must consist of floats.
 template <class Part>
 __device__ __forceinline__ Part merge_lanes(int lanes, Part own) {
   constexpr int kWords = sizeof(Part) / sizeof(float);
@@ -54,7 +54,7 @@ struct DeviceBlock {
   int64_t index;
 };
 
-// As a grid constant, a list is indexed where it lies and not copied for each thread.
+// __grid_constant__ lets threads index a tensor list in place, without a local copy each.
 template <class One>
 __global__ void __launch_bounds__(kThreads) run_blocks(const __grid_constant__ One kernel) {
   kernel(DeviceBlock{blockIdx.x});

@@ -17,8 +17,9 @@ using Kernel = std::variant<RmsNormForward, RmsNormBackward, RmsNormWeightGradie
 /// `stream` is a cudaStream_t of the current GPU.
 void launch_on_gpu(const Kernel& kernel, int64_t blocks, void* stream);
 
-/// `c = op(a) op(b) + beta c` as BLAS has it, on matrices that are stored by columns.
+/// Describes the column-major BLAS GEMM `c = op(a) op(b) + beta c`.
 struct BlasProduct {
+  /// The layout of one matrix.
   struct Operand {
     auto operator<=>(const Operand&) const = default;
 
@@ -38,7 +39,7 @@ struct BlasProduct {
 
 constexpr int64_t kBlasWorkspaceBytes = int64_t{32} << 20;
 
-/// Through cuBLASLt, with sums in float32. False if it has no routine for the product.
+/// Runs the GEMM in cuBLASLt, accumulating in float32. Returns false if it has no kernel for it.
 bool multiply_on_gpu(const BlasProduct& product, const void* a, const void* b, void* c, float beta,
                      void* workspace, void* stream);
 

@@ -2,18 +2,20 @@
 
 #include "kernels/gpu/block.h"
 
-// The kernels that go through many tensors in one launch. A block takes one slice of one of them.
+// Multi-tensor kernels: one launch covers many tensors, and a thread block takes one slice of one.
 namespace meshtrain::kernels::gpu {
 
 constexpr int64_t kSlice = 8 * kTurn;
 
 constexpr int64_t slices_of(int64_t size) { return (size + kSlice - 1) / kSlice; }
 
-/// It travels in the kernel's arguments, which may have 4 KiB, so nothing is copied beforehand.
+/// The tensors of one launch. It is passed by value within the 4 KiB of kernel arguments, which
+/// avoids a host-to-device copy.
 template <class Entry>
 struct List {
   static constexpr int kCapacity = 32;
 
+  /// The entry, and the slice of it, that a thread block processes.
   struct Place {
     int entry;
     int64_t slice;
@@ -26,7 +28,7 @@ struct List {
   }
 
   Entry entries[kCapacity];
-  int64_t ends[kCapacity];  ///< the blocks of each entry and of those before it
+  int64_t ends[kCapacity];  ///< the cumulative block count, up to and including each entry
 };
 
 template <class Body>
@@ -36,7 +38,9 @@ MESHTRAIN_HOST_DEVICE void for_packs_of_slice(int thread, int64_t slice, int64_t
   for_packs(thread, slice * kSlice, end < size ? end : size, body);
 }
 
+/// The fused AdamW update (Loshchilov and Hutter 2019).
 struct AdamW {
+  /// One weight and its optimizer state.
   struct Entry {
     [[nodiscard]] int64_t blocks() const { return slices_of(size); }
 
@@ -84,7 +88,9 @@ struct AdamW {
   float eps;
 };
 
+/// Writes each slice's sum of squares, for the gradient norm.
 struct SumOfSquares {
+  /// One tensor and where its partial sums go.
   struct Entry {
     [[nodiscard]] int64_t blocks() const { return slices_of(size); }
 
@@ -113,7 +119,9 @@ struct SumOfSquares {
   List<Entry> list;
 };
 
+/// Copies or zero-fills a batch of strided matrices.
 struct CopyMatrices {
+  /// One copy.
   struct Entry {
     [[nodiscard]] int64_t blocks() const { return rows * slices_per_row; }
 

@@ -29,7 +29,7 @@ std::optional<Operand> transpose_of(const at::Tensor& matrix) {
                  .alignment = 1U << std::countr_zero(address)};
 }
 
-/// What BLAS makes of an operand. The host multiplies these, which tests the description.
+/// Views memory as BLAS would read the operand, so that the host can test the descriptor.
 at::Tensor as_blas_reads(const Operand& operand, const at::Tensor& memory) {
   const at::Tensor stored =
       memory.as_strided({operand.rows, operand.columns}, {1, operand.leading});
@@ -41,7 +41,7 @@ bool is_aligned(const Operand& operand) {
          operand.rows % kAlignment == 0;
 }
 
-// By columns, out = a b is out' = b' a'.
+// BLAS is column-major, so out = a b is computed as out^T = b^T a^T.
 void multiply(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, Write write,
               bool is_remainder = false) {
   const auto left = transpose_of(b);
@@ -76,8 +76,8 @@ void multiply(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, W
   reference::matmul(out, a, b, write);
 }
 
-/// Where a padded matrix's contiguous dimension `dim` stops being a multiple of the alignment, or 0
-/// if there is nothing to cut.
+/// Returns the length of a padded matrix's contiguous dimension `dim`, rounded down to the
+/// alignment, or 0 if no split is needed.
 int64_t aligned_part(const at::Tensor& matrix, int64_t dim) {
   const int64_t remainder = matrix.size(dim) % kAlignment;
   const bool is_padded = matrix.stride(dim) == 1 && matrix.stride(1 - dim) % kAlignment == 0;

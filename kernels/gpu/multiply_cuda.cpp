@@ -32,7 +32,7 @@ Owned<cublasLtMatrixLayout_t> layout_of(const BlasProduct::Operand& matrix) {
                 static_cast<uint64_t>(matrix.columns), matrix.leading);
 }
 
-/// The library's first choice, never a timed one, so that every run takes the same.
+/// A cuBLASLt GEMM with the heuristic's first algorithm. Autotuning would not be reproducible.
 class Routine {
  public:
   Routine(cublasLtHandle_t library, const BlasProduct& product)
@@ -57,7 +57,7 @@ class Routine {
     wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, product.b.alignment);
     wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, product.c.alignment);
     wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, product.c.alignment);
-    // Where the depth is split, the parts must not be summed in bfloat16.
+    // Split-K partial sums must not be reduced in bfloat16.
     wish(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
          uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     cublasLtMatmulHeuristicResult_t best{};

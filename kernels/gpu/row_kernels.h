@@ -28,6 +28,7 @@ struct Teams {
   int64_t rows = INT64_MAX;
 };
 
+/// Fused residual add and RMSNorm (Zhang and Sennrich 2019).
 struct RmsNormForward {
   template <class Block>
   MESHTRAIN_HOST_DEVICE void operator()(const Block& block) const {
@@ -67,6 +68,7 @@ struct RmsNormForward {
   Teams teams;
 };
 
+/// RMSNorm's input gradient, plus the residual stream's gradient.
 struct RmsNormBackward {
   template <class Block>
   MESHTRAIN_HOST_DEVICE void operator()(const Block& block) const {
@@ -105,7 +107,8 @@ struct RmsNormBackward {
   Teams teams;
 };
 
-/// A team sums over `kRows` tokens into its own row of `parts`. Atomic adds would not repeat.
+/// RMSNorm's weight gradient. A team sums `kRows` tokens into its own row of `parts`, since atomic
+/// adds would be nondeterministic.
 struct RmsNormWeightGradient {
   static constexpr int64_t kRows = 32;
 
@@ -135,7 +138,7 @@ struct RmsNormWeightGradient {
   Teams teams;  ///< over the rows of `parts`
 };
 
-/// A row is one token, with all its heads.
+/// Rotary position embedding (Su et al. 2021). A thread block takes all heads of one token.
 struct Rope {
   /// [batch, seq, heads, head_dim]
   struct Heads {
@@ -180,6 +183,7 @@ struct Rope {
 
 MESHTRAIN_HOST_DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
+/// SwiGLU (Shazeer 2020): `silu(gate) * up`.
 struct SwigluForward {
   template <class Block>
   MESHTRAIN_HOST_DEVICE void operator()(const Block& block) const {
@@ -199,6 +203,7 @@ struct SwigluForward {
   int64_t width;
 };
 
+/// Writes the gradients of `gate` and `up` side by side into `out`.
 struct SwigluBackward {
   template <class Block>
   MESHTRAIN_HOST_DEVICE void operator()(const Block& block) const {
@@ -226,8 +231,9 @@ struct SwigluBackward {
   int64_t width;
 };
 
-/// One pass over the logits: each thread keeps its sum relative to the largest that it has seen.
+/// Computes each row's log-sum-exp and target logit in one pass, by online softmax.
 struct CrossEntropyStatistics {
+  /// A running max, and the sum of exponentials relative to it.
   struct Part {
     MESHTRAIN_HOST_DEVICE static Part merge(Part a, Part b) {
       const float top = fmaxf(a.largest, b.largest);
@@ -267,6 +273,7 @@ struct CrossEntropyStatistics {
   int64_t width;
 };
 
+/// Overwrites the logits with their gradient, softmax minus one-hot.
 struct CrossEntropyGradient {
   template <class Block>
   MESHTRAIN_HOST_DEVICE void operator()(const Block& block) const {
@@ -291,6 +298,7 @@ struct CrossEntropyGradient {
   int64_t width;
 };
 
+/// Fills a matrix with truncated normal values, by the inverse CDF of Threefry's output.
 struct FillNormal {
   template <class Block>
   MESHTRAIN_HOST_DEVICE void operator()(const Block& block) const {

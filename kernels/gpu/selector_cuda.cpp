@@ -23,8 +23,8 @@ bool ask(Rule rule, const Qkv& inputs, bool causal) {
 
 }  // namespace
 
-// Not as causal, which it refuses for unequal lengths only because its own mask then differs from
-// the kernel's. Ours is the kernel's.
+// Asks as non-causal: PyTorch refuses causal with unequal lengths only because its mask is top-left
+// aligned. Ours is bottom-right aligned, like the kernel's.
 bool pytorch_offers_flash(const Qkv& inputs) {
   return ask(sdp::can_use_flash_attention, inputs, /*causal=*/false);
 }

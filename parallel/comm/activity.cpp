@@ -15,7 +15,7 @@ std::string in_step(int64_t step) {
   return step == 0 ? "before the first step" : concat("in step ", step);
 }
 
-/// Ranks that wait for the same thing stand together, in the order of their first.
+/// Lists the waiting ranks, grouped by what they wait for and ordered by lowest rank.
 std::string list_waits(const Ranks& ranks) {
   constexpr size_t kMostListed = 8;
   std::map<std::string, std::vector<int>> by_wait;

@@ -10,14 +10,14 @@
 
 namespace meshtrain::parallel {
 
-/// One call in a group.
+/// Identifies a collective or a point-to-point transfer in error reports.
 struct Operation {
   const char* name = "";
   int64_t number = 0;  ///< among the group's collectives, from 1. A transfer has none.
   int64_t bytes = 0;   ///< of a rank's part of a collective
 };
 
-/// Where a rank is in its run.
+/// A rank's current step, and the communication that it is blocked on, if any.
 struct Whereabouts {
   [[nodiscard]] bool waits() const { return !operation.empty(); }
   [[nodiscard]] std::string to_text() const;
@@ -31,21 +31,21 @@ struct Whereabouts {
   int64_t bytes = 0;
 };
 
-/// Names the ranks that hold up a run, and what the others wait for. An empty entry is a rank that
-/// did not answer.
+/// Diagnoses a hang: names the ranks that cause it, and what the others wait for. An empty entry is
+/// a rank that did not answer.
 std::string explain_standstill(const std::vector<std::optional<Whereabouts>>& ranks);
 
-/// What the thread that made it is doing, for other threads to read. Copies share that record.
+/// The creating thread's Whereabouts, for the watchdog thread to read. Copies share the record.
 class Activity {
  public:
-  /// A copy whose waits are those of that group.
+  /// Returns a copy that attributes its waits to `group`.
   [[nodiscard]] Activity in_group(std::string group) const;
 
   void begin_step(int64_t step) const;
   /// Both do nothing on other threads, whose waits do not hold up a step.
   void begin_wait(const Operation& operation) const;
   void end_wait() const;
-  /// After the run's last collective, when other ranks are free to go.
+  /// Marks the run's last collective as done, after which other ranks may exit.
   void finish() const;
 
   [[nodiscard]] Whereabouts now() const;

@@ -11,6 +11,7 @@ namespace meshtrain::parallel {
 
 using Store = c10::intrusive_ptr<c10d::Store>;
 
+/// What a rank needs to join a process group.
 struct Membership {
   Store store;  ///< of this group alone
   std::string group;
@@ -24,7 +25,7 @@ struct Membership {
 using MakeTransport = std::function<std::unique_ptr<Transport>(const Membership&)>;
 
 MakeTransport gloo_backend(const LaunchEnvironment& launch);
-/// Its operations go onto the stream that is current when they start, and its waits do nothing.
+/// Returns a transport that enqueues on the current CUDA stream, and whose waits are no-ops.
 std::unique_ptr<Transport> make_nccl_transport(const Membership& membership, c10::Device device);
 
 }  // namespace meshtrain::parallel

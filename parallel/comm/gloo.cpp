@@ -22,8 +22,8 @@ class GlooTransport : public Transport {
   void set_timeout(std::chrono::seconds timeout) override { timeout_ = timeout; }
 
  protected:
-  /// Ranks that disagree on a collective then wait and are reported, where one tag would have them
-  /// take each other's bytes.
+  /// Hashes the collective's kind, sequence number and size into a tag. Mismatched collectives then
+  /// time out and are reported, instead of receiving each other's data.
   int next_tag(std::string_view operation, const at::Tensor& own) {
     const uint64_t hash = io::hash(operation, (++collectives_ << 40U) ^ own.nbytes());
     return 1 + static_cast<int>(hash % INT32_MAX);

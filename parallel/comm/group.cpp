@@ -50,7 +50,7 @@ void call_transport(const Operation& operation, const std::string& group, const 
   }
 }
 
-/// What stands before a rank's text where several are joined: the rank, and the text's length.
+/// The header of a rank's text in a concatenated message: the rank, and the text's length.
 using Label = std::array<int64_t, 2>;
 
 std::string labelled(int rank, const std::string& text) {

@@ -12,9 +12,9 @@
 
 namespace meshtrain::parallel {
 
-/// What a rank has done in a group. A group of one does nothing.
+/// A rank's communication counters for one group. They stay zero in a group of one.
 struct Traffic {
-  // What one of `ranks` sends, by the least that an algorithm can do with.
+  // The bytes that each of `ranks` sends under a bandwidth-optimal algorithm.
   static int64_t of_gather_or_scatter(int64_t own_bytes, int64_t ranks) {
     return own_bytes * (ranks - 1);
   }
@@ -37,12 +37,11 @@ struct StreamWork {
   std::function<void()> run = [] {};
 };
 
-/// A handle on some ranks that communicate, on a stream of their own. Copies share it. It serves
-/// one thread at a time. Tensors may have any shape but must be contiguous. A transport's failure
-/// becomes a PeerError.
+/// A process group with its own stream. Copies share it, and only one thread may use it at a time.
+/// Tensors may have any shape but must be contiguous. A transport's failure becomes a PeerError.
 class Group {
  public:
-  /// This rank alone.
+  /// Makes a group of this rank alone.
   Group() : Group("self", 0, 1, nullptr, {}, {}, device::Streams::of(at::kCPU)) {}
   Group(const std::string& name, int rank, int size, std::unique_ptr<Transport> transport,
         Trace trace, Activity activity, const device::Streams& streams);
@@ -63,16 +62,16 @@ class Group {
   [[nodiscard]] Wait exchange(const std::vector<Message>& sends,
                               const std::vector<Message>& receives) const;
 
-  /// Every rank's tensor, stacked along a new first dimension.
+  /// All-gathers `own` along a new first dimension, and waits for the result.
   [[nodiscard]] at::Tensor stack(const at::Tensor& own) const;
 
   // These go along a tree, so a rank talks to three others however large the group.
 
-  /// Every rank's text.
+  /// All-gathers the ranks' texts.
   [[nodiscard]] std::vector<std::string> share(const std::string& own) const;
-  /// The same on rank 0, and an empty list on the others.
+  /// Gathers the ranks' texts on rank 0. The other ranks get an empty list.
   [[nodiscard]] std::vector<std::string> collect(const std::string& own) const;
-  /// Rank 0's text.
+  /// Returns rank 0's text on every rank.
   [[nodiscard]] std::string broadcast(std::string text) const;
   void barrier() const;
 

@@ -11,7 +11,7 @@
 
 namespace meshtrain::parallel {
 
-/// By its spelling. A host's own name may resolve to loopback too, but only on that host.
+/// Tests the text only, without resolving it: a host's name may be loopback on that host alone.
 bool is_loopback(const std::string& address);
 
 /// Calls `use` with a socket of that type for each address of the host, until it returns true.

@@ -30,6 +30,7 @@ void write_key_gradients(const Qkv& gradients, const at::Tensor& packed) {
   gradients.v.copy_(summed.v);
 }
 
+/// The base of the key exchanges over a context-parallel group.
 class GroupKeys : public nn::KeyExchange {
  public:
   explicit GroupKeys(Group group) : group_(std::move(group)) {}
@@ -44,7 +45,8 @@ class GroupKeys : public nn::KeyExchange {
   Group group_;
 };
 
-/// Backward gathers again, so that no rank keeps the whole sequence's keys for every layer.
+/// All-gathers the keys and values. Backward gathers them again, so that no rank keeps the whole
+/// sequence's for every layer.
 class GatheredKeys final : public GroupKeys {
  public:
   using GroupKeys::GroupKeys;
@@ -82,6 +84,7 @@ class GatheredKeys final : public GroupKeys {
   }
 };
 
+/// Ring attention (Liu et al. 2023). Partial outputs are merged by their log-sum-exps.
 class RingKeys final : public GroupKeys {
  public:
   using GroupKeys::GroupKeys;
@@ -103,7 +106,7 @@ class RingKeys final : public GroupKeys {
     return {.out = total.out.to(inputs.q.scalar_type()), .log_sum_exp = total.log_sum_exp};
   }
 
-  // A part's gradient follows it round the ring, one step behind, and ends where the part began.
+  // A key-value block's gradient follows it round the ring, one step behind, back to its owner.
   void backward(const LocalAttention& attention, const Qkv& gradients, const at::Tensor& grad_out,
                 const Qkv& inputs, const AttentionOutput& output) const override {
     const at::Tensor grad_q = inputs.q.new_zeros(inputs.q.sizes(), at::kFloat);
@@ -120,7 +123,7 @@ class RingKeys final : public GroupKeys {
   }
 
  private:
-  /// Sends to the next rank. The result waits for what the one before sends.
+  /// Sends to the next rank. Calling the result waits for the previous rank's tensor.
   [[nodiscard]] std::function<at::Tensor()> pass_on(const at::Tensor& outgoing) const {
     const int size = group().size();
     const at::Tensor incoming = outgoing.new_empty(outgoing.sizes());

@@ -8,15 +8,15 @@
 namespace meshtrain::parallel {
 
 enum class ContextMethod : uint8_t {
-  kAllGather,  ///< Each rank gathers all keys and values.
-  kRing,       ///< They go round a ring, while each rank attends to the part that it has.
+  kAllGather,  ///< Each rank all-gathers the keys and values.
+  kRing,       ///< Ring attention (Liu et al. 2023): key-value blocks go round a ring.
 };
 
-/// The positions that one of `degree` ranks holds, in order. The sequence is cut into `2 * degree`
-/// pieces, and a rank takes one from each end, so that all have the same causal work.
+/// Returns the sorted positions of rank `index` under zigzag sharding: the sequence is cut into `2
+/// * degree` chunks and a rank takes one from each end, which balances causal attention.
 at::Tensor context_positions(int64_t seq_len, int index, int degree);
 
-/// Has each AttentionCore of the model reach the keys of the whole group.
+/// Makes each AttentionCore of the model attend to the keys of all ranks in `group`.
 void apply_context_parallel(nn::Module& model, const Group& group, ContextMethod method);
 
 }  // namespace meshtrain::parallel

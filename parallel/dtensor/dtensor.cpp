@@ -19,7 +19,8 @@ bool in_same_copy(const DTensorSpec& spec, int rank, int other) {
   return true;
 }
 
-/// A whole value becomes a sum by staying on the first rank of each new Partial dimension.
+/// Returns whether `rank` keeps its value. Converting to Partial keeps it on the first rank of that
+/// mesh dimension and zeroes the others.
 bool keeps_value(const Placements& from, const DTensorSpec& to, int rank) {
   const Coordinate coordinate = to.mesh().coordinate_of(rank);
   for (size_t dim = 0; dim < from.size(); ++dim) {

@@ -7,10 +7,10 @@
 
 namespace meshtrain::parallel {
 
-/// The group of the slice of `mesh` that this rank lies in.
+/// Returns the process group of the slice of `mesh` that contains this rank.
 Group group_of(World& world, const DeviceMesh& mesh, const std::string& purpose);
 
-/// The view of `tensor`, which holds `held`, on the part `wanted`.
+/// Returns a view of the box `wanted`, given that `tensor` holds the box `held`.
 at::Tensor view_of(const at::Tensor& tensor, const Box& held, const Box& wanted);
 
 /// One rank's part of a distributed tensor. Like a tensor, it is a handle: copies share memory.
@@ -26,10 +26,10 @@ class DTensor {
   [[nodiscard]] const at::Tensor& local() const { return local_; }
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] Box box() const { return spec_.box_of(rank_); }
-  /// Another tensor that lies on the mesh as this one does.
+  /// Returns a DTensor with the same spec and another local shard.
   [[nodiscard]] DTensor with_local(at::Tensor local) const;
 
-  // All ranks of the mesh call these together. The results have memory of their own.
+  // Collectives: all ranks of the mesh must call them. The results never alias this tensor.
 
   [[nodiscard]] DTensor redistribute(World& world, Placements placements) const;
   [[nodiscard]] at::Tensor full_tensor(World& world) const;

@@ -11,7 +11,7 @@ namespace meshtrain::parallel {
 
 using Shape = std::vector<int64_t>;
 
-/// Each rank along the mesh dimension holds the same.
+/// Each rank along the mesh dimension holds the same values.
 struct Replicate {
   bool operator==(const Replicate&) const = default;
 };
@@ -43,7 +43,7 @@ struct Box {
   static Box whole(const Shape& shape) { return {.offset = Shape(shape.size()), .size = shape}; }
 
   [[nodiscard]] int64_t numel() const;
-  /// It may be empty.
+  /// Returns the overlap, which may be empty.
   [[nodiscard]] Box intersection(const Box& other) const;
   bool operator==(const Box&) const = default;
 
@@ -51,20 +51,20 @@ struct Box {
   Shape size;
 };
 
-/// How a tensor lies on a mesh: the one source of which rank owns what.
+/// A tensor's mesh, placements and global shape: the single source of which rank owns which box.
 class DTensorSpec {
  public:
   DTensorSpec(DeviceMesh mesh, Placements placements, Shape shape);
 
   [[nodiscard]] const DeviceMesh& mesh() const { return mesh_; }
   [[nodiscard]] const Placements& placements() const { return placements_; }
-  /// Of the whole tensor.
+  /// Returns the global shape.
   [[nodiscard]] const Shape& shape() const { return shape_; }
 
   [[nodiscard]] Box box_of(int rank) const;
   /// How many ranks hold each element.
   [[nodiscard]] int replica_count() const;
-  /// Which of them `rank` is.
+  /// Returns the index of `rank` among those replicas.
   [[nodiscard]] int replica_index(int rank) const;
   [[nodiscard]] bool is_sharded_along(int mesh_dim) const;
 

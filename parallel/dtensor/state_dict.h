@@ -11,12 +11,12 @@ namespace meshtrain::parallel {
 using StateDict = std::map<std::string, DTensor>;
 using FullStateDict = std::map<std::string, at::Tensor>;
 
-/// All ranks of the tensors' meshes call this together, and each gets everything.
+/// Gathers the full tensors on every rank. All ranks of the tensors' meshes must call it.
 FullStateDict full_state_dict(World& world, const StateDict& state);
 
-/// Each rank takes its parts of the whole tensors.
+/// Copies this rank's shards out of the full tensors.
 void load_full_state_dict(const StateDict& into, const FullStateDict& from);
-/// `from` is on the same meshes, with any placements. All their ranks call this together.
+/// Reshards `from` into `into`. The meshes must match, and all their ranks must call it.
 void load_state_dict(World& world, const StateDict& into, const StateDict& from);
 
 }  // namespace meshtrain::parallel

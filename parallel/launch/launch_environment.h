@@ -6,7 +6,7 @@
 
 namespace meshtrain::parallel {
 
-/// What the command line says of where rank 0 is. It comes before the environment.
+/// The master address and port from the command line, which override the environment.
 struct MasterChoice {
   std::string address;
   std::optional<int> port;
@@ -16,10 +16,10 @@ struct MasterChoice {
 using Variables = std::function<std::string(const char*)>;
 std::string process_variable(const char* name);
 
-/// What a launcher tells the process that it has started.
+/// The rank, world size and rendezvous address that a launcher passes to a process.
 struct LaunchEnvironment {
-  /// From the variables of torchrun (which are ours too), Open MPI, MPICH or srun. Nothing if none
-  /// of them started this process.
+  /// Reads the variables of torchrun (which our launcher sets too), Open MPI, MPICH or srun.
+  /// Returns nullopt if none of them started this process.
   static std::optional<LaunchEnvironment> read(const MasterChoice& master = {},
                                                const Variables& variable = process_variable);
 

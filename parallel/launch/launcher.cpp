@@ -25,10 +25,10 @@ using Clock = std::chrono::steady_clock;
 
 /// Names the descriptor of a file in memory, to which a rank writes a Blame and then its error.
 constexpr const char* kReportVariable = "MESHTRAIN_REPORT_FD";
-/// How long a rank that lost its peer waits for that peer's better account.
+/// How long to wait, after a rank reports a lost peer, for that peer to report the root cause.
 constexpr std::chrono::seconds kGrace{2};
 
-/// Holds back the signals that the launcher takes one by one.
+/// Blocks the signals that the launcher handles synchronously, with sigtimedwait.
 class BlockedSignals {
  public:
   BlockedSignals() {
@@ -122,7 +122,7 @@ class Child {
     Blame blame = Blame::kOwn;
   };
 
-  /// How the rank ended, once.
+  /// Reaps the rank if it has exited. Returns nullopt before that, and on later calls.
   std::optional<End> poll() {
     int status = 0;
     if (pid_ <= 0 || ::waitpid(pid_, &status, WNOHANG) <= 0) return std::nullopt;

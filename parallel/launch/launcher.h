@@ -23,7 +23,8 @@ struct Machines {
   int master_port = 0;                       ///< any free one, which will do for one machine
 };
 
-/// After a failure, but not after a refusal or a request to stop, the ranks are started again.
+/// The restart policy. Ranks restart after a failure, but not after invalid input or a stop
+/// request.
 struct Restarts {
   int most = 0;
   std::function<void(const Outcome& failure, int number)> announce;
@@ -46,10 +47,11 @@ class InterruptCounter {
   Stopwatch clock_;
 };
 
+/// Which rank caused a reported error.
 enum class Blame : uint8_t {
   kOwn,
-  kPeer,   ///< some other rank's, which may have a better account
-  kNamed,  ///< the error says whose
+  kPeer,   ///< another rank, which may report the root cause
+  kNamed,  ///< the message already names the rank
 };
 
 /// Whether `launch_ranks` started this process.

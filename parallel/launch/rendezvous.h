@@ -15,11 +15,13 @@ class Store;
 
 namespace meshtrain::parallel {
 
+/// The time limits for connecting, and for each collective or transfer.
 struct Timeouts {
   std::chrono::seconds connect{300};
   std::chrono::seconds operation{100};
 };
 
+/// The result of the rendezvous: this rank's place in the run, the store, and a way to make groups.
 struct Meeting {
   int rank;
   int size;
@@ -43,7 +45,7 @@ struct StoreSocket {
   int port = 0;
 };
 
-/// Runs the store that ranks meet at, for as long as the result lives.
+/// Runs the rendezvous store for as long as the result lives.
 std::shared_ptr<void> host_store(StoreSocket socket);
 
 }  // namespace meshtrain::parallel

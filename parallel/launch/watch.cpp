@@ -16,7 +16,7 @@ constexpr const char* kVerdict = "watch/verdict";
 std::string beat_of(int rank) { return concat("watch/beat/", rank); }
 std::string whereabouts_of(int rank) { return concat("watch/whereabouts/", rank); }
 
-/// The store then has some thousands of calls a second at the most, however large the run.
+/// Returns the polling interval, which caps the store's load at some thousands of calls a second.
 double seconds_between_looks(int ranks) { return std::max(0.2, ranks / 1000.0); }
 
 }  // namespace
@@ -93,7 +93,7 @@ bool Watch::keep_watch() {
   }
 }
 
-// Counted in looks and not by the clock, so that suspending the whole run is no silence.
+// Counts polls, not wall time, so that suspending the whole run is not a missed heartbeat.
 bool Watch::neighbour_is_silent() {
   const int64_t beat = meeting_.store->add(beat_of((meeting_.rank + 1) % meeting_.size), 0);
   silent_intervals_ = std::exchange(neighbours_beat_, beat) == beat ? silent_intervals_ + 1 : 0;

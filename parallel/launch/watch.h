@@ -16,24 +16,25 @@ struct Verdict {
   std::string cause;
 };
 
-/// A thread in each rank that keeps in touch with the others through the run's store, where a stuck
-/// collective cannot block it. When a rank fails, falls silent or loses patience, all learn of one
-/// verdict. Only that thread calls the store, since a call to a frozen one never returns.
+/// A watchdog thread in each rank. It exchanges heartbeats through the store, where a hung
+/// collective cannot block it. When a rank fails, misses its heartbeats or times out, all ranks get
+/// the same verdict. Only this thread calls the store, since a call to a frozen store never
+/// returns.
 class Watch {
  public:
-  /// A rank counts as silent after `patience`. `on_verdict` runs on the watch's thread, and is
-  /// expected to end the process.
+  /// `patience` is the heartbeat timeout. `on_verdict` runs on the watchdog thread, and is expected
+  /// to end the process.
   Watch(const Meeting& meeting, Activity activity, std::chrono::seconds patience,
         std::function<void(const Verdict&)> on_verdict);
   Watch(const Watch&) = delete;
   Watch& operator=(const Watch&) = delete;
   ~Watch();
 
-  /// This rank has failed by itself. With `linger`, the others have had time to read why when it
-  /// returns, which matters where the store goes down with this rank.
+  /// Publishes this rank's own failure. With `linger`, it waits for the others to read it, which
+  /// matters if the store goes down with this rank.
   void announce(const Verdict& verdict, bool linger);
-  /// A collective has failed. Returns after `on_verdict`, or once it is clear that the store is
-  /// lost, and then false.
+  /// Starts a diagnosis after a failed collective. Returns true after `on_verdict` has run, or
+  /// false if the store is lost.
   bool inquire();
 
  private:

@@ -7,8 +7,8 @@
 
 namespace meshtrain::parallel {
 
-/// Cuts units with these costs into `stages` runs of at least one, as evenly as can be: the sum of
-/// the squares of the runs' costs is the least.
+/// Partitions the units into `stages` contiguous, non-empty ranges, balanced by minimizing the sum
+/// of the squared stage costs.
 std::vector<UnitRange> partition_by_cost(const std::vector<int64_t>& costs, int stages);
 
 }  // namespace meshtrain::parallel

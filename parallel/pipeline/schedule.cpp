@@ -12,7 +12,8 @@ namespace {
 using Kind = Action::Kind;
 using Actions = std::vector<Action>;
 
-/// `warmup` forwards, then a forward and a backward in turn, then the backwards that are left.
+/// Returns the 1F1B order: `warmup` forwards, then one forward and one backward in turn, then the
+/// remaining backwards.
 Actions alternate(const Actions& forwards, const Actions& backwards, int warmup) {
   Actions actions;
   const int count = static_cast<int>(forwards.size());
@@ -24,7 +25,8 @@ Actions alternate(const Actions& forwards, const Actions& backwards, int warmup)
   return actions;
 }
 
-/// Stage `s` is on rank `s % ranks`. Micro-batches go through a rank's stages in rounds of `ranks`.
+/// Returns a rank's actions under GPipe, 1F1B or interleaved 1F1B. Stage `s` is on rank `s %
+/// ranks`, and micro-batches go through a rank's stages in rounds of `ranks`.
 Actions looped_actions(ScheduleKind kind, int rank, int ranks, int chunks, int micro_batches) {
   Actions forwards;
   Actions backwards;
@@ -40,7 +42,7 @@ Actions looped_actions(ScheduleKind kind, int rank, int ranks, int chunks, int m
   int warmup = chunks == 1 ? behind : ((chunks - 1) * ranks) + (2 * behind);
   if (kind == ScheduleKind::kGPipe) warmup = static_cast<int>(forwards.size());
   Actions actions = alternate(forwards, backwards, warmup);
-  // The last round was filled up. Taking actions out of a sound schedule cannot deadlock it.
+  // Drops the last round's padding. Removing actions from a valid schedule cannot deadlock it.
   std::erase_if(actions, [&](const Action& action) { return action.micro_batch >= micro_batches; });
   return actions;
 }
@@ -52,8 +54,9 @@ struct Progress {
   int weights = 0;
 };
 
-/// Work that another rank waits for comes first, and weight gradients fill the gaps. Stage `s`
-/// holds at most `stages - s` micro-batches, so a rank needs the memory that it does under 1F1B.
+/// Picks a rank's next action in the zero-bubble V schedule. Work that another rank waits for comes
+/// first, and weight gradients fill the bubbles. Stage `s` holds at most `stages - s`
+/// micro-batches, which bounds activation memory at about 1F1B's peak.
 std::optional<Action> choose_in_v(const std::vector<Progress>& done, int rank, int micro_batches) {
   const int stages = static_cast<int>(done.size());
   const std::array own{stages - 1 - rank, rank};
@@ -73,7 +76,7 @@ std::optional<Action> choose_in_v(const std::vector<Progress>& done, int rank, i
   return std::nullopt;
 }
 
-/// Plays the pipeline in ticks of one action. What was played cannot deadlock.
+/// Builds the zero-bubble V schedule by simulating one action per tick, so it cannot deadlock.
 std::vector<Actions> v_shaped_actions(int ranks, int micro_batches) {
   std::vector<Actions> actions(ranks);
   std::vector<Progress> done(size_t{2} * ranks);
@@ -147,7 +150,8 @@ std::vector<Actions> with_transfers(const Schedule& schedule) {
   return result;
 }
 
-/// The last stage comes first, as in backward, where a tied weight's gradient ends on the first.
+/// Returns the warm-up actions: those of micro-batch 0. The last stage comes first, as in backward,
+/// where a tied weight's gradient ends on the first stage.
 Actions first_of_each_kind(const Actions& computing) {
   Actions first;
   std::ranges::copy_if(computing, std::back_inserter(first),
@@ -156,7 +160,7 @@ Actions first_of_each_kind(const Actions& computing) {
   return first;
 }
 
-/// From one that has only its computing actions.
+/// Adds the warm-up and the transfers to a schedule that has only compute actions.
 Schedule completed(Schedule schedule) {
   std::ranges::transform(schedule.actions, std::back_inserter(schedule.warm_up),
                          first_of_each_kind);

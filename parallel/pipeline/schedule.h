@@ -7,8 +7,11 @@
 
 namespace meshtrain::parallel {
 
+/// GPipe (Huang et al. 2019), 1F1B and interleaved 1F1B (Narayanan et al. 2021), and the V-shaped
+/// zero-bubble schedule (Qi et al. 2024).
 enum class ScheduleKind : uint8_t { kGPipe, k1F1B, kInterleaved1F1B, kZeroBubbleV };
 
+/// One instruction of a schedule: a computation or a transfer, for one stage and micro-batch.
 struct Action {
   enum class Kind : uint8_t {
     kForward,
@@ -27,7 +30,7 @@ struct Action {
     return kind == Kind::kSendActivation || kind == Kind::kSendGradient;
   }
   [[nodiscard]] bool moves_gradient() const { return kind >= Kind::kSendGradient; }
-  /// Of a transfer: the receive for a send, and the send for a receive.
+  /// Returns the matching receive of a send, or the matching send of a receive.
   [[nodiscard]] Action counterpart() const;
   auto operator<=>(const Action&) const = default;
 
@@ -39,16 +42,16 @@ struct Action {
 /// As in "forward 3 of stage 1".
 std::ostream& operator<<(std::ostream& out, const Action& action);
 
-/// What each pipeline rank does, in order, for one pass over `micro_batches`.
+/// Each pipeline rank's actions, in order, for one gradient-accumulation step of `micro_batches`.
 struct Schedule {
   [[nodiscard]] int stages() const { return static_cast<int>(rank_of_stage.size()); }
 
   int micro_batches;
   std::vector<int> rank_of_stage;
   std::vector<std::vector<Action>> actions;
-  /// What each rank runs beforehand on a GPU, with no transfers: each kind of its work once. CUDA
-  /// loads a kernel at its first launch, and that can wait for all running kernels, a posted
-  /// receive among them, whose sender may in turn be waiting for this rank.
+  /// What each rank runs beforehand on a GPU, without transfers, to load its kernels. CUDA loads a
+  /// kernel lazily and may then wait for all running kernels, including a posted receive whose
+  /// sender waits for this rank: a deadlock.
   std::vector<std::vector<Action>> warm_up;
 };
 

@@ -68,7 +68,7 @@ struct RankClock {
   std::set<std::pair<Kind, int>> launched;  ///< by stage
 };
 
-/// A transfer ends once its other side has been posted too.
+/// Returns whether the next action is a first launch that is blocked by an unmatched transfer.
 bool first_launch_must_wait(const std::vector<Action>& actions, const RankClock& clock,
                             const std::map<Action, int>& end_times) {
   const Action& action = actions[clock.next];

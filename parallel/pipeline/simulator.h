@@ -4,6 +4,7 @@
 
 namespace meshtrain::parallel {
 
+/// A schedule's pipeline bubble and peak number of in-flight micro-batches.
 struct Simulation {
   double bubble;  ///< the share of the ranks' time that is idle
   int most_held;  ///< the most micro-batches, over all its stages, that a rank keeps at once
@@ -12,7 +13,7 @@ struct Simulation {
 /// What a stage's first forward or backward does, unless the schedule's warm-up has run it.
 enum class FirstLaunch : uint8_t {
   kRuns,
-  kWaitsForTransfers,  ///< for all that its rank has posted, as loading a CUDA kernel may
+  kWaitsForTransfers,  ///< blocks on the rank's posted transfers, as lazy CUDA loading may
 };
 
 /// Plays a schedule in which a forward, an input backward and a weight backward of any stage each

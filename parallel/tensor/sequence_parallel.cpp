@@ -50,7 +50,8 @@ class OverlappedExchange final : public GroupExchange {
     return {.all_rows = rows.flatten(0, 1), .result = result.flatten(0, 1)};
   }
 
-  // A piece's sum starts on the rank after its owner, and gains a term on each on its way there.
+  // A ring reduce-scatter: a chunk's partial sum starts on the rank after its owner, and each rank
+  // on the way adds its own GEMM's result.
   [[nodiscard]] std::function<at::Tensor()> gemm_then_sum(const at::Tensor& all_rows,
                                                           const nn::RowGemm& gemm) const override {
     const int size = group().size();

@@ -9,10 +9,10 @@ namespace meshtrain::parallel {
 /// one, are sent.
 enum class TensorTraffic : uint8_t {
   kWhole,       ///< as one collective
-  kOverlapped,  ///< a rank's tokens at a time, behind the GEMM on the piece before
+  kOverlapped,  ///< in per-rank chunks, each overlapped with another chunk's GEMM
 };
 
-/// The token exchange of a tensor-parallel group.
+/// Returns the sequence-parallel collectives of a tensor-parallel group.
 nn::ExchangeSlot sequence_parallel_exchange(const Group& group, TensorTraffic traffic);
 
 }  // namespace meshtrain::parallel

@@ -23,13 +23,13 @@ struct CheckedRank {
   bool shares_cores;  ///< there are more ranks than cores
 };
 
-/// The devices, the libraries, and which kernel serves each operation.
+/// Reports the devices, the libraries, and the kernel that each operation uses.
 void describe_machine(const CheckedRank& rank, Findings& findings);
 void check_kernels(const CheckedRank& rank, Findings& findings);
 /// Trains a small model on each kind of layout, and resumes it from a checkpoint inside `folder`,
 /// which may be empty.
 void check_layouts(const CheckedRank& rank, const std::string& folder, Findings& findings);
-/// GEMMs, collectives and links.
+/// Benchmarks GEMMs, collectives and point-to-point links, and names slow ranks and links.
 void check_speed(const CheckedRank& rank, Findings& findings);
 
 }  // namespace meshtrain::app

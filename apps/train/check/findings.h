@@ -10,18 +10,18 @@ namespace meshtrain::app {
 /// The results of `meshtrain check`, which rank 0 keeps and prints.
 class Findings {
  public:
-  /// Without `json`, each is printed as it comes.
+  /// Without `json`, each finding is printed as it is added.
   Findings(bool is_first_rank, bool json) : is_first_rank_(is_first_rank), json_(json) {}
 
-  /// Rank 0's account counts.
+  /// Records a finding. Calls on ranks other than 0 are ignored.
   void add(const std::string& name, bool ok, const std::string& detail);
   /// All ranks call this together. It fails if any has a fault, and names those that do.
   void add_from_each(const parallel::Group& everyone, const std::string& name,
                      const std::string& own_fault, const std::string& detail_if_ok);
 
-  /// The JSON, or the last line.
+  /// Prints all findings as JSON, or else the count of checks that passed.
   void print_result() const;
-  /// Their names.
+  /// Returns the names of the failed checks.
   [[nodiscard]] std::vector<std::string> failures() const;
 
  private:

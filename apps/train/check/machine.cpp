@@ -59,7 +59,7 @@ std::string describe_kernels(const at::TensorOptions& compute) {
   return join(parts);
 }
 
-/// Up to the first of its checks that fails.
+/// Runs the operation's checks, stopping at the first failure.
 void check_operation(const CheckedRank& rank, Operation operation,
                      const std::vector<kernels::KernelCheck>& checks,
                      const at::TensorOptions& options, Findings& findings) {

@@ -35,7 +35,7 @@ std::string in_flops(double rate) {
 
 std::string in_bytes(double rate) { return fixed(rate / 1e9, 2) + " GB/s"; }
 
-/// The fewest seconds of some tries. Reading a value of `result` waits for a GPU.
+/// Returns the best time of five runs. Reading from `result` synchronizes with the GPU.
 double best_seconds(const std::function<parallel::Wait()>& start, const at::Tensor& result) {
   double best = INFINITY;
   for (int attempt = 0; attempt < 5; ++attempt) {
@@ -94,7 +94,7 @@ void check_gemms(const CheckedRank& rank, const std::vector<std::string>& hosts,
              rates.size() > 1 ? concat(", from ", in_flops(least), " to ", in_flops(most)) : ""));
 }
 
-/// Of float32, for one message.
+/// Returns the number of float32 values in one benchmark message.
 int64_t values_to_send(const CheckedRank& rank) {
   return rank.compute.device().is_cuda() ? 1 << 24 : 1 << 20;
 }
@@ -129,12 +129,12 @@ struct Link {
   int first;
   int second;
   bool between_machines;
-  int turn;  ///< in which both its ranks are free
+  int turn;  ///< the round in which it is measured; a rank has one link per round
   double rate = 0;
 };
 
-/// From each rank to the next, and to its counterpart on the next machine, which takes each rank's
-/// own way into the network.
+/// Returns the links to measure: from each rank to the next, and to the same local rank on the next
+/// machine, which exercises each rank's own path to the network.
 std::vector<Link> links_among(int ranks, int ranks_per_machine) {
   std::set<std::pair<int, int>> pairs;
   for (int rank = 0; rank < ranks; ++rank) {

@@ -19,7 +19,7 @@ std::vector<double> values_of(const RunLog& log, Column column, size_t skipped) 
   return values;
 }
 
-/// The first two steps generate code and touch new memory.
+/// Returns the median after the first two steps, which generate kernels and page in memory.
 std::optional<double> steady_median(const RunLog& log, Column column) {
   const size_t skipped = std::min<size_t>(2, log.steps.size() / 2);
   const std::vector<double> values = values_of(log, column, skipped);

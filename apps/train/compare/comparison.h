@@ -11,12 +11,13 @@ namespace meshtrain::app {
 constexpr double kFloat32Tolerance = 1e-4;
 constexpr double kBfloat16Tolerance = 5e-2;
 
+/// One value of a per-step series.
 struct Point {
   int64_t step;
   double value;
 };
 
-/// A run beside the first one.
+/// A run's metrics, and its differences from the first run, which is the baseline.
 struct RunSummary {
   [[nodiscard]] bool passes() const { return !loss_differences.empty() && !first_step_beyond; }
 
@@ -24,7 +25,8 @@ struct RunSummary {
   std::vector<Point> loss_differences;  ///< absolute, at each step that both logged
   std::optional<double> worst_loss_difference;
   std::optional<double> worst_grad_norm_difference;  ///< relative
-  /// A loss or norm that is not finite is beyond any tolerance, even at a step of this run alone.
+  /// The first step outside the tolerance. A non-finite loss or gradient norm always is, even at a
+  /// step that the baseline did not log.
   std::optional<int64_t> first_step_beyond;
   // Medians, without the steps that warm up.
   std::optional<double> wps;
@@ -32,14 +34,16 @@ struct RunSummary {
   std::optional<double> memory_gib;  ///< the peak
 };
 
+/// A config key whose value differs between the runs.
 struct DifferingKey {
   std::string key;
   std::vector<std::string> values;  ///< one per run
 };
 
+/// The result of `meshtrain compare`.
 struct Comparison {
   [[nodiscard]] bool passes() const;
-  /// In one sentence.
+  /// Returns the result as one sentence.
   [[nodiscard]] std::string verdict() const;
 
   double tolerance;
@@ -47,7 +51,8 @@ struct Comparison {
   std::vector<DifferingKey> differing_keys;
 };
 
-/// Without a tolerance it takes bfloat16's if any run computed in that, and otherwise float32's.
+/// Compares each run with the first. The default tolerance is bfloat16's if any run used bfloat16,
+/// and otherwise float32's.
 Comparison compare_runs(std::vector<RunLog> logs, std::optional<double> tolerance);
 
 }  // namespace meshtrain::app

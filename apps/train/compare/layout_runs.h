@@ -8,12 +8,12 @@
 
 namespace meshtrain::app {
 
-/// One config per layout, each with a dump folder of its own and all with the same global batch.
-/// It refuses a layout that cannot run, before any has.
+/// Returns one config per layout, each with its own dump folder and all with the same global batch
+/// size. Throws for an invalid layout before any run starts.
 std::vector<trainer::Config> configs_for_layouts(const trainer::Config& config,
                                                  const std::vector<std::string>& layouts);
 
-/// The run's log goes to standard error.
+/// Launches the config's ranks and waits for them. Their log goes to standard error.
 parallel::Outcome run_layout(const trainer::Config& config);
 
 }  // namespace meshtrain::app

@@ -47,7 +47,7 @@ std::string escaped(const std::string& text) {
   return result;
 }
 
-/// The finite points, and of each run of many only the lowest and the highest, so spikes remain.
+/// Drops non-finite points, and downsamples to each bucket's min and max, so that spikes remain.
 Series thinned(Series series) {
   constexpr size_t kRuns = 400;
   std::erase_if(series, [](const Point& point) { return !(std::abs(point.value) < 1e300); });
@@ -91,7 +91,7 @@ struct Chart {
   std::string title;
   std::vector<Series> runs;
   bool from_zero = false;
-  /// With a limit, which is drawn, all values are powers of ten.
+  /// Drawn as a line. If set, the limit and all values are base-10 logarithms.
   std::optional<double> limit;
 };
 

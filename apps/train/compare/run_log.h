@@ -22,6 +22,7 @@ struct LoggedStep {
 };
 using Column = std::optional<double> LoggedStep::*;
 
+/// The logged metrics of one run, and its config.
 struct RunLog {
   std::string name;
   std::string layout;                     ///< empty without a config
@@ -29,7 +30,7 @@ struct RunLog {
   std::vector<LoggedStep> steps;          ///< in order, each once, and all with a loss
 };
 
-/// From a dump folder or a JSON Lines file. Where a step was logged twice, the later line counts.
+/// Reads a dump folder or a JSON Lines file. If a step was logged twice, the later line wins.
 RunLog read_run(const io::Path& path, const Log& log);
 
 }  // namespace meshtrain::app

@@ -2,8 +2,8 @@
 
 #include "kernels/attention.h"
 
-// PyTorch's own rules for its attention kernels, which know the faults of each GPU and each version
-// of cuDNN. They are asked as for training. The inputs are on a GPU.
+// Queries PyTorch's SDPA backend selection, which knows the limits of each GPU and cuDNN version,
+// with gradients enabled. The inputs must be on a GPU.
 namespace meshtrain::kernels::gpu {
 
 bool pytorch_offers_flash(const Qkv& inputs);

@@ -16,7 +16,7 @@ namespace {
 
 using Works = std::vector<c10::intrusive_ptr<c10d::Work>>;
 
-/// Threads that start meanwhile inherit a policy under which waking up takes no core from another.
+/// Threads started in this scope inherit SCHED_BATCH, so they do not preempt others on waking.
 class UnhurriedThreads {
  public:
   UnhurriedThreads() {

@@ -41,7 +41,7 @@ class GlooConnections {
   /// Messages with one tag are matched by order. Any thread may call this.
   Wait post(const std::vector<Message>& sends, const std::vector<Message>& receives, int tag,
             std::chrono::seconds timeout);
-  /// Gloo's own, for a full mesh.
+  /// Starts Gloo's built-in all-reduce. It needs a full mesh.
   Wait all_reduce(const at::Tensor& values, std::chrono::seconds timeout);
 
  private:

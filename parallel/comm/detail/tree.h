@@ -5,7 +5,7 @@
 // The binary tree over a group's ranks, rooted at rank 0, that a Group sends text along.
 namespace meshtrain::parallel {
 
-/// Of a rank above 0.
+/// Returns the parent of `rank`, which must not be 0.
 constexpr int tree_parent(int rank) { return (rank - 1) / 2; }
 
 inline std::vector<int> tree_children(int rank, int size) {

@@ -11,9 +11,10 @@
 namespace meshtrain::parallel {
 namespace {
 
-/// Each start of the ranks is a round, with keys of its own. A launcher's count of restarts cannot
-/// number them, since each machine counts only its own failures. Instead, a rank that finds its
-/// place taken opens the next round, and those that wait in an older one follow.
+/// The rendezvous barrier. Each start or restart is a round with its own store keys. A launcher's
+/// restart count cannot number the rounds, since each machine counts only its own failures.
+/// Instead, a process that finds its rank taken opens the next round, and those waiting in an older
+/// one follow.
 class RollCall {
  public:
   RollCall(Store store, LaunchEnvironment launch, std::chrono::seconds patience)
@@ -37,7 +38,7 @@ class RollCall {
  private:
   std::string current_round() { return store_->compareSet("round", "", "0"); }
 
-  /// Empty, or why this rank has no place in the round.
+  /// Claims this rank in the round. Returns the conflict, or an empty string on success.
   std::string take_place() {
     const std::string own_size = concat(launch_.world_size);
     if (const std::string size = keys_->compareSet("world size", "", own_size); size != own_size) {

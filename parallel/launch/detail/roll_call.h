@@ -4,15 +4,15 @@
 
 namespace meshtrain::parallel {
 
-/// Advice for a rank that has waited for another in vain.
+/// The hint appended to a rendezvous timeout error.
 constexpr const char* kIfTokenizing =
     ". If that machine is still tokenizing, raise the key, or run `meshtrain tokenize` first";
 
-/// Calls `attempt` until it succeeds, less and less often. False once `patience` is over.
+/// Retries `attempt` with backoff until it succeeds. Returns false after the timeout `patience`.
 bool keep_trying(std::chrono::seconds patience, const std::function<bool()>& attempt);
 
-/// Waits until all ranks have come, or names those that have not. Returns the part of `store` that
-/// is this start's own, since a launcher's store outlives the ranks that it restarts.
+/// Waits for all ranks at the rendezvous, or throws and names the missing ones. Returns a prefix of
+/// `store` unique to this start, since a launcher's store outlives the ranks that it restarts.
 Store call_the_roll(const Store& store, const LaunchEnvironment& launch,
                     std::chrono::seconds patience);
 
