@@ -14,9 +14,12 @@ include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
 include(cmake/sanitizers.cmake)
+include(cmake/forwarding_headers.cmake)
 include(cmake/targets.cmake)
 
-foreach(folder diagnostics io device kernels nn parallel models data checkpoint trainer apps/train)
+set(meshtrain_folders
+  diagnostics io device kernels nn parallel models optim data checkpoint trainer inference)
+foreach(folder IN LISTS meshtrain_folders ITEMS apps/train)
   add_subdirectory(${folder})
 endforeach()
 
@@ -30,6 +33,9 @@ endif()
 
 if(MESHTRAIN_BUILD_TESTS)
   enable_testing()
-  add_subdirectory(examples/own_model EXCLUDE_FROM_ALL) # for the linter; a test builds it
+  add_subdirectory(examples/own_loop EXCLUDE_FROM_ALL) # for the linter; a test builds it
+  add_subdirectory(examples/own_model)
+  meshtrain_configure(own_model)
+  target_precompile_headers(own_model REUSE_FROM meshtrain_precompiled)
   add_subdirectory(tests)
 endif()

@@ -30,8 +30,8 @@ PYTEST = $(PEER_PYTHON) -m pytest -p no:cacheprovider -rs
 with_wheel = . scripts/environments.sh && \
   export MESHTRAIN_TEST_WHEELS=build/wheels/$(1) MESHTRAIN_TEST_PYTHON="$$(CUDA=$(2) wheel_python)"
 
-.PHONY: all demo tests test test-interop test-cuda-build test-packages test-gpu sanitized \
-  test-sanitize fuzz soak lint format bench bench-gpu install package wheel clean configure
+.PHONY: all demo tests test test-interop test-cuda-build test-packages test-released test-gpu \
+  sanitized test-sanitize fuzz soak lint format bench bench-gpu install package wheel clean configure
 
 all: configure
 	@$(COMPILE) --target meshtrain
@@ -69,6 +69,10 @@ test-cuda-build: tests
 test-packages: package
 	@$(MAKE) --no-print-directory CUDA=0 DIST=build/wheels/cpu wheel
 	@$(call with_wheel,cpu,0) && $(PYTEST) tests/packaging
+
+# Each released commit's programs, against today's install. It needs the git history.
+test-released: all
+	@$(ACTIVATE) $(PYTEST) tests/released
 
 test-gpu:
 	@$(MAKE) --no-print-directory CUDA=1 tests

@@ -51,13 +51,13 @@ def beside_torchtitan(cases: dict[str, tuple[str, str]], dtype_flag: str, rounds
         share = step["tflops"] * 1e12 / bare
         memories = [f"{memory:.2f} GiB", f"{memory / peer_memory:.2f}"]
         rows.append([name, *speeds, f"{ratios[-1]:.2f}", f"{share:.0%}", *memories])
-    heading = ["Workload", "Tokens/s", "torchtitan, eager", "torchtitan, compiled", "Over its best"]
-    print_table([*heading, "Of the bare product", "Peak memory", "Over its lowest"], rows)
-    print(f"Geometric mean: {geometric_mean(ratios):.2f}. The bare product: {bare / 1e9:.0f} GFLOP/s.\n")
+    heading = ["Workload", "Tokens/s", "torchtitan, eager", "torchtitan, compiled", "Speedup"]
+    print_table([*heading, "Share of GEMM peak", "Peak memory", "Memory ratio"], rows)
+    print(f"Geometric mean: {geometric_mean(ratios):.2f}. GEMM peak: {bare / 1e9:.0f} GFLOP/s.\n")
 
 
 def speed(dtype_flag: str, rounds: int) -> None:
-    """Beside torchtitan and the bare matrix product."""
+    """Beside torchtitan and the GEMM peak."""
     beside_torchtitan({f"`{name}`": (name, "") for name in ("debug", "small", "wide")}, dtype_flag, rounds)
 
 

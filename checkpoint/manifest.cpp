@@ -1,9 +1,8 @@
 #include "checkpoint/manifest.h"
 
-#include <c10/util/safe_numerics.h>
-
 #include <algorithm>
 
+#include "checkpoint/detail/tensor_bytes.h"
 #include "io/hash.h"
 #include "io/json.h"
 
@@ -17,11 +16,9 @@ void require(bool holds, const std::string& subject) {
 }
 
 int64_t byte_count(const parallel::Shape& shape, c10::ScalarType dtype, const std::string& name) {
-  uint64_t elements = 0;
-  require(!shape.empty() && std::ranges::min(shape) > 0 &&
-              !c10::safe_multiplies_u64(shape, &elements) && elements < (uint64_t{1} << 56),
-          name);
-  return static_cast<int64_t>(elements * c10::elementSize(dtype));
+  const int64_t bytes = tensor_bytes(shape, dtype).value_or(0);
+  require(!shape.empty() && bytes > 0, name);
+  return bytes;
 }
 
 Piece parse_piece(const Json& json, const std::string& name, const StoredTensor& tensor,

@@ -32,6 +32,7 @@ auto failure_as_damage(const Read& read) {
   }
 }
 
+/// What a checkpoint records of its run, beside the tensors.
 struct RunState {
   int64_t step = 0;
   int64_t tokens_seen = 0;  ///< which is also the position in the data
@@ -54,12 +55,14 @@ struct Piece {
   int64_t first_hash = 0;  ///< an index into the file's hashes
 };
 
+/// A tensor in the index, with the pieces that cover it.
 struct StoredTensor {
   parallel::Shape shape;
   c10::ScalarType dtype;
   std::vector<Piece> pieces;
 };
 
+/// A file in the index, with what verifies it.
 struct StoredFile {
   int64_t size = 0;
   /// Of all bytes outside the pieces. In a shard that covers the blocks' hashes too.
@@ -67,11 +70,13 @@ struct StoredFile {
   int64_t hashes_offset = 0;
 };
 
+/// The bytes of a file from `begin` up to `end`.
 struct ByteRange {
   int64_t begin;
   int64_t end;
 };
 
+/// A checkpoint's index: its run, its tensors and its files.
 struct Manifest {
   /// Refuses a manifest that does not describe whole tensors inside the folder's own files.
   static Manifest from_json(const std::string& text, const io::Path& origin);

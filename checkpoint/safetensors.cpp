@@ -7,6 +7,7 @@
 #include <iomanip>
 #include <set>
 
+#include "checkpoint/detail/tensor_bytes.h"
 #include "diagnostics/error.h"
 #include "io/json.h"
 
@@ -26,20 +27,6 @@ struct Dtype {
 };
 constexpr std::array<Dtype, 3> kDtypes{
     {{"F32", c10::kFloat}, {"BF16", c10::kBFloat16}, {"F16", c10::kHalf}}};
-
-int64_t byte_count(const parallel::Shape& shape, c10::ScalarType dtype) {
-  return parallel::Box::whole(shape).numel() * static_cast<int64_t>(c10::elementSize(dtype));
-}
-
-/// In a double, so that no shape from a header can overflow it.
-bool fits_bytes(const parallel::Shape& shape, c10::ScalarType dtype, int64_t bytes) {
-  auto product = static_cast<double>(c10::elementSize(dtype));
-  for (const int64_t size : shape) product *= static_cast<double>(std::max<int64_t>(size, 1));
-  return product < 0x1p53 &&
-         std::ranges::all_of(
-             shape, [](int64_t size) { return size >= 0; }) &&
-         byte_count(shape, dtype) == bytes;
-}
 
 std::set<io::Path> files_in_index(const io::Path& index) {
   const std::string text = io::read_file(index);
@@ -74,7 +61,7 @@ void write_file(const io::Path& path, std::span<const TensorToWrite> tensors,
   Json header{{"__metadata__", {{"format", "pt"}}}};
   int64_t offset = 0;
   for (const TensorToWrite& tensor : tensors) {
-    const int64_t end = offset + byte_count(tensor.shape, dtype);
+    const int64_t end = offset + tensor_bytes(tensor.shape, dtype).value_or(0);
     header[tensor.name] = {{"dtype", std::ranges::find(kDtypes, dtype, &Dtype::type)->name},
                            {"shape", tensor.shape},
                            {"data_offsets", {offset, end}}};
@@ -153,7 +140,7 @@ void SafetensorsReader::expect(const std::string& name, const parallel::Shape& s
   if (dtype == kDtypes.end()) {
     throw InputError(where, " is ", entry.dtype, "; it must be F32, BF16 or F16");
   }
-  if (!fits_bytes(shape, dtype->type, entry.end - entry.begin)) {
+  if (tensor_bytes(shape, dtype->type) != entry.end - entry.begin) {
     throw InputError(where, " has ", entry.end - entry.begin,
                      " bytes, which does not fit its shape");
   }
@@ -176,7 +163,7 @@ void write_safetensors(const io::Path& folder, const std::vector<TensorToWrite>&
   int64_t total = 0;
   int64_t room = 0;
   for (const TensorToWrite& tensor : tensors) {
-    const int64_t bytes = byte_count(tensor.shape, dtype);
+    const int64_t bytes = tensor_bytes(tensor.shape, dtype).value_or(0);
     if (shards.empty() || bytes > room) {
       shards.emplace_back();
       room = shard_bytes;

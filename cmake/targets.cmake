@@ -19,7 +19,8 @@ endif()
 
 function(meshtrain_configure target)
   target_compile_features(${target} PUBLIC cxx_std_20)
-  target_include_directories(${target} PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>")
+  target_include_directories(${target} PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>"
+    "$<BUILD_INTERFACE:${meshtrain_forwarding_folder}>")
   # No contraction into FMA behind our back: initial values must have the same bits on every CPU.
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow -Wno-missing-field-initializers
     -ffp-contract=off -fno-math-errno -fno-trapping-math)
@@ -35,13 +36,15 @@ function(meshtrain_configure target)
   endif()
 endfunction()
 
-# One precompiled header serves every target that sees tensors.
+# One precompiled header serves every target that sees tensors. The first header of ATen/ops costs a
+# file ten seconds, and any further one next to nothing.
 file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/precompiled.cpp" CONTENT "")
 add_library(meshtrain_precompiled OBJECT "${PROJECT_BINARY_DIR}/precompiled.cpp")
 meshtrain_configure(meshtrain_precompiled)
 target_link_libraries(meshtrain_precompiled PUBLIC meshtrain_torch)
 target_precompile_headers(meshtrain_precompiled PRIVATE
-  <ATen/core/Tensor.h> <filesystem> <functional> <future> <map> <span> <sstream> <variant>)
+  <ATen/core/Tensor.h> <ATen/ops/empty.h>
+  <filesystem> <functional> <future> <map> <span> <sstream> <variant>)
 
 # meshtrain_library(NAME [TORCH] SOURCES ... [USES folder ...] [LINKS library ...])
 # USES lists the folders that this one includes from, and LINKS the libraries that only it sees.

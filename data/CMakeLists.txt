@@ -1,10 +1,10 @@
 meshtrain_library(data
   SOURCES corpus.cpp inputs.cpp mixture.cpp prefetcher.cpp sample_order.cpp token_cache.cpp
     token_description.cpp token_file.cpp token_formats.cpp tokenize.cpp utf8.cpp
-    documents/byte_stream.cpp documents/documents.cpp documents/json_lines.cpp
-    documents/parquet.cpp documents/plain_text.cpp
-    tokenizers/bpe.cpp tokenizers/byte_level.cpp tokenizers/pattern.cpp tokenizers/tokenizer.cpp
-    tokenizers/tokenizer_json.cpp tokenizers/train_vocabulary.cpp
+    documents/byte_stream.cpp documents/json_lines.cpp documents/parquet.cpp
+    documents/plain_text.cpp documents/read_documents.cpp
+    tokenizers/bpe.cpp tokenizers/byte_level.cpp tokenizers/load.cpp tokenizers/pattern.cpp
+    tokenizers/tokenizer.cpp tokenizers/tokenizer_json.cpp tokenizers/train_vocabulary.cpp
   USES diagnostics io
   LINKS "${SENTENCEPIECE_TRAIN_LIBRARY}" "${SENTENCEPIECE_LIBRARY}"
     PkgConfig::pcre2 PkgConfig::utf8proc PkgConfig::zlib PkgConfig::zstd simdjson::simdjson

@@ -1,5 +1,7 @@
 #include "data/utf8.h"
 
+#include <utf8proc.h>
+
 #include <algorithm>
 
 namespace meshtrain::data {
@@ -11,17 +13,11 @@ bool is_visible(char byte) { return static_cast<unsigned char>(byte) > ' '; }
 
 /// The length of the character that `text` starts with, or 0 if it is malformed.
 size_t character_length(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text[0]);
-  if (lead < 0x80) return 1;
-  if (lead < 0xC2 || lead > 0xF4) return 0;
-  const size_t length = 2 + (lead >= 0xE0 ? 1 : 0) + (lead >= 0xF0 ? 1 : 0);
-  if (text.size() < length || !std::ranges::all_of(text.substr(1, length - 1), is_continuation)) {
-    return 0;
-  }
-  const auto second = static_cast<unsigned char>(text[1]);
-  const bool overlong = (lead == 0xE0 && second < 0xA0) || (lead == 0xF0 && second < 0x90);
-  const bool no_character = (lead == 0xED && second > 0x9F) || (lead == 0xF4 && second > 0x8F);
-  return overlong || no_character ? 0 : length;
+  if (static_cast<unsigned char>(text[0]) < 0x80) return 1;
+  utf8proc_int32_t character = 0;
+  const utf8proc_ssize_t length = utf8proc_iterate(
+      reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text), &character);
+  return std::max<utf8proc_ssize_t>(length, 0);
 }
 
 bool is_between_words(std::string_view text, size_t end) {

@@ -35,6 +35,11 @@ std::string with_commas(int64_t value) {
   return text;
 }
 
+std::string counted(int64_t count, std::string_view noun, std::string_view plural) {
+  if (count == 1) return concat("1 ", noun);
+  return with_commas(count) + " " + (plural.empty() ? concat(noun, "s") : std::string(plural));
+}
+
 std::string fixed(double value, int decimals) {
   return concat(std::fixed, std::setprecision(decimals), value);
 }

@@ -29,6 +29,8 @@ std::string join(const Range& items, std::string_view separator = ", ") {
 
 /// 8250 as "8,250".
 std::string with_commas(int64_t value);
+/// "1 sample", "8,250 samples". `plural` is for a noun that does not just take an s.
+std::string counted(int64_t count, std::string_view noun, std::string_view plural = "");
 /// With exactly `decimals` digits after the point.
 std::string fixed(double value, int decimals);
 /// The shortest spelling that reads back as the same double. It never looks like an integer.

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <span>
 
-namespace meshtrain::trainer {
+namespace meshtrain::inference {
 
 at::Tensor Generator::feed(const std::vector<int>& ids) {
   const at::Tensor tokens = at::empty({1, std::ssize(ids)}, at::kLong);
@@ -30,4 +30,4 @@ int sample_token(const at::Tensor& logits, const Sampling& sampling, std::mt1993
   return ids[first_reaching(uniform * sums[first_reaching(sampling.top_p)])].item<int>();
 }
 
-}  // namespace meshtrain::trainer
+}  // namespace meshtrain::inference

@@ -6,12 +6,13 @@
 
 #include "inference/whole_model.h"
 
-namespace meshtrain::trainer {
+namespace meshtrain::inference {
 
 /// Runs a checkpoint's model on one growing sequence, in float32, with a key-value cache.
 class Generator {
  public:
-  explicit Generator(checkpoint::Reader& reader) : model_(reader) {}
+  explicit Generator(checkpoint::Reader& reader, const trainer::Registry& registry = {})
+      : model_(reader, registry) {}
 
   /// Appends the ids, and returns the logits that follow each, as [ids, vocabulary].
   at::Tensor feed(const std::vector<int>& ids);
@@ -22,6 +23,7 @@ class Generator {
   int64_t length_ = 0;
 };
 
+/// How the next token is drawn: by temperature and nucleus sampling (Holtzman et al. 2020).
 struct Sampling {
   double temperature = 1;  ///< 0 always takes the likeliest token
   double top_p = 1;  ///< draws from the fewest likeliest tokens whose probabilities reach this
@@ -29,4 +31,4 @@ struct Sampling {
 
 int sample_token(const at::Tensor& logits, const Sampling& sampling, std::mt19937_64& random);
 
-}  // namespace meshtrain::trainer
+}  // namespace meshtrain::inference

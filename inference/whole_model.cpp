@@ -1,16 +1,17 @@
 #include "inference/whole_model.h"
 
-#include "trainer/step/engine.h"
+#include "trainer/state/model_state.h"
 #include "trainer/state/starting_point.h"
+#include "trainer/step/engine.h"
 
-namespace meshtrain::trainer {
+namespace meshtrain::inference {
 
-WholeModel::WholeModel(checkpoint::Reader& reader)
-    : model_(build_model(saved_config(reader).model)) {
-  for (nn::Parameter* parameter : model_->parameters()) {
-    const std::string name = kModelPrefix + parameter->name();
-    reader.expect(name, parameter->shape());
-    parameter->lend_value(reader.read_whole(name).to(at::kFloat));
+WholeModel::WholeModel(checkpoint::Reader& reader, const trainer::Registry& registry)
+    : model_(trainer::build_model(trainer::saved_config(reader, registry).model)) {
+  trainer::check_tensors(reader, *model_);
+  for (nn::Variable* variable : model_->variables()) {
+    variable->lend_value(
+        reader.read_whole(trainer::kModelPrefix + variable->name()).to(at::kFloat));
   }
 }
 
@@ -23,4 +24,4 @@ at::Tensor WholeModel::forward(const nn::MicroBatch& batch) const {
   return batch.targets.defined() ? tape.loss() : stream;
 }
 
-}  // namespace meshtrain::trainer
+}  // namespace meshtrain::inference

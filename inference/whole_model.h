@@ -5,19 +5,20 @@
 #include "checkpoint/reader.h"
 #include "nn/model.h"
 #include "nn/tape.h"
+#include "trainer/setup/registry.h"
 
-namespace meshtrain::trainer {
+namespace meshtrain::inference {
 
 /// A checkpoint's model in one process, in float32, to run forward only.
 class WholeModel {
  public:
-  explicit WholeModel(checkpoint::Reader& reader);
+  explicit WholeModel(checkpoint::Reader& reader, const trainer::Registry& registry = {});
 
-  /// The sum of the losses as a scalar, or, for a batch without targets, the logits.
+  /// Returns the sum of the losses as a scalar, or, for a batch without targets, the logits.
   [[nodiscard]] at::Tensor forward(const nn::MicroBatch& batch) const;
 
  private:
   std::unique_ptr<nn::Model> model_;
 };
 
-}  // namespace meshtrain::trainer
+}  // namespace meshtrain::inference

@@ -1,2 +1,3 @@
-meshtrain_library(io SOURCES file.cpp hash.cpp json.cpp USES diagnostics LINKS PkgConfig::xxhash)
+meshtrain_library(io SOURCES file.cpp hash.cpp json.cpp settings.cpp
+  USES diagnostics LINKS PkgConfig::xxhash)
 target_link_libraries(meshtrain_io PUBLIC nlohmann_json::nlohmann_json)

@@ -25,7 +25,8 @@ if(MESHTRAIN_WITH_CUDA)
 endif()
 
 meshtrain_library(kernels TORCH
-  SOURCES check_cases.cpp dispatch.cpp fallbacks.cpp self_check.cpp serving.cpp shapes.cpp
+  SOURCES check_cases.cpp dispatch.cpp self_check.cpp shapes.cpp detail/fallbacks.cpp detail/gemm_rate.cpp
+    detail/serving.cpp
     cpu/attention_problem.cpp cpu/matmul.cpp ${simd_sources}
     gpu/attention.cpp gpu/flash.cpp gpu/fused.cpp gpu/matmul.cpp
     reference/adamw.cpp reference/attention.cpp reference/copies.cpp reference/cross_entropy.cpp

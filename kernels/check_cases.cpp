@@ -7,8 +7,8 @@
 
 #include "diagnostics/text.h"
 #include "kernels/all.h"
-#include "kernels/self_check.h"
 #include "kernels/detail/serving.h"
+#include "kernels/self_check.h"
 
 namespace meshtrain::kernels {
 namespace {

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
+#include "models/hf/names.h"
 #include "models/sizes.h"
 #include "nn/attention_core.h"
 #include "nn/model.h"
@@ -11,27 +13,24 @@
 
 namespace meshtrain::models {
 
-/// What Hugging Face calls a parameter, or, after "layers.N.", a block's parameter.
-struct HfName {
-  std::string ours;
-  std::string theirs;
-  /// Whether RoPE turns its rows. We pair neighbours in a head; Hugging Face pairs its two halves.
-  bool rotary = false;
-};
-
+/// A named set of sizes, such as 8B. Of the family's own keys it lists those that it sets.
 struct Flavor {
   std::string name;
   ModelSizes sizes;
 };
 
-/// A kind of model, with all that the rest of the program knows of it.
+/// A model architecture, with all that the trainer knows of it. `name`, `build` and `plan` are
+/// enough to train. A program adds its own through a `trainer::Registry`.
 struct Family {
+  /// An InputError if the family has no name for that tensor.
   [[nodiscard]] HfName hf_name(const std::string& parameter) const;
 
-  std::string name;
+  std::string name;  ///< as in `model.name`
   std::vector<Flavor> flavors;
   std::unique_ptr<nn::Model> (*build)(const ModelSizes&, nn::AttentionBackend);
+  /// How tensor parallelism splits each module.
   parallel::Plan (*plan)(const ModelSizes&);
+  // For import and export. A family without them is refused there.
   std::string hf_model_type;
   std::string hf_architecture;
   std::vector<HfName> hf_names;
@@ -39,8 +38,17 @@ struct Family {
   int64_t hf_default_head_dim = 0;
   /// The flavors that turn `model.document_mask` on.
   std::vector<std::string> flavors_with_documents;
+  /// Keys that it adds to `[model]`, with their defaults. `build` finds them in `ModelSizes::own`.
+  io::Settings keys;
+  /// If not, the config needs no `model.n_heads`, and no rule on heads applies.
+  bool has_attention = true;
+  /// Optional. From the inputs and targets of whole samples, [batch, seq] on the host, it returns
+  /// the booleans of the targets that do not count, such as padding.
+  std::function<at::Tensor(const ModelSizes&, const at::Tensor& inputs, const at::Tensor& targets)>
+      mask_targets;
 };
 
+/// The built-in ones.
 std::vector<Family> families();
 /// An unknown name is an InputError.
 Family find_family(const std::string& name);

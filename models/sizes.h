@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "io/settings.h"
+
 namespace meshtrain::models {
 
 /// The `[model]` keys of the same names, resolved.
@@ -17,13 +19,14 @@ struct ModelSizes {
   double rope_scaling = 1;
   double norm_eps = 1e-5;
   bool tie_embeddings = false;
+  io::Settings own;  ///< the values of the family's own keys
 
   bool operator==(const ModelSizes&) const = default;
 };
 
 }  // namespace meshtrain::models
 
-/// Calls `SIZE(name)` for each field.
+/// Calls `SIZE(name)` for each field but `own`.
 #define MESHTRAIN_MODEL_SIZES(SIZE) \
   SIZE(dim)                         \
   SIZE(n_layers)                    \

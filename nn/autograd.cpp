@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <c10/core/AutogradState.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -66,8 +67,12 @@ Tensors apply_leaf(const Tensors& inputs, c10::function_ref<LeafResult(const Ten
 }
 
 void backpropagate(const Tensors& roots, const Tensors& gradients) {
-  // For a GPU it would take another thread, and leaves rely on this one's stream and state.
-  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+  // For a GPU autograd would take another thread, and leaves rely on this one's stream and state.
+  c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  const auto restore = c10::make_scope_exit([&state, was = state.get_multithreading_enabled()] {
+    state.set_multithreading_enabled(was);
+  });
+  state.set_multithreading_enabled(false);
   torch::autograd::backward(roots, gradients);
 }
 

@@ -11,9 +11,10 @@ namespace meshtrain::nn {
 
 using Tensors = std::vector<at::Tensor>;
 
+/// What a leaf's forward returns. A leaf is an operation with a hand-written backward.
 struct LeafResult {
   Tensors outputs;
-  /// From the outputs' gradients to the inputs'. It runs once, and must not write to its argument.
+  /// Maps the outputs' gradients to the inputs'. It runs once, and must not write to its argument.
   std::function<Tensors(const Tensors&)> backward;
   /// The inputs and outputs that `backward` reads. Changing one in place meanwhile is an error.
   Tensors saved;

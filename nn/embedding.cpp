@@ -34,6 +34,7 @@ at::Tensor Embedding::forward(Tape& tape) {
     const at::Tensor found = holds_rows ? lookup.masked(table.index_select(0, lookup.rows))
                                         : table.new_zeros({lookup.rows.size(0), table.size(1)});
     const auto backward = [this, &tape, lookup, holds_rows](const Tensors& grads) {
+      if (weight_->is_frozen()) return Tensors{};
       const at::Tensor grad = strategy_.output.gather(grads[0]);
       tape.queue_weight_gradient([this, lookup, holds_rows, grad] {
         if (!holds_rows) return;

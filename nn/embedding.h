@@ -5,12 +5,12 @@
 
 namespace meshtrain::nn {
 
-/// Looks up the tape's tokens, as [tokens, dim].
+/// The token embedding. It looks up the tape's tokens, and returns [tokens, dim].
 class Embedding final : public Module {
  public:
   struct Strategy {
-    ExchangeSlot output;   ///< sums the ranks' lookups, in which others' ids give zeros
-    int64_t first_id = 0;  ///< of the rows that this rank holds
+    ExchangeSlot output;   ///< reduce-scatters the lookups; ids of other ranks give zeros
+    int64_t first_id = 0;  ///< where this rank's part of the vocabulary starts
   };
 
   Embedding(Module& parent, std::string_view name, int64_t vocab_size, int64_t dim, Init init);

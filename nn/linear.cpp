@@ -58,14 +58,15 @@ void for_each_run(const Tensors& matrices, const at::Tensor& wide,
 
 void project(const Layers& layers, const at::Tensor& out, const at::Tensor& x) {
   for_each_run(weights_of(layers), out, [&](const at::Tensor& weight, const at::Tensor& columns) {
-    kernels::matmul(columns, x, weight.t(), Write::kOverwrite);
+    layers.front()->gemm()->forward(columns, x, weight);
   });
 }
 
 void input_gradient(const Layers& layers, const at::Tensor& grad_x, const at::Tensor& grad) {
   Write write = Write::kOverwrite;
   for_each_run(weights_of(layers), grad, [&](const at::Tensor& weight, const at::Tensor& columns) {
-    kernels::matmul(grad_x, columns, weight, std::exchange(write, Write::kAccumulate));
+    layers.front()->gemm()->input_gradient(grad_x, columns, weight,
+                                           std::exchange(write, Write::kAccumulate));
   });
 }
 
@@ -100,8 +101,26 @@ void add_weight_gradients(const Layers& layers, const at::Tensor& grad, const at
     matrices.push_back(used_rows(*layers[i], targets[i].tensor));
   }
   for_each_run(matrices, grad, [&](const at::Tensor& matrix, const at::Tensor& columns) {
-    kernels::matmul(matrix, columns.t(), x, write);
+    layers.front()->gemm()->weight_gradient(matrix, columns, x, write);
   });
+}
+
+/// `grad` has the columns of all the layers, of which the frozen ones are left out.
+void queue_weight_gradients(Tape& tape, const Layers& layers, const std::vector<int64_t>& widths,
+                            const at::Tensor& grad, const at::Tensor& x) {
+  const auto queue = [&](const Layers& trained, const at::Tensor& columns) {
+    tape.queue_weight_gradient(
+        [trained, columns, x] { add_weight_gradients(trained, columns, x); });
+  };
+  const auto is_frozen = [](const Linear* layer) { return layer->weight().is_frozen(); };
+  if (std::ranges::none_of(layers, is_frozen)) {
+    queue(layers, grad);
+    return;
+  }
+  const Tensors columns = grad.split_with_sizes(widths, 1);
+  for (size_t i = 0; i < layers.size(); ++i) {
+    if (!is_frozen(layers[i])) queue({layers[i]}, columns[i]);
+  }
 }
 
 /// `inputs` is `x`, and perhaps a residual.
@@ -118,12 +137,12 @@ LeafResult run(Tape& tape, const Layers& layers, const Tensors& inputs) {
     const Exchanged projected =
         gemm_between(strategy.input, strategy.output, inputs[0], {.width = width, .write = write});
     x = projected.all_rows;
-    const at::Tensor product = projected.result();
-    return Tensors{inputs.size() > 1 ? product.add_(inputs[1]) : product};
+    const at::Tensor result = projected.result();
+    return Tensors{inputs.size() > 1 ? result.add_(inputs[1]) : result};
   })[0];
   if (!x.defined()) x = strategy.input.gather(inputs[0]);  // a recomputation that kept `out`
 
-  const auto backward = [&tape, &strategy, layers, x,
+  const auto backward = [&tape, &strategy, layers, widths, x,
                          has_residual = inputs.size() > 1](const Tensors& grads) {
     const Tensors joined = join_neighbours(grads, 1);
     const auto write = [&](const at::Tensor& to, const at::Tensor& rows) {
@@ -132,8 +151,7 @@ LeafResult run(Tape& tape, const Layers& layers, const Tensors& inputs) {
     const Exchanged grad_x = gemm_between(strategy.output, strategy.input,
                                           joined.size() == 1 ? joined[0] : at::cat(joined, 1),
                                           {.width = x.size(1), .write = write});
-    tape.queue_weight_gradient(
-        [layers, grad = grad_x.all_rows, x] { add_weight_gradients(layers, grad, x); });
+    queue_weight_gradients(tape, layers, widths, grad_x.all_rows, x);
     return has_residual ? Tensors{grad_x.result(), grads[0]} : Tensors{grad_x.result()};
   };
   return {.outputs = layers.size() == 1 ? Tensors{out} : out.split_with_sizes(widths, 1),
@@ -158,6 +176,10 @@ Tensors Linear::forward_together(Tape& tape, const at::Tensor& x, const Layers& 
     if (layer->strategy().input != first.input || layer->strategy().output != first.output) {
       throw Error(layer->name(), " and ", layers[0]->name(),
                   " run together, so the plan must split them the same way");
+    }
+    if (layer->gemm() != layers[0]->gemm()) {
+      throw Error(layer->name(), " and ", layers[0]->name(),
+                  " run together, so they must share one WeightGemm");
     }
   }
   return apply_leaf({x}, [&](const Tensors& inputs) { return run(tape, layers, inputs); });

@@ -5,19 +5,21 @@
 
 #include "nn/tape.h"
 #include "nn/token_exchange.h"
+#include "nn/weight_gemm.h"
 
 namespace meshtrain::nn {
 
-/// `x W^T`, for rows `x` of [tokens, in_features].
+/// A linear layer without bias: `x W^T`, for `x` of [tokens, in_features].
 class Linear final : public Module {
  public:
   struct Rows {
     int64_t first;
     int64_t count;
   };
+  /// What tensor parallelism changes. A style of the plan sets it.
   struct Strategy {
-    ExchangeSlot input;        ///< gathers the input
-    ExchangeSlot output;       ///< sums the output
+    ExchangeSlot input;        ///< all-gathers the input
+    ExchangeSlot output;       ///< reduce-scatters the output
     std::optional<Rows> rows;  ///< the only rows of the weight that this rank uses
   };
 
@@ -26,18 +28,21 @@ class Linear final : public Module {
 
   /// Adds `residual` if it is defined. A block that ends in this call skips it when recomputed.
   at::Tensor forward(Tape& tape, const at::Tensor& x, const at::Tensor& residual = {});
-  /// One result per layer, from one gather. Layers that were declared one after the other also
-  /// share one product.
+  /// One result per layer, from one all-gather. Layers that were declared one after the other also
+  /// share one GEMM.
   static Tensors forward_together(Tape& tape, const at::Tensor& x,
                                   const std::vector<Linear*>& layers);
 
   [[nodiscard]] Parameter& weight() const { return *weight_; }
   [[nodiscard]] const Strategy& strategy() const { return strategy_; }
   void set_strategy(Strategy strategy) { strategy_ = std::move(strategy); }
+  [[nodiscard]] const GemmSlot& gemm() const { return gemm_; }
+  void set_gemm(std::shared_ptr<const WeightGemm> gemm) { gemm_ = GemmSlot(std::move(gemm)); }
 
  private:
   Parameter* weight_;
   Strategy strategy_;
+  GemmSlot gemm_;
 };
 
 }  // namespace meshtrain::nn

@@ -3,6 +3,7 @@
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "kernels/cross_entropy.h"
 
@@ -42,7 +43,7 @@ LmHead::LmHead(Module& parent, std::string_view name, Parameter& tied_weight)
 at::Tensor LmHead::logits_of(const at::Tensor& rows, at::ScalarType dtype) const {
   at::Tensor logits =
       kernels::empty_for_matmul(rows, rows.size(0), weight_->value().size(0), dtype);
-  kernels::matmul(logits, rows, weight_->value().t(), Write::kOverwrite);
+  gemm_->forward(logits, rows, weight_->value());
   return logits;
 }
 
@@ -61,15 +62,18 @@ at::Tensor LmHead::forward(Tape& tape, const at::Tensor& hidden) {
     const at::Tensor logits = logits_of(rows, x.scalar_type());
     const Tensors statistics = strategy_.statistics(logits, targets).unbind(1);
     const at::Tensor& log_sum_exp = statistics[0];
-    const at::Tensor losses = log_sum_exp.sub(statistics[1]);
-    if (!tape.wants_gradients()) losses.masked_fill_(targets.eq(kNoTarget), 0);
-    loss.add_(losses.sum(at::kDouble));
+    const at::Tensor masked = targets.lt(0);
+    loss.add_(log_sum_exp.sub(statistics[1]).masked_fill_(masked, 0).sum(at::kDouble));
     if (!tape.wants_gradients()) continue;
+    // An infinite log-sum-exp makes a row's softmax zero, and a masked row has no target to
+    // subtract.
+    log_sum_exp.masked_fill_(masked, INFINITY);
     kernels::cross_entropy_gradient(logits, targets, strategy_.first_id, log_sum_exp);
-    kernels::matmul(grad_x.slice(0, begin, begin + chunk), logits, weight_->value(),
-                    Write::kOverwrite);
+    gemm_->input_gradient(grad_x.slice(0, begin, begin + chunk), logits, weight_->value(),
+                          Write::kOverwrite);
+    if (weight_->is_frozen()) continue;
     const auto [gradient, write] = weight_->claim_gradient();
-    kernels::matmul(gradient, logits.t(), rows, write);
+    gemm_->weight_gradient(gradient, logits, rows, write);
   }
   tape.set_loss(loss, hidden, grad_x.defined() ? strategy_.input.sum(grad_x) : grad_x);
   return {};

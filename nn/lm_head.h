@@ -4,19 +4,21 @@
 
 #include "nn/tape.h"
 #include "nn/token_exchange.h"
+#include "nn/weight_gemm.h"
 
 namespace meshtrain::nn {
 
-/// The output projection with its cross-entropy. It works through the tokens in chunks and takes
-/// each chunk's gradients at once, so the full logits never exist.
+/// The output projection, fused with the cross-entropy. It works through the tokens in chunks and
+/// computes each chunk's gradients already in forward, so the full logits never exist. A negative
+/// target is masked: it adds nothing to the loss or to any gradient.
 class LmHead final : public Module {
  public:
   struct Strategy {
     ExchangeSlot input;
-    int64_t first_id = 0;  ///< of the rows that this rank holds
-    /// From this rank's logits and the targets to `cross_entropy_statistics` of the whole rows.
+    int64_t first_id = 0;  ///< where this rank's part of the vocabulary starts
+    /// Maps this rank's logits and the targets to the whole rows' `cross_entropy_statistics`.
     std::function<at::Tensor(const at::Tensor&, const at::Tensor&)> statistics;
-    /// From this rank's logits to those of the whole vocabulary.
+    /// Maps this rank's logits to those of the whole vocabulary.
     std::function<at::Tensor(const at::Tensor&)> gather_logits;
     int64_t widest_part = 0;  ///< the most rows that any rank holds, so that all chunk alike
   };
@@ -29,12 +31,14 @@ class LmHead final : public Module {
 
   [[nodiscard]] Parameter& weight() const { return *weight_; }
   void set_strategy(Strategy strategy) { strategy_ = std::move(strategy); }
+  void set_gemm(std::shared_ptr<const WeightGemm> gemm) { gemm_ = GemmSlot(std::move(gemm)); }
 
  private:
   [[nodiscard]] at::Tensor logits_of(const at::Tensor& rows, at::ScalarType dtype) const;
 
   Parameter* weight_;
   Strategy strategy_;
+  GemmSlot gemm_;
 };
 
 }  // namespace meshtrain::nn

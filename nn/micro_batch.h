@@ -10,11 +10,11 @@ namespace meshtrain::nn {
 /// The keys and values of the tokens that generation has seen, by the name of their leaf.
 using KeyValueCache = std::map<std::string, std::pair<at::Tensor, at::Tensor>>;
 
-/// A target that adds nothing to the loss. Only a pass without gradients may have it.
+/// A masked target, which adds nothing to the loss. Any negative id means the same.
 constexpr int64_t kNoTarget = -1;
 
-/// All tensors are int64. Positions and documents decide which kernels run, so they stay on the
-/// host.
+/// The input of one forward pass. All tensors are int64. Positions and documents decide which
+/// kernels run, so they stay on the host.
 struct MicroBatch {
   at::Tensor tokens;   ///< [batch, seq]
   at::Tensor targets;  ///< [batch, seq]; if undefined, the head returns logits instead of a loss
@@ -23,9 +23,11 @@ struct MicroBatch {
   /// [batch, whole sample], never decreasing. If defined, attention stays inside each document.
   at::Tensor documents;
   KeyValueCache* cache = nullptr;
-  /// The tokens that the head takes at a time, at the least. Each chunk reads and writes the whole
-  /// weight gradient, which fewer would not repay.
+  /// The smallest chunk of tokens for the head. Each chunk reads and writes the whole weight
+  /// gradient, so smaller ones would be bound by memory bandwidth.
   int64_t head_chunk = 512;
+  /// How many of `targets` are not masked. The trainer counts them on the host.
+  int64_t target_count = 0;
 };
 
 }  // namespace meshtrain::nn

@@ -1,17 +1,20 @@
 #include "nn/model.h"
 
 namespace meshtrain::nn {
-namespace {
 
-int64_t count_elements(const Module& module) {
-  int64_t count = 0;
-  for (const Parameter* parameter : module.parameters()) count += parameter->numel();
-  return count;
+int64_t Unit::flops_per_token(int64_t /*seq_len*/) const { return weight_flops_per_token(*this); }
+
+std::string Model::label_of(int index) const {
+  if (!unit(index).name().empty()) return unit(index).name();
+  if (index == 0) return "embedding";
+  return index == unit_count() - 1 ? "head" : "unit " + std::to_string(index);
 }
 
-}  // namespace
-
-int64_t Model::parameter_count() const { return count_elements(*this); }
+int64_t Model::parameter_count() const {
+  int64_t count = 0;
+  for (const Parameter* parameter : parameters()) count += parameter->numel();
+  return count;
+}
 
 int64_t Model::flops_per_token(int64_t seq_len) const {
   int64_t flops = 0;
@@ -19,6 +22,12 @@ int64_t Model::flops_per_token(int64_t seq_len) const {
   return flops;
 }
 
-int64_t weight_flops_per_token(const Module& module) { return 6 * count_elements(module); }
+int64_t weight_flops_per_token(const Module& module) {
+  int64_t flops = 0;
+  for (const Parameter* parameter : module.parameters()) {
+    flops += (parameter->is_frozen() ? 4 : 6) * parameter->numel();
+  }
+  return flops;
+}
 
 }  // namespace meshtrain::nn

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "nn/module.h"
@@ -9,7 +10,8 @@ namespace meshtrain::nn {
 
 class Tape;
 
-/// What is gathered, run, recomputed and placed on a pipeline stage as one.
+/// The embedding, a block or the head: what FSDP all-gathers at once, what activation checkpointing
+/// recomputes, and what a pipeline stage is made of. The units of a model may all differ.
 class Unit : public Module {
  public:
   using Module::Module;
@@ -17,10 +19,13 @@ class Unit : public Module {
   /// `stream` is the residual stream, [tokens, width]. It is undefined for the first unit, and so
   /// is the result of the last, unless it returns logits.
   virtual at::Tensor forward(Tape& tape, const at::Tensor& stream) = 0;
-  /// Forward and backward, without recomputation.
-  [[nodiscard]] virtual int64_t flops_per_token(int64_t seq_len) const = 0;
-  /// False spares the unit its gather in backward.
+  /// The FLOPs of forward and backward, for MFU and to balance pipeline stages. By default, those
+  /// of multiplying each token by each weight.
+  [[nodiscard]] virtual int64_t flops_per_token(int64_t seq_len) const;
+  /// False spares the unit its all-gather in backward.
   [[nodiscard]] virtual bool backward_reads_weights() const { return true; }
+  /// The width of its result, if that is not the model's `stream_width`.
+  [[nodiscard]] virtual std::optional<int64_t> output_width() const { return std::nullopt; }
 };
 
 /// A list of units: the embedding, the blocks, and the head. Building one allocates no weights.
@@ -39,6 +44,12 @@ class Model final : public Module {
   [[nodiscard]] int unit_count() const { return static_cast<int>(units_.size()); }
   [[nodiscard]] Unit& unit(int index) const { return *units_.at(index); }
   [[nodiscard]] int64_t stream_width() const { return stream_width_; }
+  /// The width of the stream that leaves a unit.
+  [[nodiscard]] int64_t width_after(int index) const {
+    return unit(index).output_width().value_or(stream_width_);
+  }
+  /// The unit's name, or its role if it has none.
+  [[nodiscard]] std::string label_of(int index) const;
   [[nodiscard]] int64_t parameter_count() const;
   [[nodiscard]] int64_t flops_per_token(int64_t seq_len) const;
 
@@ -47,7 +58,7 @@ class Model final : public Module {
   std::vector<std::unique_ptr<Unit>> units_;
 };
 
-/// Six for each element of the module's parameters.
+/// Six for each element of the module's parameters (Kaplan et al. 2020), and four if it is frozen.
 int64_t weight_flops_per_token(const Module& module);
 
 }  // namespace meshtrain::nn

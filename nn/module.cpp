@@ -26,6 +26,31 @@ std::vector<Parameter*> Module::parameters() const {
   return all;
 }
 
+std::vector<Buffer*> Module::buffers() const {
+  std::vector<Buffer*> all(buffers_.size());
+  std::ranges::transform(buffers_, all.begin(), [](const auto& owned) { return owned.get(); });
+  for (const Module* child : children_)
+    std::ranges::copy(child->buffers(), std::back_inserter(all));
+  return all;
+}
+
+std::vector<Variable*> Module::variables() const {
+  std::vector<Variable*> all;
+  std::ranges::copy(parameters(), std::back_inserter(all));
+  std::ranges::copy(buffers(), std::back_inserter(all));
+  return all;
+}
+
+void Module::freeze() {
+  for (Parameter* parameter : parameters()) parameter->freeze();
+}
+
+Buffer& Module::add_buffer(std::string_view name, std::vector<int64_t> shape, Init init,
+                           Buffer::Update update) {
+  return *buffers_.emplace_back(
+      std::make_unique<Buffer>(name_of_child(name), std::move(shape), init, std::move(update)));
+}
+
 Parameter& Module::add_parameter(std::string_view name, std::vector<int64_t> shape, Init init) {
   owned_.push_back(std::make_unique<Parameter>(name_of_child(name), std::move(shape), init));
   return tie_parameter(*owned_.back());

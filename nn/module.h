@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "nn/buffer.h"
 #include "nn/parameter.h"
 
 namespace meshtrain::nn {
@@ -19,18 +20,26 @@ class Module {
   Module& operator=(const Module&) = delete;
   virtual ~Module() = default;
 
-  /// With its parents', as in "layers.0.attention".
+  /// The full name, as in "layers.0.attention".
   [[nodiscard]] const std::string& name() const { return name_; }
   /// This module and all below it.
   std::vector<Module*> modules();
-  /// Those of `modules()`. A tied parameter appears once.
+  /// The parameters of `modules()`, frozen ones included. A tied parameter appears once.
   [[nodiscard]] std::vector<Parameter*> parameters() const;
+  [[nodiscard]] std::vector<Buffer*> buffers() const;
+  /// The parameters and then the buffers: all that a checkpoint holds of the module.
+  [[nodiscard]] std::vector<Variable*> variables() const;
+
+  /// Freezes each of `parameters()`.
+  void freeze();
 
  protected:
   Module() = default;
   Parameter& add_parameter(std::string_view name, std::vector<int64_t> shape, Init init);
   /// Uses a parameter that another module owns.
   Parameter& tie_parameter(Parameter& parameter);
+  Buffer& add_buffer(std::string_view name, std::vector<int64_t> shape, Init init,
+                     Buffer::Update update = {});
 
  private:
   [[nodiscard]] std::string name_of_child(std::string_view child) const;
@@ -39,6 +48,7 @@ class Module {
   std::vector<Module*> children_;
   std::vector<Parameter*> used_;
   std::vector<std::unique_ptr<Parameter>> owned_;
+  std::vector<std::unique_ptr<Buffer>> buffers_;
 };
 
 }  // namespace meshtrain::nn

@@ -1,69 +1,44 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
-#include <limits>
-#include <string>
-#include <vector>
-
 #include "kernels/matmul.h"
+#include "nn/variable.h"
 
 namespace meshtrain::nn {
 
-/// The distribution of a parameter's initial values.
-struct Init {
-  static Init ones() { return {.mean = 1}; }
-  static Init normal(double deviation) { return {.std = deviation}; }
-  /// No value lies further than `limit` from zero.
-  static Init truncated_normal(double deviation, double limit) {
-    return {.std = deviation, .cutoff = limit / deviation};
-  }
-
-  double mean = 0;
-  double std = 0;
-  double cutoff = std::numeric_limits<double>::infinity();  ///< in standard deviations
-};
-
-/// A vector or a matrix of weights. It owns no memory: whoever runs the model lends it a value and
-/// a gradient for as long as they are needed, and those may be a part of the whole. Leaves ask for
-/// them anew in backward, so nothing that they save aliases a weight.
-class Parameter {
+/// A weight tensor. FSDP lends it a value and a gradient while its unit runs. Leaves ask for both
+/// again in backward, so nothing that they save aliases a weight.
+class Parameter : public Variable {
  public:
   struct GradientTarget {
     at::Tensor tensor;
     kernels::Write write;
   };
 
-  Parameter(std::string name, std::vector<int64_t> shape, Init init);
-  Parameter(const Parameter&) = delete;
-  Parameter& operator=(const Parameter&) = delete;
-  ~Parameter() = default;
+  using Variable::Variable;
 
-  [[nodiscard]] const std::string& name() const { return name_; }
-  /// Of the whole parameter.
-  [[nodiscard]] const std::vector<int64_t>& shape() const { return shape_; }
-  [[nodiscard]] int64_t numel() const;
+  // Call these two before the model is sharded.
 
-  /// Fills `part`, which starts at `offset` in the whole. An element's value depends on the seed,
-  /// the name and its place in the whole, and so not on how the parameter is split.
-  void fill_initial(const at::Tensor& part, const std::vector<int64_t>& offset, int64_t seed) const;
+  /// A frozen parameter is sharded and saved, but has no gradient and no optimizer state.
+  void freeze() { frozen_ = true; }
+  /// Gathers it in float32 under mixed precision too, as routers need.
+  void keep_in_float32() { float32_ = true; }
 
-  [[nodiscard]] const at::Tensor& value() const;
+  [[nodiscard]] bool is_frozen() const { return frozen_; }
+  /// The dtype of `value()` in a run that computes in `compute`.
+  [[nodiscard]] at::ScalarType dtype_for(at::ScalarType compute) const {
+    return float32_ ? at::kFloat : compute;
+  }
+
   /// For a caller that writes every element. The first one overwrites, which saves zeroing.
   GradientTarget claim_gradient();
-  /// The float32 sum so far.
+  /// The float32 sum so far, to add to.
   const at::Tensor& gradient();
-
-  /// An undefined tensor takes the loan back.
-  void lend_value(at::Tensor value) { value_ = std::move(value); }
-  /// What the memory holds counts as nothing.
+  /// The memory may be uninitialised.
   void lend_gradient(at::Tensor gradient);
 
  private:
-  std::string name_;
-  std::vector<int64_t> shape_;
-  Init init_;
-  at::Tensor value_;
+  bool frozen_ = false;
+  bool float32_ = false;
   at::Tensor gradient_;
   bool gradient_written_ = false;
 };

@@ -30,7 +30,9 @@ LeafResult RMSNorm::run(Tape& tape, const Tensors& inputs) {
                          inverse_rms = output.inverse_rms](const Tensors& grads) {
     const kernels::RmsNormGradients result = kernels::rms_norm_backward(
         as_rows(grads, 0), as_rows(grads, 1), sum, inverse_rms, weight_->value());
-    tape.queue_weight_gradient([this, grad = result.weight] { weight_->gradient().add_(grad); });
+    if (!weight_->is_frozen()) {
+      tape.queue_weight_gradient([this, grad = result.weight] { weight_->gradient().add_(grad); });
+    }
     return Tensors(grads.size(), result.sum.view(shape));
   };
   Tensors outputs{output.normed.view(shape), output.sum.view(shape)};

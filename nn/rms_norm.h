@@ -4,6 +4,7 @@
 
 namespace meshtrain::nn {
 
+/// Root-mean-square normalisation with a learned gain (Zhang and Sennrich 2019).
 class RMSNorm final : public Module {
  public:
   struct Result {

@@ -2,7 +2,17 @@
 
 #include <c10/core/GradMode.h>
 
+#include "diagnostics/error.h"
+
 namespace meshtrain::nn {
+namespace {
+
+c10::Device device_of(const at::Tensor& input, const MicroBatch& batch) {
+  const at::Tensor& known = input.defined() ? input : batch.tokens;
+  return known.defined() ? known.device() : at::kCPU;
+}
+
+}  // namespace
 
 at::Tensor Tape::forward(Unit& unit, const at::Tensor& input, Keep keep) {
   if (!wants_gradients()) {
@@ -24,14 +34,16 @@ at::Tensor Tape::run_with_autograd(UnitRun& run) {
 
 at::Tensor Tape::run_for_recomputation(UnitRun& run) {
   const c10::NoGradGuard no_grad;
+  run.random_state.emplace(device_of(run.input, batch_));
   phase_ = Phase::kBeforeRecomputation;
   at::Tensor output = run.unit->forward(*this, run.input);
   phase_ = Phase::kPlain;
-  for (auto& [tensors, version] : run.costly) {
+  for (auto& [tensors, version, precedes_loss_term] : run.costly) {
     if (tensors.empty()) continue;
     const bool unchanged = tensors.front()._version() == version;
-    if (unchanged && tensors.size() == 1 && tensors.front().is_same(output)) {
-      // Backward never reads a unit's own output, so a tensor of the right shape will do.
+    if (unchanged && !precedes_loss_term && tensors.size() == 1 && tensors[0].is_same(output)) {
+      // Nothing in the unit reads its output, so recomputation can skip the last GEMM. A tensor of
+      // the right shape will do.
       tensors = {output.new_zeros({}).expand(output.sizes())};
     } else if (!unchanged || run.keep == Keep::kInput) {
       tensors.clear();
@@ -40,20 +52,75 @@ at::Tensor Tape::run_for_recomputation(UnitRun& run) {
   return output;
 }
 
+// Dropout must draw the same masks again, and later units must not see that it did.
+void Tape::recompute(UnitRun& run) {
+  const RandomState now(device_of(run.input, batch_));
+  if (run.random_state) run.random_state->restore();
+  phase_ = Phase::kRecomputation;
+  run_with_autograd(run);
+  phase_ = Phase::kPlain;
+  now.restore();
+}
+
 at::Tensor Tape::backward(const at::Tensor& grad_output, WeightGradients when) {
   UnitRun& run = runs_.back();
-  if (run.keep != Keep::kEverything) {
-    phase_ = Phase::kRecomputation;
-    run_with_autograd(run);
-    phase_ = Phase::kPlain;
-  }
+  if (run.keep != Keep::kEverything) recompute(run);
   weight_gradients_ = when;
   if (when == WeightGradients::kDeferred) deferred_.emplace_back();
-  backpropagate({run.output},
-                {grad_output.defined() ? grad_output : std::exchange(grad_of_hidden_, {})});
-  at::Tensor grad_input = run.input.defined() ? run.input.grad() : at::Tensor();
+  Tensors roots = std::move(run.weighted_terms);
+  Tensors gradients;
+  for (const at::Tensor& term : roots) gradients.push_back(term.new_ones({}));
+  const at::Tensor grad = grad_output.defined() ? grad_output : std::exchange(grad_of_hidden_, {});
+  if (!run.output.defined()) {
+    throw Error("a unit returned nothing, and did not end in an LmHead: ", run.unit->name());
+  }
+  if (run.output.requires_grad()) {
+    roots.push_back(run.output);
+    gradients.push_back(grad);
+  }
+  if (!roots.empty()) backpropagate(roots, gradients);
+  const at::Tensor input = std::move(run.input);
   runs_.pop_back();
-  return grad_input;
+  if (!input.defined()) return {};
+  // The unit before still waits for a gradient if this one has ignored its input.
+  return input.grad().defined() ? input.grad() : input.new_zeros(input.sizes());
+}
+
+at::Tensor Tape::use(Parameter& parameter) {
+  if (parameter.is_frozen()) return parameter.value().clone();
+  return apply_leaf({}, [&](const Tensors&) {
+    const auto backward = [this, &parameter](const Tensors& grads) {
+      queue_weight_gradient([&parameter, grad = grads[0]] { parameter.gradient().add_(grad); });
+      return Tensors{};
+    };
+    // A view that autograd saved would keep all of the unit's gathered weights alive.
+    return LeafResult{.outputs = {parameter.value().clone()}, .backward = backward};
+  })[0];
+}
+
+void Tape::accumulate(const Buffer& buffer, const at::Tensor& statistics) const {
+  if (!buffer.update())
+    throw Error(buffer.name(), " has no update rule, so it takes no statistics");
+  if (statistics.numel() != buffer.numel()) {
+    throw Error(buffer.name(), " is [", join(buffer.shape()), "], but its statistics are ",
+                statistics.sizes());
+  }
+  if (!wants_gradients() || phase_ == Phase::kRecomputation) return;
+  if (!buffer.statistics().defined()) throw Error(buffer.name(), " was used outside of its unit");
+  buffer.statistics().add_(statistics.detach().reshape(buffer.shape()));
+}
+
+void Tape::add_loss_term(const std::string& field, const at::Tensor& sum, double weight) {
+  if (!wants_gradients()) return;
+  UnitRun& run = runs_.back();
+  if (phase_ != Phase::kRecomputation) add_to(loss_terms_, field, sum.detach());
+  if (sum.requires_grad()) run.weighted_terms.push_back(sum.mul(weight));
+  for (CostlyResult& result : run.costly) result.precedes_loss_term = true;
+}
+
+void add_to(LossTerms& terms, const std::string& field, const at::Tensor& sum) {
+  at::Tensor& total = terms[field];
+  total = total.defined() ? total.add(sum.to(at::kDouble)) : sum.to(at::kDouble);
 }
 
 void Tape::run_deferred_weight_gradients() {

@@ -3,25 +3,33 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <map>
+#include <optional>
 #include <vector>
 
 #include "nn/autograd.h"
 #include "nn/micro_batch.h"
 #include "nn/model.h"
+#include "nn/random_state.h"
 
 namespace meshtrain::nn {
 
-/// What a unit keeps between forward and backward.
+/// What a unit keeps between forward and backward. Whatever it does not keep is recomputed
+/// (activation checkpointing, Chen et al. 2016).
 enum class Keep : uint8_t {
   kEverything,
-  kCostlyOutputs,  ///< those of matrix products and attention; the rest is recomputed
+  kCostlyOutputs,  ///< the outputs of GEMMs and attention
   kInput,
 };
 
 enum class Gradients : uint8_t { kOff, kOn };
+/// Zero-bubble schedules defer the weight gradients until after the input gradients.
 enum class WeightGradients : uint8_t { kNow, kDeferred };
 
-/// One micro-batch's way through consecutive units, with all that its backward needs.
+/// float64 scalars on the device, by their field in the metrics.
+using LossTerms = std::map<std::string, at::Tensor>;
+
+/// One micro-batch's forward pass through consecutive units, with all that its backward needs.
 class Tape {
  public:
   Tape(MicroBatch batch, Gradients gradients) : batch_(std::move(batch)), gradients_(gradients) {}
@@ -33,40 +41,60 @@ class Tape {
   // For the executor.
 
   at::Tensor forward(Unit& unit, const at::Tensor& input, Keep keep);
-  /// Of the last unit that has not had its backward. Returns the gradient of its input.
+  /// Runs backward for the last unit that has not had it. Returns the gradient of that unit's
+  /// input.
   at::Tensor backward(const at::Tensor& grad_output, WeightGradients when);
-  /// Of the unit that has waited longest.
+  /// Computes the deferred weight gradients of the unit that has waited longest.
   void run_deferred_weight_gradients();
-  /// A float64 scalar: the sum over the tokens. Undefined until the head has run.
+  /// The cross-entropy, summed over the targets, as a float64 scalar. Undefined until the head has
+  /// run.
   [[nodiscard]] const at::Tensor& loss() const { return loss_; }
+  /// What each LossTerm has added, without its weight.
+  [[nodiscard]] const LossTerms& loss_terms() const { return loss_terms_; }
+
+  // For a unit's forward.
+
+  [[nodiscard]] const MicroBatch& batch() const { return batch_; }
+  /// True in training, and false in validation and inference.
+  [[nodiscard]] bool wants_gradients() const { return gradients_ == Gradients::kOn; }
+  /// A copy of the parameter's value, for use in any ATen operation. Its gradient goes to the
+  /// parameter.
+  at::Tensor use(Parameter& parameter);
+  /// Adds this rank's statistics, of the buffer's shape, to the step's. Recomputation and
+  /// validation add nothing.
+  void accumulate(const Buffer& buffer, const at::Tensor& statistics) const;
 
   // For leaves.
 
-  [[nodiscard]] const MicroBatch& batch() const { return batch_; }
-  [[nodiscard]] bool wants_gradients() const { return gradients_ == Gradients::kOn; }
-  /// In backward. The job runs now or later, and must not read weights.
+  /// Call it in backward. The job runs now or later, and must not read weights.
   void queue_weight_gradient(std::function<void()> job);
-  /// In forward: `compute()`, unless this is a recomputation that can do without it.
+  /// Call it in forward. Returns `compute()`, or, in a recomputation, the result that was kept.
   Tensors costly(c10::function_ref<Tensors()> compute);
-  /// Ends the model. `grad_hidden` is the gradient of `loss` by `hidden`.
+  /// Ends the model. `grad_hidden` is the gradient of `loss` with respect to `hidden`.
   void set_loss(at::Tensor loss, const at::Tensor& hidden, at::Tensor grad_hidden);
+  /// Makes the scalar `sum` a further root of this unit's backward. See LossTerm.
+  void add_loss_term(const std::string& field, const at::Tensor& sum, double weight);
 
  private:
   struct CostlyResult {
     Tensors tensors;  ///< empty if it is to be recomputed
     int64_t version;
+    bool precedes_loss_term = false;
   };
   struct UnitRun {
     Unit* unit;
     Keep keep;
     at::Tensor input;
     at::Tensor output;  ///< undefined until autograd has seen the unit
+    Tensors weighted_terms;
     std::deque<CostlyResult> costly;
+    std::optional<RandomState> random_state;  ///< before its first forward
   };
   enum class Phase : uint8_t { kPlain, kBeforeRecomputation, kRecomputation };
 
   at::Tensor run_with_autograd(UnitRun& run);
   at::Tensor run_for_recomputation(UnitRun& run);
+  void recompute(UnitRun& run);
 
   MicroBatch batch_;
   Gradients gradients_;
@@ -75,7 +103,11 @@ class Tape {
   WeightGradients weight_gradients_ = WeightGradients::kNow;
   std::deque<std::vector<std::function<void()>>> deferred_;
   at::Tensor loss_;
+  LossTerms loss_terms_;
   at::Tensor grad_of_hidden_;
 };
+
+/// Adds a scalar to the term of that field.
+void add_to(LossTerms& terms, const std::string& field, const at::Tensor& sum);
 
 }  // namespace meshtrain::nn

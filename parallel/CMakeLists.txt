@@ -1,11 +1,12 @@
 meshtrain_library(parallel TORCH
   SOURCES
-    comm/activity.cpp comm/gloo.cpp comm/gloo_connections.cpp comm/group.cpp
-    comm/launch_environment.cpp comm/launcher.cpp comm/network.cpp comm/rendezvous.cpp
-    comm/roll_call.cpp comm/watch.cpp comm/world.cpp
+    comm/activity.cpp comm/gloo.cpp comm/group.cpp comm/network.cpp comm/world.cpp
+    comm/detail/gloo_connections.cpp
+    launch/launch_environment.cpp launch/launcher.cpp launch/rendezvous.cpp launch/watch.cpp
+    launch/detail/roll_call.cpp
     context/context_parallel.cpp
     dtensor/device_mesh.cpp dtensor/dtensor.cpp dtensor/spec.cpp dtensor/state_dict.cpp
-    fsdp/param_group.cpp fsdp/sharded_model.cpp fsdp/unit_order.cpp
+    fsdp/param_group.cpp fsdp/sharded_model.cpp fsdp/unit_order.cpp fsdp/detail/replicated_buffers.cpp
     pipeline/partition.cpp pipeline/pipeline.cpp pipeline/schedule.cpp pipeline/simulator.cpp
     tensor/plan.cpp tensor/sequence_parallel.cpp tensor/styles.cpp
   USES nn)

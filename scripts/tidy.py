@@ -11,10 +11,16 @@ import re
 import shlex
 import subprocess
 import sys
+import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+HEAVY_HEADERS = (
+    *("ATen/core/Tensor.h", "ATen/ops/empty.h", "gtest/gtest.h", "nlohmann/json.hpp"),
+    *("filesystem", "future", "random", "ranges", "span", "variant"),
+)
 
 
 def output_of(*command: str) -> str:
@@ -47,13 +53,42 @@ def with_includes(source: Path, found: set[Path]) -> set[Path]:
     return found
 
 
-def check(source: Path, flags: list[str], cache: Path, version: str) -> bool:
+class PrecompiledHeaders:
+    """Parsing LibTorch's headers is most of a file's time, so that is done once for each LibTorch."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.built: dict[str, Path] = {}
+        self.lock = threading.Lock()
+
+    def flags_for(self, flags: list[str]) -> list[str]:
+        libtorch = next((flag for flag in flags if flag.endswith("torch/csrc/api/include")), None)
+        if libtorch is None:
+            return []
+        with self.lock:
+            if libtorch not in self.built:
+                self.built[libtorch] = self.build(self.folder / f"{len(self.built)}.h", flags)
+        return ["-include-pch", str(self.built[libtorch])]
+
+    @staticmethod
+    def build(header: Path, flags: list[str]) -> Path:
+        header.write_text(
+            "".join(f"#if __has_include(<{name}>)\n#include <{name}>\n#endif\n" for name in HEAVY_HEADERS)
+        )
+        shared = [flag for flag in flags if not flag.startswith("-D")]
+        built = header.with_suffix(".pch")
+        options = ["-w", "-fpch-instantiate-templates", "-x", "c++-header"]
+        subprocess.run(["clang++", *shared, *options, str(header), "-o", str(built)], check=True)
+        return built
+
+
+def check(source: Path, flags: list[str], cache: Path, version: str, headers: PrecompiledHeaders) -> bool:
     inputs = [ROOT / ".clang-tidy", ROOT / "tests/.clang-tidy", *sorted(with_includes(source, set()))]
     key = json.dumps([version, flags, [path.read_text() for path in inputs]]).replace(str(ROOT), "")
     stamp = cache / hashlib.sha256(key.encode()).hexdigest()
     if stamp.exists():
         return True
-    command = ["clang-tidy", "--quiet", str(source), "--", *flags]
+    command = ["clang-tidy", "--quiet", str(source), "--", *flags, *headers.flags_for(flags)]
     result = subprocess.run(command, check=False, capture_output=True, text=True)
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)
@@ -62,7 +97,7 @@ def check(source: Path, flags: list[str], cache: Path, version: str) -> bool:
     return True
 
 
-def main(build: Path, cache: Path) -> int:
+def main(build: Path, cache: Path, headers: PrecompiledHeaders) -> int:
     cache.mkdir(parents=True, exist_ok=True)
 
     def entries_of(folder: Path) -> list[dict[str, str]]:
@@ -89,7 +124,7 @@ def main(build: Path, cache: Path) -> int:
     def check_source(source: Path) -> bool:
         # A file that this build leaves out, such as a missing back end's, takes plain flags.
         own = flags.get(source, ["-std=c++20", f"-I{ROOT}"])
-        return check(source, own + toolchain, cache, version)
+        return check(source, own + toolchain, cache, version, headers)
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         failed = list(pool.map(check_source, sources)).count(False)
@@ -98,4 +133,5 @@ def main(build: Path, cache: Path) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1]), Path(sys.argv[2])))
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit(main(Path(sys.argv[1]), Path(sys.argv[2]), PrecompiledHeaders(Path(scratch))))

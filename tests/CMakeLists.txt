@@ -10,26 +10,31 @@ endif()
 
 add_executable(meshtrain_tests
   support/checks.cpp support/parity.cpp support/plain_model.cpp support/program.cpp
-  support/ranks.cpp support/stream_checker.cpp support/token_files.cpp
+  support/open_model.cpp support/ranks.cpp support/stream_checker.cpp support/token_files.cpp
   device/arena_test.cpp device/cgroup_test.cpp device/gpu_models_test.cpp
   kernels/attention_test.cpp kernels/kernels_test.cpp kernels/self_check_test.cpp
-  nn/tape_test.cpp
+  nn/layers_test.cpp nn/tape_test.cpp
   parallel/comm_test.cpp parallel/dtensor_test.cpp parallel/fsdp_test.cpp parallel/parity_test.cpp
   parallel/launch_test.cpp parallel/schedule_test.cpp parallel/streams_test.cpp parallel/watch_test.cpp
   models/models_test.cpp
   data/documents_test.cpp data/samples_test.cpp data/token_file_test.cpp data/tokenizer_test.cpp
   checkpoint/checkpoint_test.cpp fuzz/replay_test.cpp
-  trainer/config_test.cpp trainer/generator_test.cpp trainer/saver_test.cpp trainer/start_test.cpp
+  trainer/config_test.cpp trainer/open_model_test.cpp trainer/registry_test.cpp
+  trainer/saver_test.cpp trainer/start_test.cpp inference/generator_test.cpp
   apps/compare_test.cpp apps/data_test.cpp apps/reference_test.cpp apps/resume_test.cpp
   apps/cluster_test.cpp apps/gpu_test.cpp apps/plan_test.cpp apps/train_test.cpp
-  apps/check_test.cpp apps/fault_test.cpp apps/health_test.cpp)
+  apps/check_test.cpp apps/fault_test.cpp apps/health_test.cpp apps/own_model_test.cpp)
 meshtrain_configure(meshtrain_tests)
 target_precompile_headers(meshtrain_tests REUSE_FROM meshtrain_precompiled)
 set_source_files_properties(support/program.cpp PROPERTIES COMPILE_DEFINITIONS
-  "MESHTRAIN_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\";MESHTRAIN_PROGRAM=\"$<TARGET_FILE:meshtrain>\"")
+  "MESHTRAIN_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\";MESHTRAIN_PROGRAM=\"$<TARGET_FILE:meshtrain>\";MESHTRAIN_OWN_MODEL=\"$<TARGET_FILE:own_model>\"")
 target_link_libraries(meshtrain_tests PRIVATE meshtrain_parsers GTest::gtest_main
   PkgConfig::zlib PkgConfig::zstd)
-add_dependencies(meshtrain_tests meshtrain)
+add_dependencies(meshtrain_tests meshtrain own_model)
+# It compiles a third faster. Clang would refuse a precompiled header of another level.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_BUILD_TYPE STREQUAL "Release")
+  target_compile_options(meshtrain_tests PRIVATE -Og)
+endif()
 
 # Each process takes 0.3 s to load LibTorch, so the many short cases of these suites share one.
 set(short_suites On/Kernels On/Attention Our/Parsers)
@@ -39,7 +44,7 @@ foreach(suite IN LISTS short_suites)
     FAIL_REGULAR_EXPRESSION " 0 tests from 0 test suites")
 endforeach()
 set(program_suites AnyBuild Check CheckAlone Cluster Compare Data Fault Gpu Health On/Reference
-  PlanCommand ReferenceRun Resume Train)
+  OwnModel PlanCommand ReferenceRun Resume Train)
 foreach(kind short program)
   list(JOIN ${kind}_suites ".*:" ${kind})
   string(APPEND ${kind} ".*")

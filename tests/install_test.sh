@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # install_test.sh BUILD_FOLDER CXX CC
-# The installed program and the archive's must work alone, and the package must build the example.
+# The installed program and the archive's must work alone, and the package must build the examples.
 set -euxo pipefail
 source=$(cd "$(dirname "$0")/.." && pwd)
 build=$1
@@ -24,11 +24,17 @@ for prefix in installed unpacked; do
   env -i "$prefix/bin/meshtrain" inspect "run-$prefix" --verify >/dev/null
 done
 
-env -u CMAKE_PREFIX_PATH CXX="$2" CC="$3" cmake -S "$source/examples/own_model" -B example \
-  -DCMAKE_PREFIX_PATH="$work/installed"
-cmake --build example
-timeout 100 example/own_model 1 1 >alone
-timeout 100 example/own_model 2 3 >sharded
+if find installed/include -path '*/detail/*' | grep .; then exit 1; fi
+for example in own_loop own_model; do
+  env -u CMAKE_PREFIX_PATH CXX="$2" CC="$3" cmake -S "$source/examples/$example" -B "$example" \
+    -DCMAKE_PREFIX_PATH="$work/installed"
+  cmake --build "$example"
+done
+timeout 100 own_model/own_model train "$source/examples/own_model/config.toml" --nproc 2 \
+  --job.device=cpu --training.steps=2 --training.token_cache=tokens \
+  --training.dataset_path="$source/README.md" | grep 'step: 1 .* z_loss'
+timeout 100 own_loop/own_loop 1 1 >alone
+timeout 100 own_loop/own_loop 2 3 >sharded
 paste alone sharded | awk '
   NR == 1 { first = $1 }
   { print; last = $1; if (NF != 2 || ($1 - $2) ^ 2 > 1e-8) differs = 1 }

@@ -4,10 +4,16 @@ meshtrain_library(config
   LINKS tomlplusplus::tomlplusplus)
 
 meshtrain_library(trainer TORCH
-  SOURCES agreement.cpp batches.cpp datasets.cpp dump_folder.cpp engine.cpp generator.cpp
-    hardware.cpp health.cpp hugging_face.cpp job.cpp kernel_choice.cpp layout.cpp lr_schedule.cpp
-    metrics.cpp model_sizes.cpp optimizer.cpp parallelize.cpp restore.cpp saver.cpp starting_point.cpp
-    tensorboard.cpp train.cpp validation.cpp whole_model.cpp
+  SOURCES optimizer.cpp train.cpp detail/run.cpp
+    setup/agreement.cpp setup/datasets.cpp setup/hardware.cpp setup/job.cpp setup/layout.cpp
+    setup/model_sizes.cpp setup/options.cpp setup/parallelize.cpp setup/registry.cpp
+    setup/resolve_layout.cpp setup/detail/cores.cpp setup/detail/kernel_choice.cpp
+    step/batches.cpp step/engine.cpp step/health.cpp step/totals.cpp step/validation.cpp
+    step/detail/figures.cpp
+    state/dump_folder.cpp state/hugging_face.cpp state/model_state.cpp state/restore.cpp
+    state/saver.cpp state/starting_point.cpp
+    report/metrics.cpp report/tensorboard.cpp report/detail/describe.cpp
+    report/detail/file_sinks.cpp
     planning/estimate.cpp planning/ledger.cpp planning/machine.cpp planning/memory_check.cpp
     planning/rank_replay.cpp planning/unit_cost.cpp
-  USES checkpoint config data models)
+  USES checkpoint config data models optim)

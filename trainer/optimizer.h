@@ -3,12 +3,12 @@
 #include <vector>
 
 #include "kernels/adamw.h"
-#include "parallel/fsdp/sharded_model.h"
+#include "optim/sharded_optimizer.h"
 #include "trainer/config/config.h"
 
 namespace meshtrain::trainer {
 
-/// AdamW on a rank's shards. The moments lie on the mesh as the weights do.
+/// AdamW for a training loop of your own. For any other optimizer, use `optim::ShardedOptimizer`.
 class Optimizer {
  public:
   struct Moments {
@@ -19,13 +19,12 @@ class Optimizer {
   Optimizer(parallel::ShardedModel& model, Config::Optimizer settings);
 
   void step(int64_t number, double lr, double gradient_scale);
-  /// Of the parameter with that index in the model.
+  /// The state of the trained parameter with that index in `ShardedModel::parameters`.
   [[nodiscard]] Moments moments(size_t index) const;
 
  private:
   parallel::ShardedModel* model_;
-  Config::Optimizer settings_;
-  std::vector<kernels::AdamWTensors> tensors_;
+  optim::ShardedOptimizer adamw_;
 };
 
 }  // namespace meshtrain::trainer

@@ -1,15 +1,18 @@
 meshtrain_library(commands TORCH
   SOURCES check.cpp compare.cpp eval.cpp export.cpp generate.cpp inspect.cpp plan.cpp ranks.cpp
-    report.cpp tokenize.cpp train.cpp
+    report.cpp stop_signal.cpp tokenize.cpp train.cpp command_line.cpp
     check/findings.cpp check/layouts.cpp check/machine.cpp check/speed.cpp
     compare/comparison.cpp compare/layout_runs.cpp compare/page.cpp compare/run_log.cpp
     compare/tables.cpp
-  USES trainer)
+  USES inference trainer
+  LINKS "$<BUILD_INTERFACE:CLI11::CLI11>")
+set_source_files_properties(report.cpp PROPERTIES
+  COMPILE_DEFINITIONS MESHTRAIN_VERSION="${PROJECT_VERSION}")
 
 add_executable(meshtrain main.cpp)
 meshtrain_configure(meshtrain)
-target_link_libraries(meshtrain PRIVATE meshtrain_commands CLI11::CLI11)
+target_precompile_headers(meshtrain REUSE_FROM meshtrain_precompiled)
+target_link_libraries(meshtrain PRIVATE meshtrain_commands)
 # DT_RPATH, unlike DT_RUNPATH, also serves the libraries' own dependencies in a bundle.
 target_link_options(meshtrain PRIVATE LINKER:--disable-new-dtags)
-target_compile_definitions(meshtrain PRIVATE MESHTRAIN_VERSION="${PROJECT_VERSION}")
 set_target_properties(meshtrain PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")

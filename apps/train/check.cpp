@@ -32,7 +32,7 @@ void check_all(const CheckOptions& options, const trainer::Config& config, paral
   const int ranks_here = process.ranks_on_this_machine;
   // Before the threads are pinned, which would hide the other cores.
   const bool shares_cores = process.device.is_cpu() && ranks_here > device::usable_cores();
-  const parallel::Group everyone = world.everyone(concat(parallel::kSlowGroup, " check"));
+  const parallel::Group everyone = world.control_group("check");
   const CheckedRank rank{
       .world = &world,
       .everyone = everyone,
@@ -66,7 +66,7 @@ int check(const CheckOptions& options, const trainer::Config& config, parallel::
     throw Error(message_of(error));
   }
   findings.print_result();
-  world.everyone(concat(parallel::kSlowGroup, " check")).barrier();
+  world.control_group("check").barrier();
   world.activity().finish();
   if (findings.failures().empty()) return 0;
   report_named(concat("these checks failed: ", join(findings.failures())));

@@ -8,6 +8,7 @@
 
 #include "parallel/launch/launch_environment.h"
 #include "trainer/config/parse.h"
+#include "trainer/setup/registry.h"
 
 // Each subcommand's options, and the function that runs it and returns the exit status.
 namespace meshtrain::app {
@@ -16,6 +17,17 @@ constexpr int kFailed = 1;
 constexpr int kRefused = 2;
 
 std::string version();
+
+/// The options of a command that builds a model or reads a config.
+struct WithRegistry {
+  [[nodiscard]] trainer::Config load_config(const io::Path& file,
+                                            const std::vector<trainer::Override>& overrides,
+                                            const Log& log) const {
+    return trainer::load_config(file, overrides, log, registry.default_config());
+  }
+
+  trainer::Registry registry;
+};
 
 /// The flags of a command that runs on several ranks.
 struct LaunchOptions {
@@ -28,7 +40,7 @@ struct LaunchOptions {
   std::vector<std::string> command_line;  ///< for the ranks
 };
 
-struct TrainOptions : LaunchOptions {
+struct TrainOptions : LaunchOptions, WithRegistry {
   std::string config;
 };
 int run_train(const TrainOptions& options);
@@ -39,7 +51,7 @@ struct CheckOptions : LaunchOptions {
 };
 int run_check(const CheckOptions& options);
 
-struct CompareOptions {
+struct CompareOptions : WithRegistry {
   std::vector<std::string> runs;  ///< or one config, if there are layouts
   std::vector<std::string> layouts;
   std::vector<trainer::Override> overrides;
@@ -49,7 +61,7 @@ struct CompareOptions {
 };
 int run_compare(const CompareOptions& options);
 
-struct PlanOptions {
+struct PlanOptions : WithRegistry {
   std::string config;
   std::vector<trainer::Override> overrides;
   int world_size = 1;
@@ -75,7 +87,7 @@ struct TokenizeOptions : DocumentFlags {
 };
 int run_tokenize(const TokenizeOptions& options);
 
-struct EvalOptions : DocumentFlags {
+struct EvalOptions : DocumentFlags, WithRegistry {
   std::string checkpoint;
   std::string data;
   std::optional<int64_t> seq_len;
@@ -92,7 +104,7 @@ struct InspectOptions {
 };
 int run_inspect(const InspectOptions& options);
 
-struct ExportOptions {
+struct ExportOptions : WithRegistry {
   std::string checkpoint;
   std::string folder;
   std::string dtype = "float32";
@@ -100,7 +112,7 @@ struct ExportOptions {
 };
 int run_export(const ExportOptions& options);
 
-struct GenerateOptions {
+struct GenerateOptions : WithRegistry {
   std::string checkpoint;
   std::string prompt;
   std::vector<int> prompt_ids;
@@ -120,7 +132,8 @@ int report(const std::exception& error, const std::string& prefix = "");
 void report_named(const std::string& cause);
 std::string message_of(const std::exception& error);
 int status_of(const std::exception& error);
-/// Without the static destructors, in which LibTorch spends a fifth of a short command's time.
+/// Exits without the static destructors, in which LibTorch spends a fifth of a short command's
+/// time.
 [[noreturn]] void exit_now(int status);
 
 }  // namespace meshtrain::app

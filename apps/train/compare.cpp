@@ -34,7 +34,7 @@ int run_compare(const CompareOptions& options) {
   std::vector<std::string> paths =
       options.layouts.empty() ? options.runs : std::vector<std::string>();
   if (!options.layouts.empty()) {
-    const trainer::Config config = trainer::load_config(options.runs[0], options.overrides, log);
+    const trainer::Config config = options.load_config(options.runs[0], options.overrides, log);
     for (const trainer::Config& own : configs_for_layouts(config, options.layouts)) {
       const parallel::Outcome outcome = run_layout(own);
       if (!outcome.error.empty())

@@ -6,11 +6,11 @@
 #include "device/cpu.h"
 #include "device/memory.h"
 #include "device/threads.h"
-#include "trainer/step/batches.h"
+#include "inference/whole_model.h"
 #include "trainer/setup/datasets.h"
 #include "trainer/setup/layout.h"
 #include "trainer/state/starting_point.h"
-#include "inference/whole_model.h"
+#include "trainer/step/batches.h"
 
 namespace meshtrain::app {
 namespace {
@@ -43,7 +43,8 @@ trainer::ChosenTokenizer choose_tokenizer(const EvalOptions& options, checkpoint
 
 int run_eval(const EvalOptions& options) {
   checkpoint::Reader reader(checkpoint::find_checkpoint(options.checkpoint));
-  const trainer::Config config = evaluation_config(trainer::saved_config(reader), options);
+  const trainer::Config config =
+      evaluation_config(trainer::saved_config(reader, options.registry), options);
   const trainer::DatasetFiles found =
       trainer::find_dataset({.path = options.data}, "--data", config);
   const data::Corpus corpus =
@@ -55,31 +56,32 @@ int run_eval(const EvalOptions& options) {
 
   device::reuse_freed_memory();
   device::set_thread_count(std::min(device::thread_count(), device::usable_cores()));
-  const trainer::WholeModel model(reader);
+  const inference::WholeModel model(reader, options.registry);
   const trainer::Batches batches = trainer::Batches::of_validation(config, 0, samples);
   double sum = 0;
+  int64_t targets = 0;
   for (int64_t pass = 0; pass < batches.passes(); ++pass) {
     for (const nn::MicroBatch& batch : batches.read_pass(pass, read)) {
       sum += model.forward(batch).item<double>();
+      targets += batch.target_count;
     }
   }
 
-  const double loss = sum / static_cast<double>(batches.tokens());
+  const double loss = sum / static_cast<double>(std::max<int64_t>(targets, 1));
   const int64_t step = reader.manifest().run.step;
   if (options.json) {
     std::cout << nlohmann::ordered_json{{"step", step},
                                         {"loss", loss},
                                         {"perplexity", std::exp(loss)},
-                                        {"tokens", batches.tokens()},
+                                        {"tokens", targets},
                                         {"samples", samples},
                                         {"seq_len", config.validation.seq_len}}
               << "\n";
     return 0;
   }
-  std::cout << concat("step: ", step, "  loss: ", fixed(loss, 4),
-                      "  perplexity: ", fixed(std::exp(loss), 2),
-                      "  tokens: ", with_commas(batches.tokens()), " in samples of ",
-                      config.validation.seq_len, "\n");
+  std::cout << concat(
+      "step: ", step, "  loss: ", fixed(loss, 4), "  perplexity: ", fixed(std::exp(loss), 2),
+      "  tokens: ", with_commas(targets), " in samples of ", config.validation.seq_len, "\n");
   return 0;
 }
 

@@ -10,7 +10,8 @@ int run_export(const ExportOptions& options) {
   const at::ScalarType dtype = checkpoint::parse_dtype(lowercase(options.dtype));
   checkpoint::Reader reader(checkpoint::find_checkpoint(options.checkpoint));
   trainer::export_checkpoint(reader, options.folder,
-                             {.dtype = dtype, .shard_bytes = options.max_shard_size});
+                             {.dtype = dtype, .shard_bytes = options.max_shard_size},
+                             options.registry);
   std::cout << "exported " << reader.folder().string() << " to " << options.folder << "\n";
   return 0;
 }

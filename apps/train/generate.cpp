@@ -75,7 +75,7 @@ void append_rows(Json& rows, const at::Tensor& logits) {
 
 int run_generate(const GenerateOptions& options) {
   checkpoint::Reader reader(checkpoint::find_checkpoint(options.checkpoint));
-  const trainer::Config config = trainer::saved_config(reader);
+  const trainer::Config config = trainer::saved_config(reader, options.registry);
   const auto tokenizer = load_tokenizer(options, reader);
   const int64_t vocab_size = trainer::sizes_of(config.model).vocab_size;
   std::vector<int> ids = prompt_ids(options, tokenizer.get(), vocab_size);
@@ -83,16 +83,16 @@ int run_generate(const GenerateOptions& options) {
   const int64_t real_ids = tokenizer ? std::min(vocab_size, tokenizer->vocab_size()) : vocab_size;
 
   device::set_thread_count(std::min(device::thread_count(), device::usable_cores()));
-  trainer::Generator generator(reader);
+  inference::Generator generator(reader, options.registry);
   std::mt19937_64 random(options.seed);
   Json all_logits = Json::array();
   std::vector<int> fresh = ids;
   for (int count = 0; count < options.max_new_tokens; ++count) {
     const at::Tensor logits = generator.feed(fresh);
     if (options.logits) append_rows(all_logits, logits);
-    const int next =
-        trainer::sample_token(logits[-1].narrow(0, 0, real_ids),
-                              {.temperature = options.temperature, .top_p = options.top_p}, random);
+    const int next = inference::sample_token(
+        logits[-1].narrow(0, 0, real_ids),
+        {.temperature = options.temperature, .top_p = options.top_p}, random);
     ids.push_back(next);
     fresh = {next};
     if (next == config.model.eos_id) break;

@@ -5,8 +5,9 @@
 #include "apps/train/commands.h"
 #include "checkpoint/manifest.h"
 #include "trainer/config/format.h"
-#include "trainer/setup/job.h"
 #include "trainer/planning/estimate.h"
+#include "trainer/setup/job.h"
+#include "trainer/setup/resolve_layout.h"
 
 namespace meshtrain::app {
 namespace {
@@ -56,6 +57,7 @@ Json as_json(const Estimate& estimate, const Machine& machine) {
                {"estimated_step_seconds", estimate.step_seconds},
                {"estimated_wps", estimate.tokens_per_second},
                {"estimated_mfu", estimate.mfu}});
+  for (const auto& [unit, cause] : estimate.counts.unpriced) json["unpriced_units"].push_back(unit);
   return json;
 }
 
@@ -71,10 +73,10 @@ void print(const Estimate& estimate, const Machine& machine) {
       ", ", with_commas(counts.parameters), " parameters, ", with_commas(counts.flops_per_token),
       " FLOPs per token\n", "layout: ", Layout::of(config).describe(), " on ", machine.name,
       ", in ", checkpoint::dtype_name(machine.dtype), "; ",
-      with_commas(config.training.global_batch_size), " samples of ", config.training.seq_len,
+      counted(config.training.global_batch_size, "sample"), " of ", config.training.seq_len,
       " tokens a step\n",
-      "estimated peak memory of the fullest rank: ", fixed(gib(estimate.memory_bytes), 2),
-      " GiB of ", fixed(gib(machine.memory_bytes), 2),
+      "estimated peak memory over the ranks: ", fixed(gib(estimate.memory_bytes), 2), " GiB of ",
+      fixed(gib(machine.memory_bytes), 2),
       estimate.fits ? "\n" : ", which does not fit. Try --search\n");
   for (size_t kind = 0; kind < trainer::kMemoryKinds; ++kind) {
     print_row(trainer::kMemoryKindNames.at(kind), byte_size(counts.fullest().at_peak.at(kind)));
@@ -89,6 +91,11 @@ void print(const Estimate& estimate, const Machine& machine) {
                       "%\nestimated step time: ", fixed(estimate.step_seconds, 2), " s, or ",
                       with_commas(std::llround(estimate.tokens_per_second)),
                       " tokens/s a rank and ", fixed(estimate.mfu, 0), "% MFU\n");
+  for (const auto& [unit, cause] : counts.unpriced) {
+    std::cout << concat("not priced: ", unit,
+                        " and the units like it, which cannot run without data (", cause,
+                        "). Their activations and traffic come on top\n");
+  }
 }
 
 void print_ranking(const std::vector<Estimate>& ranking) {
@@ -137,7 +144,7 @@ int search(const PlanOptions& options, const Config& config, const Machine& mach
 
 int run_plan(const PlanOptions& options) {
   const Log log = Log::console(true);
-  Config config = trainer::load_config(options.config, options.overrides, log);
+  Config config = options.load_config(options.config, options.overrides, log);
   trainer::resolve_model_without_data(config);
   const Machine machine =
       Machine::named(options.device, config, options.world_size, options.gpus_per_machine);

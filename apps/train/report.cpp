@@ -29,6 +29,8 @@ void tell(const std::string& prefix, const std::string& message, parallel::Blame
 
 }  // namespace
 
+std::string version() { return MESHTRAIN_VERSION; }
+
 std::string message_of(const std::exception& error) {
   const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
   return from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();

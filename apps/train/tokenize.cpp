@@ -80,8 +80,7 @@ int run_tokenize(const TokenizeOptions& options) {
   }
   log.info("wrote ", options.output, " in ", fixed(stopwatch.seconds(), 1),
            " s: ", with_commas(written.tokens.value_or(0)), " tokens as ", written.type.name(),
-           ", from ", with_commas(written.counts.documents),
-           written.counts.documents == 1 ? " document" : " documents");
+           ", from ", counted(written.counts.documents, "document"));
   log.info("tokenizer: ", written.tokenizer, ", ", with_commas(written.vocab_size),
            " tokens, kept in ", tokenizer_folder.string());
   return 0;

@@ -1,36 +1,15 @@
 #include "trainer/train.h"
 
-#include <atomic>
 #include <csignal>
 
 #include "apps/train/ranks.h"
-#include "parallel/launch/launcher.h"
+#include "apps/train/stop_signal.h"
 
 namespace meshtrain::app {
 namespace {
 
-/// Returns a function that gives the stop signal that has come, or 0. A process has one set of
-/// handlers, so their state is static.
-std::function<int()> watch_for_stop(bool second_interrupt_kills) {
-  static std::atomic<int> received = 0;
-  static parallel::InterruptCounter interrupts;
-  struct sigaction action{};
-  action.sa_handler = [](int number) { received = number; };
-  action.sa_flags = SA_RESTART;
-  sigaction(SIGTERM, &action, nullptr);
-  sigaction(SIGUSR1, &action, nullptr);
-  if (second_interrupt_kills) {
-    action.sa_handler = [](int number) {
-      received = number;
-      if (interrupts.is_second()) std::_Exit(128 + number);
-    };
-  }
-  sigaction(SIGINT, &action, nullptr);
-  return [] { return received.load(); };
-}
-
 trainer::Job load_job(const TrainOptions& options, trainer::RankCount ranks, const Log& log) {
-  return trainer::prepare_job(trainer::load_config(options.config, options.overrides, log), ranks,
+  return trainer::prepare_job(options.load_config(options.config, options.overrides, log), ranks,
                               log);
 }
 

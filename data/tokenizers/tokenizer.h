@@ -25,6 +25,8 @@ constexpr const char* kTokenizerJson = "tokenizer.json";
 TokenizerFiles read_tokenizer_files(const io::Path& path);
 /// Makes the folder hold these, and no other tokenizer's.
 void write_tokenizer_files(const TokenizerFiles& files, const io::Path& folder);
+/// Removes each file that a tokenizer may have, unless it is one of `files`.
+void remove_other_tokenizer_files(const TokenizerFiles& files, const io::Path& folder);
 /// Bytes as ids 0-255, with 256 to end a document, described as Hugging Face reads it.
 TokenizerFiles byte_tokenizer_files();
 /// Makes sure that `transformers` takes a tokenizer.json as it is. Unless the files name a class,
@@ -39,12 +41,13 @@ class UnsupportedTokenizer : public InputError {
   using InputError::InputError;
 };
 
-/// Threads may share one.
+/// Turns text into token ids and back. Threads may share one.
 class Tokenizer {
  public:
   /// `origin` names the files in errors.
   static std::unique_ptr<Tokenizer> load(const TokenizerFiles& files, const std::string& origin);
-  /// Null in place of UnsupportedTokenizer. Such files can still travel with a model.
+  /// Returns null where `load` throws UnsupportedTokenizer. Such files can still travel with a
+  /// model.
   static std::unique_ptr<Tokenizer> load_if_supported(const TokenizerFiles& files,
                                                       const std::string& origin);
 

@@ -1,4 +1,4 @@
-// A model and a plan of your own on meshtrain's libraries. `own_loop FSDP TP` trains it on that
+// A training loop of your own on meshtrain's libraries. `own_loop FSDP TP` trains it on that
 // mesh, and prints each step's loss and nothing else.
 
 #include <ATen/ops/arange.h>
@@ -8,13 +8,8 @@
 
 #include "device/threads.h"
 #include "diagnostics/error.h"
-#include "nn/embedding.h"
-#include "nn/linear.h"
-#include "nn/lm_head.h"
-#include "nn/rms_norm.h"
-#include "parallel/launch/launcher.h"
-#include "parallel/launch/rendezvous.h"
-#include "parallel/tensor/styles.h"
+#include "nn/nn.h"
+#include "parallel/parallel.h"
 #include "trainer/optimizer.h"
 
 namespace {
@@ -26,18 +21,9 @@ constexpr int64_t kWidth = 48;
 constexpr int64_t kSamples = 12;
 constexpr int64_t kLength = 24;
 
-/// None of these units does more than multiply by its weights.
-class DenseUnit : public nn::Unit {
+class Input final : public nn::Unit {
  public:
   using Unit::Unit;
-  [[nodiscard]] int64_t flops_per_token(int64_t /*seq_len*/) const override {
-    return nn::weight_flops_per_token(*this);
-  }
-};
-
-class Input final : public DenseUnit {
- public:
-  using DenseUnit::DenseUnit;
   at::Tensor forward(nn::Tape& tape, const at::Tensor& /*stream*/) override {
     return embedding_.forward(tape);
   }
@@ -46,9 +32,9 @@ class Input final : public DenseUnit {
   nn::Embedding embedding_{*this, "embedding", kVocabulary, kWidth, nn::Init::normal(1)};
 };
 
-class Block final : public DenseUnit {
+class Block final : public nn::Unit {
  public:
-  using DenseUnit::DenseUnit;
+  using Unit::Unit;
   at::Tensor forward(nn::Tape& tape, const at::Tensor& stream) override {
     // Any ATen operation may stand between the leaves.
     const at::Tensor hidden = at::gelu(up_.forward(tape, norm_.forward(tape, stream)));
@@ -61,9 +47,9 @@ class Block final : public DenseUnit {
   nn::Linear down_{*this, "down", 3 * kWidth, kWidth, nn::Init::normal(0.1)};
 };
 
-class Output final : public DenseUnit {
+class Output final : public nn::Unit {
  public:
-  using DenseUnit::DenseUnit;
+  using Unit::Unit;
   at::Tensor forward(nn::Tape& tape, const at::Tensor& stream) override {
     return head_.forward(tape, stream);
   }

@@ -8,8 +8,8 @@
 #include <ATen/ops/zeros.h>
 
 #include "device/transfer.h"
-#include "kernels/dispatch.h"
 #include "kernels/detail/fallbacks.h"
+#include "kernels/dispatch.h"
 #include "kernels/gpu/detail/selector.h"
 
 namespace meshtrain::kernels::gpu {

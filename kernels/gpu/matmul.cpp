@@ -1,8 +1,8 @@
 #include "kernels/matmul.h"
 
 #include "device/gpu.h"
-#include "kernels/dispatch.h"
 #include "kernels/detail/fallbacks.h"
+#include "kernels/dispatch.h"
 #include "kernels/gpu/launch.h"
 #include "kernels/operands.h"
 

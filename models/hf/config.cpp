@@ -65,10 +65,11 @@ double read_rope_scaling(const Fields& rope) {
   return rope.get<double>("factor");
 }
 
-std::string read_family(const Fields& config) {
+const Family& read_family(const Fields& config, const std::vector<Family>& known) {
   std::vector<std::string> types;
-  for (const Family& family : families()) {
-    if (family.hf_model_type == config.get<std::string>("model_type")) return family.name;
+  for (const Family& family : known) {
+    if (family.hf_model_type.empty()) continue;
+    if (family.hf_model_type == config.get<std::string>("model_type")) return family;
     types.push_back(family.hf_model_type);
   }
   config.refuse("model_type", join(types, " or "));
@@ -76,10 +77,11 @@ std::string read_family(const Fields& config) {
 
 }  // namespace
 
-HfModel read_hf_config(const io::Path& file) {
+HfModel read_hf_config(const io::Path& file, const std::vector<Family>& known) {
   const Json parsed = io::parse_json_or_null(io::read_file(file));
   const Fields config(parsed, file);
-  HfModel model{.family = read_family(config)};
+  const Family& family = read_family(config, known);
+  HfModel model{.family = family.name};
   config.expect("hidden_act", "silu");
   config.expect("attention_bias", false);
   config.expect("mlp_bias", false);
@@ -94,7 +96,7 @@ HfModel read_hf_config(const io::Path& file) {
   sizes.n_layers = config.get<int64_t>("num_hidden_layers");
   sizes.n_heads = config.get<int64_t>("num_attention_heads");
   sizes.n_kv_heads = config.get<int64_t>("num_key_value_heads", sizes.n_heads);
-  const int64_t usual_head_dim = find_family(model.family).hf_default_head_dim;
+  const int64_t usual_head_dim = family.hf_default_head_dim;
   sizes.head_dim = config.get<int64_t>(
       "head_dim", usual_head_dim > 0 ? usual_head_dim : sizes.dim / sizes.n_heads);
   sizes.ffn_hidden_dim = config.get<int64_t>("intermediate_size");

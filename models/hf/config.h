@@ -10,6 +10,7 @@
 // Hugging Face's config.json.
 namespace meshtrain::models {
 
+/// What a config.json describes.
 struct HfModel {
   std::string family;
   ModelSizes sizes;
@@ -17,8 +18,9 @@ struct HfModel {
 };
 
 /// A setting that would change the model's function, and that we lack, is refused by name.
-HfModel read_hf_config(const io::Path& file);
+HfModel read_hf_config(const io::Path& file, const std::vector<Family>& known = families());
 
+/// What a config.json holds beside the sizes.
 struct HfExtras {
   std::string dtype;
   int64_t context_length;

@@ -5,10 +5,10 @@
 namespace meshtrain::models::qwen3 {
 namespace {
 
-class Attention final : public llama3::Attention {
+class Attention final : public common::Attention {
  public:
-  Attention(nn::Module& parent, const llama3::BlockSettings& settings)
-      : llama3::Attention(parent, settings),
+  Attention(nn::Module& parent, const common::BlockSettings& settings)
+      : common::Attention(parent, settings),
         q_norm_(*this, "q_norm", settings.sizes.head_dim, settings.sizes.norm_eps),
         k_norm_(*this, "k_norm", settings.sizes.head_dim, settings.sizes.norm_eps) {}
 
@@ -26,7 +26,7 @@ class Attention final : public llama3::Attention {
 }  // namespace
 
 std::unique_ptr<nn::Model> build(const ModelSizes& sizes, nn::AttentionBackend backend) {
-  return llama3::build_with(std::make_unique<Attention, nn::Module&, const llama3::BlockSettings&>,
+  return common::build_with(std::make_unique<Attention, nn::Module&, const common::BlockSettings&>,
                             sizes, backend);
 }
 

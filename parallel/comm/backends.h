@@ -3,8 +3,8 @@
 #include <chrono>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "parallel/launch/launch_environment.h"
 #include "parallel/comm/transport.h"
+#include "parallel/launch/launch_environment.h"
 
 // c10d's two back ends as transports.
 namespace meshtrain::parallel {

@@ -48,9 +48,10 @@ class Transport {
   virtual void set_timeout(std::chrono::seconds /*timeout*/) {}
 };
 
-/// Starts the name of a group that waits for other ranks' disks, perhaps from a background thread.
-/// It has an hour more for each operation, and is left out of traces and of the time spent waiting.
+/// A Connector is given only a group's name, so this prefix marks a control group. Make those with
+/// `World::control_group`.
 constexpr std::string_view kSlowGroup = "slow";
+inline bool is_control_group(std::string_view name) { return name.starts_with(kSlowGroup); }
 
 /// Joins the group of that name, and returns once all its ranks have.
 using Connector =

@@ -16,13 +16,13 @@ Group World::group(const std::vector<int>& ranks, const std::string& purpose) {
   if (const auto known = groups_.find(name); known != groups_.end()) return known->second;
   const auto index = static_cast<int>(self - ranks.begin());
   const auto count = static_cast<int>(ranks.size());
-  const bool slow = name.starts_with(kSlowGroup);
+  const bool control = is_control_group(name);
   return groups_
-      .emplace(name,
-               Group(purpose, index, count, connect_(name, index, count), slow ? Trace() : trace_,
-                     activity_.in_group(
-                         concat("'", purpose, "' from rank ", ranks.front(), " to ", ranks.back())),
-                     slow ? device::Streams::of(at::kCPU) : streams_))
+      .emplace(name, Group(purpose, index, count, connect_(name, index, count),
+                           control ? Trace() : trace_,
+                           activity_.in_group(concat("'", purpose, "' from rank ", ranks.front(),
+                                                     " to ", ranks.back())),
+                           control ? device::Streams::of(at::kCPU) : streams_))
       .first->second;
 }
 
@@ -32,16 +32,20 @@ Group World::everyone(const std::string& purpose) {
   return group(ranks, purpose);
 }
 
+Group World::control_group(const std::string& purpose) {
+  return everyone(concat(kSlowGroup, " ", purpose));
+}
+
 void World::set_timeout(std::chrono::seconds timeout) const {
   for (const auto& [name, group] : groups_) {
-    if (!name.starts_with(kSlowGroup)) group.set_timeout(timeout);
+    if (!is_control_group(name)) group.set_timeout(timeout);
   }
 }
 
 Traffic World::traffic(const std::string& prefix) const {
   Traffic total;
   for (const auto& [name, group] : groups_) {
-    if (!name.starts_with(prefix) || name.starts_with(kSlowGroup)) continue;
+    if (!name.starts_with(prefix) || is_control_group(name)) continue;
     total.bytes_sent += group.traffic().bytes_sent;
     total.all_gathers += group.traffic().all_gathers;
     total.reduce_scatters += group.traffic().reduce_scatters;

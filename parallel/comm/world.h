@@ -8,7 +8,7 @@
 
 namespace meshtrain::parallel {
 
-/// This rank among all of a run, and the groups that it is in.
+/// This rank's place in the run, and the process groups that it is in.
 class World {
  public:
   /// A run of one rank.
@@ -27,11 +27,14 @@ class World {
   /// the same point. Groups with different purposes never wait on each other.
   Group group(const std::vector<int>& ranks, const std::string& purpose);
   Group everyone(const std::string& purpose);
+  /// All ranks, for text and barriers that may wait for a disk, perhaps from a background thread.
+  /// It runs on the host, has an hour more for each operation, and is left out of traces.
+  Group control_group(const std::string& purpose);
 
-  /// Of the groups that exist, but for the slow ones.
+  /// Sets the timeout of the groups that exist, except the control groups.
   void set_timeout(std::chrono::seconds timeout) const;
 
-  /// The sum over the groups whose purpose starts with `prefix`, but for the slow ones.
+  /// The sum over the groups whose purpose starts with `prefix`, except the control groups.
   [[nodiscard]] Traffic traffic(const std::string& prefix) const;
 
  private:

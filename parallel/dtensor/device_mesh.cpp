@@ -55,6 +55,14 @@ DeviceMesh DeviceMesh::flatten(const std::vector<std::string>& names, std::strin
   return with(dims);
 }
 
+DeviceMesh DeviceMesh::over_root_axes(const std::vector<std::string>& names,
+                                      std::string merged) const {
+  const DeviceMesh root(root_);
+  Dimension flat{.name = std::move(merged)};
+  for (const std::string& name : names) flat.axes.push_back(root.find(name).axes.front());
+  return with({flat});
+}
+
 DeviceMesh DeviceMesh::then(const DeviceMesh& inner) const {
   if (root_ != inner.root_) {
     throw Error("the meshes ", *this, " and ", inner, " come from different roots, ",

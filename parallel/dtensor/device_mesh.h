@@ -26,6 +26,9 @@ class DeviceMesh {
   [[nodiscard]] DeviceMesh slice(const std::vector<std::string>& names) const;
   /// With the named dimensions merged into one, which takes the place of the first.
   [[nodiscard]] DeviceMesh flatten(const std::vector<std::string>& names, std::string merged) const;
+  /// A mesh of one dimension, made of the root's named axes. With none, each rank is alone in it.
+  [[nodiscard]] DeviceMesh over_root_axes(const std::vector<std::string>& names,
+                                          std::string merged) const;
   /// This mesh's dimensions followed by those of `inner`. Both must be slices of one root.
   [[nodiscard]] DeviceMesh then(const DeviceMesh& inner) const;
 

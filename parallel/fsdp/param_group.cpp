@@ -60,8 +60,10 @@ ParamGroup::ParamGroup(const std::vector<nn::Parameter*>& parameters, const Layo
     : parallel_(std::move(parallel)),
       flat_(parameters, layouts, parallel_.rank, parallel_.gather.size()) {
   weights_ = at::zeros({flat_.shard_numel}, compute.dtype(at::kFloat));
-  gradients_ = weights_.new_empty({flat_.shard_numel});
-  compute_weights_ = weights_.to(compute);  // the same tensor, in float32
+  const nn::Parameter& first = *parameters.at(0);
+  gradients_ = weights_.new_empty({first.is_frozen() ? 0 : flat_.shard_numel});
+  // In float32 this is the same tensor.
+  compute_weights_ = weights_.to(first.dtype_for(compute.dtype().toScalarType()));
 
   for (size_t i = 0; i < parameters.size(); ++i) {
     const ParameterLayout& layout = layouts.at(parameters[i]);
@@ -71,9 +73,11 @@ ParamGroup::ParamGroup(const std::vector<nn::Parameter*>& parameters, const Layo
       return flat.narrow(0, flat_.slots[i].shard_offset, own.numel()).view(own.size);
     };
     const DTensor weight = DTensor::from_local(own_part(weights_), spec, parallel_.rank);
+    const at::Tensor gradient =
+        first.is_frozen() ? weights_.new_zeros({}).expand(own.size) : own_part(gradients_);
     parameters_.push_back({.parameter = parameters[i],
                            .weight = weight,
-                           .gradient = weight.with_local(own_part(gradients_)),
+                           .gradient = weight.with_local(gradient),
                            .compute_copy = compute_weights_.is_same(weights_)
                                                ? at::Tensor()
                                                : own_part(compute_weights_),

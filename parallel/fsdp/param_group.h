@@ -11,12 +11,13 @@ namespace meshtrain::parallel {
 /// A parameter as the optimizer and checkpoints see it.
 struct ShardedParameter {
   nn::Parameter* parameter;
-  DTensor weight;           ///< float32
-  DTensor gradient;         ///< float32; complete after `ShardedModel::finish_gradients`
-  at::Tensor compute_copy;  ///< of the local weight; undefined when computing in float32
-  bool partial_gradient;    ///< along the tensor-parallel dimension, until it is complete
+  DTensor weight;    ///< float32
+  DTensor gradient;  ///< float32; complete after `ShardedModel::finish_gradients`; zero if frozen
+  at::Tensor compute_copy;  ///< the local weight in bfloat16; undefined when computing in float32
+  bool partial_gradient;    ///< whether it is all-reduced over the tensor-parallel ranks too
 };
 
+/// The ranks that FSDP shards a parameter over, and those that replicate it (HSDP).
 struct DataParallel {
   /// `data_mesh` is (shard) or (replicate, shard).
   DataParallel(World& world, DeviceMesh data_mesh);
@@ -29,7 +30,8 @@ struct DataParallel {
   Group replicas;
 };
 
-/// A group's shards, in flat buffers. With a shard degree of 1, the model works on those directly.
+/// A group's shards of the weights and gradients, in flat buffers. With a shard degree of 1, the
+/// model works on those directly.
 class ParamGroup final : public ShardedGroup {
  public:
   ParamGroup(const std::vector<nn::Parameter*>& parameters, const Layouts& layouts,
@@ -40,7 +42,7 @@ class ParamGroup final : public ShardedGroup {
   void start_gather() override;
   void gather() override;
   void release() override;
-  /// After the weights were written by anything but the optimizer.
+  /// Call it after the weights were written by anything but the optimizer.
   void refresh_compute_copy();
 
   /// Starts a step. The sharded gradients have no memory until they are opened.

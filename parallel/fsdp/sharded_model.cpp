@@ -5,26 +5,88 @@
 #include <algorithm>
 
 #include "diagnostics/error.h"
+#include "parallel/fsdp/detail/replicated_buffers.h"
 
 namespace meshtrain::parallel {
+namespace {
+
+/// The mesh of all ranks that run the same units. A parameter whose meshes left some of them out
+/// would silently miss their gradients.
+DeviceMesh stage_mesh(const nn::Model& model, const Layouts& layouts, const DeviceMesh& data_mesh,
+                      int rank) {
+  const auto mesh_of = [&](const nn::Parameter* parameter) {
+    const ParameterLayout& layout = layouts.at(parameter);
+    return layout.data_mesh.value_or(data_mesh).then(layout.spec.mesh());
+  };
+  const auto ranks_of = [&](const DeviceMesh& mesh) {
+    std::vector<int> ranks = mesh.ranks_with(rank);
+    std::ranges::sort(ranks);
+    return ranks;
+  };
+  const std::vector<nn::Parameter*> all = model.parameters();
+  if (all.empty()) throw Error("the model has no parameters");
+  const auto usual =
+      std::ranges::find_if(all, [&](auto* one) { return !layouts.at(one).data_mesh; });
+  const DeviceMesh stage = mesh_of(usual == all.end() ? all.front() : *usual);
+  const std::vector<int> ranks = ranks_of(stage);
+  for (const nn::Parameter* parameter : all) {
+    if (!layouts.at(parameter).data_mesh) continue;
+    const std::vector<int> own = ranks_of(mesh_of(parameter));
+    if (own == ranks && std::ranges::includes(own, ranks_of(data_mesh))) continue;
+    throw Error("the plan puts ", parameter->name(), " on the mesh ", mesh_of(parameter),
+                ", which is not the ranks that run its unit. Give each axis but pp a role");
+  }
+  return stage;
+}
+
+std::vector<nn::Buffer*> buffers_of(const nn::Model& model, const std::vector<UnitRange>& stages) {
+  std::vector<nn::Buffer*> buffers;
+  for (const UnitRange& stage : stages) {
+    for (int unit = stage.begin; unit < stage.end; ++unit) {
+      std::ranges::copy(model.unit(unit).buffers(), std::back_inserter(buffers));
+    }
+  }
+  return buffers;
+}
+
+}  // namespace
 
 ShardedModel::ShardedModel(nn::Model& model, const Layouts& layouts, World& world,
                            const DeviceMesh& data_mesh, const std::vector<UnitRange>& stages,
                            const FsdpOptions& options)
     : model_(&model),
       trace_(world.trace()),
-      tensor_group_(group_of(world, layouts.begin()->second.spec.mesh(), "tp")),
-      order_(model, stages, options,
-             [&, parallel =
-                     DataParallel(world, data_mesh)](const std::vector<nn::Parameter*>& members) {
-               groups_.push_back(
-                   std::make_unique<ParamGroup>(members, layouts, parallel, options.compute));
-               std::ranges::copy(groups_.back()->parameters(), std::back_inserter(parameters_));
-               return groups_.back().get();
-             }) {}
+      buffers_(std::make_shared<ReplicatedBuffers>(
+          buffers_of(model, stages), world, stage_mesh(model, layouts, data_mesh, world.rank()),
+          options.compute.device())),
+      order_(
+          model, stages, options,
+          [&, usual = DataParallel(world, data_mesh)](const std::vector<nn::Parameter*>& members) {
+            const std::optional<DeviceMesh>& own = layouts.at(members.front()).data_mesh;
+            groups_.push_back(std::make_unique<ParamGroup>(
+                members, layouts, own ? DataParallel(world, *own) : usual, options.compute));
+            std::ranges::copy(groups_.back()->parameters(), std::back_inserter(parameters_));
+            return groups_.back().get();
+          },
+          layouts) {
+  connect_partial_gradients(layouts, world);
+}
+
+void ShardedModel::connect_partial_gradients(const Layouts& layouts, World& world) {
+  for (const ShardedParameter& sharded : parameters_) {
+    const DeviceMesh& mesh = layouts.at(sharded.parameter).spec.mesh();
+    if (!sharded.partial_gradient || sharded.parameter->is_frozen() || mesh.size() == 1) continue;
+    const auto known = std::ranges::find(partial_, mesh, &PartialGradients::mesh);
+    PartialGradients& partial = known != partial_.end()
+                                    ? *known
+                                    : partial_.emplace_back(PartialGradients{
+                                          .mesh = mesh, .group = group_of(world, mesh, "tp")});
+    partial.shards.push_back(sharded.gradient.local().flatten());
+  }
+}
 
 StateDict ShardedModel::state_dict() const {
-  StateDict state;
+  StateDict state = buffers_->state_dict();
   for (const ShardedParameter& sharded : parameters_) {
     state.emplace(sharded.parameter->name(), sharded.weight);
   }
@@ -35,6 +97,7 @@ void ShardedModel::initialize(int64_t seed) {
   for (const ShardedParameter& sharded : parameters_) {
     sharded.parameter->fill_initial(sharded.weight.local(), sharded.weight.box().offset, seed);
   }
+  buffers_->initialize(seed);
   weights_loaded();
 }
 
@@ -60,21 +123,33 @@ void ShardedModel::weights_stepped() {
 
 void ShardedModel::clear_gradients() {
   for (const auto& group : groups_) group->clear_gradients();
+  buffers_->clear_statistics();
+  past_the_head_.clear();
 }
 
+void ShardedModel::update_buffers(int64_t tokens) { buffers_->update(tokens); }
+
 Trace::Span ShardedModel::span(const char* work, int unit) const {
-  const std::string& name = model_->unit(unit).name();
-  const std::string_view role = unit == 0 ? "embedding" : "head";
-  return trace_.span(Trace::Kind::kWork, "unit", name.empty() ? role : name, " ", work);
+  return trace_.span(Trace::Kind::kWork, "unit", model_->label_of(unit), " ", work);
 }
 
 at::Tensor ShardedModel::forward(UnitRange units, nn::Tape& tape, at::Tensor stream) {
+  const std::vector<int64_t> buffer_versions = buffers_->versions();
   order_.forward(units, tape.wants_gradients() ? nn::Gradients::kOn : nn::Gradients::kOff,
                  [&](int unit) {
                    const auto traced = span("forward", unit);
                    stream = tape.forward(model_->unit(unit), stream, order_.keep_of(unit));
                  });
+  buffers_->expect_versions(buffer_versions);
+  if (tape.wants_gradients() && tape.loss().defined()) past_the_head_.insert(&tape);
   return stream;
+}
+
+void ShardedModel::begin_backward(UnitRange units, const nn::Tape& tape) {
+  if (units.end < model_->unit_count() || !tape.loss().defined()) return;
+  if (past_the_head_.erase(&tape) > 0) return;
+  throw Error("the gradients were cleared between forward and backward, which drops the head's. ",
+              "Call clear_gradients before forward");
 }
 
 at::Tensor ShardedModel::backward_unit(int unit, nn::Tape& tape, const at::Tensor& grad,
@@ -84,6 +159,7 @@ at::Tensor ShardedModel::backward_unit(int unit, nn::Tape& tape, const at::Tenso
 }
 
 at::Tensor ShardedModel::backward(UnitRange units, nn::Tape& tape, at::Tensor grad, Reduce reduce) {
+  begin_backward(units, tape);
   order_.backward(units, reduce, [&](int unit) {
     grad = backward_unit(unit, tape, grad, nn::WeightGradients::kNow);
   });
@@ -91,6 +167,7 @@ at::Tensor ShardedModel::backward(UnitRange units, nn::Tape& tape, at::Tensor gr
 }
 
 at::Tensor ShardedModel::backward_inputs(UnitRange units, nn::Tape& tape, at::Tensor grad) {
+  begin_backward(units, tape);
   order_.backward_inputs(units, [&](int unit) {
     grad = backward_unit(unit, tape, grad, nn::WeightGradients::kDeferred);
   });
@@ -110,19 +187,16 @@ void ShardedModel::finish_gradients() {
   sum_partial_gradients();
 }
 
-// Once a step, on the shards, and in one collective: they are mostly norm weights.
+// Once a step, on the shards, and in one all-reduce for each mesh: they are mostly norm weights.
 void ShardedModel::sum_partial_gradients() {
-  std::vector<at::Tensor> partial;
-  for (const ShardedParameter& sharded : parameters_) {
-    if (sharded.partial_gradient) partial.push_back(sharded.gradient.local().flatten());
-  }
-  if (tensor_group_.size() == 1 || partial.empty()) return;
-  const at::Tensor joined = at::cat(partial);
-  tensor_group_.all_reduce(joined)();
-  int64_t offset = 0;
-  for (const at::Tensor& gradient : partial) {
-    gradient.copy_(joined.narrow(0, offset, gradient.numel()));
-    offset += gradient.numel();
+  for (const PartialGradients& partial : partial_) {
+    const at::Tensor joined = at::cat(partial.shards);
+    partial.group.all_reduce(joined)();
+    int64_t offset = 0;
+    for (const at::Tensor& shard : partial.shards) {
+      shard.copy_(joined.narrow(0, offset, shard.numel()));
+      offset += shard.numel();
+    }
   }
 }
 

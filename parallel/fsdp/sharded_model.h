@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "parallel/dtensor/state_dict.h"
@@ -9,7 +10,9 @@
 
 namespace meshtrain::parallel {
 
-/// A rank's shards of some units, which it runs in FSDP's order.
+class ReplicatedBuffers;
+
+/// FSDP: a rank's shards of the units that it holds, and their forward and backward.
 class ShardedModel {
  public:
   /// `data_mesh` is as in DataParallel. `stages` are the units that this rank holds.
@@ -17,17 +20,19 @@ class ShardedModel {
                const std::vector<UnitRange>& stages, const FsdpOptions& options);
 
   [[nodiscard]] const std::vector<ShardedParameter>& parameters() const { return parameters_; }
+  /// The weights and the buffers, by name.
   [[nodiscard]] StateDict state_dict() const;
   [[nodiscard]] const at::TensorOptions& compute() const { return order_.options().compute; }
 
   void initialize(int64_t seed);
   /// Takes over values that are already distributed, in the layouts that the plan gave them.
   void adopt(const StateDict& values);
-  /// After writing to the state dict.
+  /// Call it after writing to the state dict.
   void weights_loaded();
-  /// After the optimizer has written both the weights and their compute copies.
+  /// Call it after the optimizer has written both the weights and their compute copies.
   void weights_stepped();
 
+  /// Starts a step. Call it before forward, since the head computes its weight gradient there.
   void clear_gradients();
   at::Tensor forward(UnitRange units, nn::Tape& tape, at::Tensor stream);
   /// Input and weight gradients together.
@@ -35,21 +40,34 @@ class ShardedModel {
   /// The same in two parts. The second needs no weights.
   at::Tensor backward_inputs(UnitRange units, nn::Tape& tape, at::Tensor grad);
   void backward_weights(UnitRange units, nn::Tape& tape, Reduce reduce);
-  /// After the step's last backward. Each gradient is then the sum over all tokens of the step.
+  /// Call it after the step's last backward. Each gradient is then the sum over the step's tokens.
   void finish_gradients();
+  /// Applies the buffers' update rules, after a step of that many tokens.
+  void update_buffers(int64_t tokens);
 
  private:
+  /// The gradient shards that are all-reduced over one tensor-parallel mesh.
+  struct PartialGradients {
+    DeviceMesh mesh;
+    Group group;
+    std::vector<at::Tensor> shards;
+  };
+
   [[nodiscard]] Trace::Span span(const char* work, int unit) const;
   at::Tensor backward_unit(int unit, nn::Tape& tape, const at::Tensor& grad,
                            nn::WeightGradients when);
+  void begin_backward(UnitRange units, const nn::Tape& tape);
+  void connect_partial_gradients(const Layouts& layouts, World& world);
   void sum_partial_gradients();
 
   nn::Model* model_;
   Trace trace_;
-  Group tensor_group_;
   std::vector<std::unique_ptr<ParamGroup>> groups_;
   std::vector<ShardedParameter> parameters_;
-  UnitOrder order_;  // last, since it has the groups made
+  std::vector<PartialGradients> partial_;
+  std::shared_ptr<const ReplicatedBuffers> buffers_;
+  std::set<const nn::Tape*> past_the_head_;  ///< since the gradients were cleared
+  UnitOrder order_;                          // last, since its constructor fills `groups_`
 };
 
 }  // namespace meshtrain::parallel

@@ -18,26 +18,56 @@ std::map<const nn::Parameter*, std::vector<int>> users_of_parameters(const nn::M
   return users;
 }
 
+/// What the parameters of a group have in common. A tied weight has other users than the rest of
+/// its unit, and so a group of its own.
+struct GroupKey {
+  std::vector<int> users;
+  bool frozen;
+  at::ScalarType dtype;
+  int64_t data_mesh;  ///< numbered in the order of first use
+
+  auto operator<=>(const GroupKey&) const = default;
+};
+
+int64_t number_of(const std::optional<DeviceMesh>& mesh,
+                  std::vector<std::optional<DeviceMesh>>& seen) {
+  const int64_t number = std::ranges::find(seen, mesh) - seen.begin();
+  if (number == std::ssize(seen)) seen.push_back(mesh);
+  return number;
+}
+
 }  // namespace
 
 UnitOrder::UnitOrder(const nn::Model& model, const std::vector<UnitRange>& stages,
-                     FsdpOptions options, const MakeGroup& make_group)
+                     FsdpOptions options, const MakeGroup& make_group, const Layouts& layouts)
     : model_(&model), options_(std::move(options)) {
   for (const UnitRange& stage : stages) {
     for (int unit = stage.begin; unit < stage.end; ++unit) units_[unit] = {};
   }
-  // Parameters with the same users make a group, so a tied weight has one of its own.
   const auto users = users_of_parameters(model);
-  std::map<std::vector<int>, ShardedGroup*> group_for_users;
+  std::vector<std::optional<DeviceMesh>> meshes;
+  const auto key_of = [&](const nn::Parameter* parameter) {
+    const auto layout = layouts.find(parameter);
+    return GroupKey{
+        .users = users.at(parameter),
+        .frozen = parameter->is_frozen(),
+        .dtype = parameter->dtype_for(options_.compute.dtype().toScalarType()),
+        .data_mesh = layout == layouts.end() ? 0 : number_of(layout->second.data_mesh, meshes)};
+  };
+  std::map<GroupKey, ShardedGroup*> groups;
   for (auto& [unit, unit_groups] : units_) {
-    std::map<std::vector<int>, std::vector<nn::Parameter*>> members;
+    std::map<GroupKey, std::vector<nn::Parameter*>> members;
     for (nn::Parameter* parameter : model.unit(unit).parameters()) {
-      members[users.at(parameter)].push_back(parameter);
+      members[key_of(parameter)].push_back(parameter);
     }
-    for (const auto& [shared_by, parameters] : members) {
-      ShardedGroup*& group = group_for_users[shared_by];
-      if (group == nullptr) group = unit_groups.completed.emplace_back(make_group(parameters));
+    for (const auto& [key, parameters] : members) {
+      ShardedGroup*& group = groups[key];
+      const bool is_first_use = group == nullptr;
+      if (is_first_use) group = make_group(parameters);
       unit_groups.used.push_back(group);
+      if (key.frozen) continue;
+      unit_groups.trained.push_back(group);
+      if (is_first_use) unit_groups.completed.push_back(group);
     }
   }
 }
@@ -57,7 +87,7 @@ void UnitOrder::gather(int unit, int next_unit) {
 void UnitOrder::forward(UnitRange units, nn::Gradients gradients, Run run) {
   for (int unit = units.begin; unit < units.end; ++unit) {
     gather(unit, unit + 1 < units.end ? unit + 1 : kNoUnit);
-    // The head takes its gradients as it goes.
+    // The head computes its weight gradient already in forward.
     if (unit == model_->unit_count() - 1 && gradients == nn::Gradients::kOn) open_gradients(unit);
     run(unit);
     release_after_forward(unit, units, gradients);
@@ -78,7 +108,7 @@ void UnitOrder::release_after_forward(int unit, UnitRange units, nn::Gradients g
 }
 
 void UnitOrder::open_gradients(int unit) {
-  for (ShardedGroup* group : units_.at(unit).used) group->open_gradients();
+  for (ShardedGroup* group : units_.at(unit).trained) group->open_gradients();
 }
 
 void UnitOrder::backward_unit(int unit, UnitRange units, Run run) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "nn/tape.h"
+#include "parallel/tensor/plan.h"
 
 namespace meshtrain::parallel {
 
@@ -33,16 +34,17 @@ struct UnitRange {
   bool operator==(const UnitRange&) const = default;
 };
 
+/// How a ShardedModel runs its units.
 struct FsdpOptions {
   at::TensorOptions compute = at::kFloat;
   Reshard reshard = Reshard::kDefault;
   bool prefetch = true;
-  /// By block, counted from 0. The embedding and the head keep everything.
+  /// Activation checkpointing by block, counted from 0. The embedding and the head keep everything.
   std::function<nn::Keep(int)> keep = [](int) { return nn::Keep::kEverything; };
 };
 
-/// Parameters that are gathered with one collective and reduced with one. Each call does only what
-/// the state still calls for.
+/// Parameters that share one all-gather and one reduce-scatter. A call that finds its work done
+/// does nothing.
 class ShardedGroup {
  public:
   ShardedGroup() = default;
@@ -63,18 +65,19 @@ class ShardedGroup {
   virtual void finish_reduction() = 0;
 };
 
-/// FSDP's order of work: for each unit it gathers, prefetches the next, runs, releases, and reduces
-/// the gradients behind the next unit's backward. It touches no tensor, so the planner follows it
-/// too.
+/// FSDP's order of work (Rajbhandari et al. 2020, Zhao et al. 2023). For each unit it all-gathers,
+/// prefetches the next, runs and frees the weights, and it overlaps the reduce-scatter with the
+/// next unit's backward. It touches no tensor, so the planner follows it too.
 class UnitOrder {
  public:
   /// The group must outlive this.
   using MakeGroup = std::function<ShardedGroup*(const std::vector<nn::Parameter*>&)>;
   using Run = c10::function_ref<void(int unit)>;
 
-  /// `stages` are the units that this rank holds.
+  /// `stages` are the units that this rank holds. The parameters of a group have the same units,
+  /// dtype and data mesh, and are all frozen or all trained. Without `layouts` there is one mesh.
   UnitOrder(const nn::Model& model, const std::vector<UnitRange>& stages, FsdpOptions options,
-            const MakeGroup& make_group);
+            const MakeGroup& make_group, const Layouts& layouts = {});
 
   [[nodiscard]] const FsdpOptions& options() const { return options_; }
   [[nodiscard]] nn::Keep keep_of(int unit) const;
@@ -91,7 +94,9 @@ class UnitOrder {
  private:
   struct UnitGroups {
     std::vector<ShardedGroup*> used;
-    /// Those that no earlier unit uses. Their gradients are complete after this unit's backward.
+    std::vector<ShardedGroup*> trained;  ///< those of `used` that are not frozen
+    /// Those of `trained` that no earlier unit uses. This unit's backward completes their
+    /// gradients.
     std::vector<ShardedGroup*> completed;
   };
 

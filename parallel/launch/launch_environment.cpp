@@ -137,6 +137,8 @@ std::string process_variable(const char* name) {
   return value == nullptr ? "" : value;
 }
 
+bool has_own_launcher() { return !process_variable(kReportVariable).empty(); }
+
 bool is_later_rank() {
   const auto is_positive = [](const char* name) {
     return std::strtol(process_variable(name).c_str(), nullptr, 10) > 0;

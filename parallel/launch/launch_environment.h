@@ -37,6 +37,11 @@ struct LaunchEnvironment {
 /// Whether any launcher gives this process a rank above 0. Unlike `read`, it never throws.
 bool is_later_rank();
 
+/// Whether `launch_ranks` started this process.
+bool has_own_launcher();
+
+/// Set by `launch_ranks`: the descriptor of a file in memory, to which a rank writes its error.
+constexpr const char* kReportVariable = "MESHTRAIN_REPORT_FD";
 constexpr const char* kTorchrun = "torchrun";
 constexpr int kUsualPort = 29500;
 

@@ -23,8 +23,6 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-/// Names the descriptor of a file in memory, to which a rank writes a Blame and then its error.
-constexpr const char* kReportVariable = "MESHTRAIN_REPORT_FD";
 /// How long to wait, after a rank reports a lost peer, for that peer to report the root cause.
 constexpr std::chrono::seconds kGrace{2};
 
@@ -216,8 +214,6 @@ Outcome launch_ranks(int count, const std::vector<std::string>& arguments, Machi
     restarts.announce(outcome, restart + 1);
   }
 }
-
-bool has_own_launcher() { return !process_variable(kReportVariable).empty(); }
 
 bool report_to_launcher(const std::string& error, Blame blame) {
   const char* descriptor = std::getenv(kReportVariable);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "diagnostics/stopwatch.h"
+#include "parallel/launch/launch_environment.h"
 
 namespace meshtrain::parallel {
 
@@ -53,9 +54,6 @@ enum class Blame : uint8_t {
   kPeer,   ///< another rank, which may report the root cause
   kNamed,  ///< the message already names the rank
 };
-
-/// Whether `launch_ranks` started this process.
-bool has_own_launcher();
 
 /// For a rank: hands its error to `launch_ranks`. False if another launcher started it.
 bool report_to_launcher(const std::string& error, Blame blame);

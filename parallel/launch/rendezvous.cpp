@@ -109,20 +109,21 @@ auto while_connecting(const LaunchEnvironment& launch, const Call& call) {
 Connector connector(const Store& store, const LaunchEnvironment& launch, Timeouts timeouts,
                     c10::Device device) {
   return [=, gloo = gloo_backend(launch)](const std::string& name, int rank, int size) {
-    const bool slow = name.starts_with(kSlowGroup);
+    const bool control = is_control_group(name);
     Membership membership{.store = c10::make_intrusive<c10d::PrefixStore>(name, store),
                           .group = name,
                           .rank = rank,
                           .size = size,
-                          .timeout = timeouts.operation + std::chrono::hours(slow ? 1 : 0),
+                          .timeout = timeouts.operation + std::chrono::hours(control ? 1 : 0),
                           .connect_timeout = timeouts.connect};
-    if (slow) membership.largest_full_mesh = 0;  // they span the whole run, and carry only text
+    if (control) membership.largest_full_mesh = 0;  // they span the whole run, and carry only text
     return while_connecting(launch, [&] {
       if (!all_arrive(*membership.store, size, timeouts.connect)) {
         throw PeerError("not all ranks joined the group '", name,
                         "' within comm.init_timeout_seconds");
       }
-      return device.is_cuda() && !slow ? make_nccl_transport(membership, device) : gloo(membership);
+      return device.is_cuda() && !control ? make_nccl_transport(membership, device)
+                                          : gloo(membership);
     });
   };
 }

@@ -6,8 +6,8 @@
 #include <memory>
 
 #include "io/file.h"
-#include "parallel/launch/launch_environment.h"
 #include "parallel/comm/transport.h"
+#include "parallel/launch/launch_environment.h"
 
 namespace c10d {
 class Store;

@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include "diagnostics/error.h"
+
 namespace meshtrain::parallel {
 
 using Kind = Action::Kind;
@@ -30,7 +32,7 @@ struct Pipeline::Pass {
 
   const std::vector<nn::MicroBatch>* batches;
   nn::Gradients gradients;
-  at::Tensor loss;
+  Losses losses;
   std::map<std::pair<int, int>, nn::Tape> tapes;
   std::map<Action, Parcel> parcels;
   std::map<Action, Wait> sends;
@@ -65,11 +67,11 @@ std::map<std::string, std::set<int>> PipelinePlan::holders(const nn::Model& mode
 Pipeline::Pipeline(PipelinePlan plan, const nn::Model& model, ShardedModel& sharded, World& world,
                    const DeviceMesh& mesh, int token_parts)
     : plan_(std::move(plan)),
+      model_(&model),
       sharded_(&sharded),
       trace_(world.trace()),
       rank_(mesh.index_of(world.rank())),
-      token_parts_(token_parts),
-      stream_width_(model.stream_width()) {
+      token_parts_(token_parts) {
   const std::vector<int> ranks = mesh.ranks_with(world.rank());
   connect_channels(world, ranks);
   connect_tied_weights(model, world, ranks);
@@ -95,22 +97,25 @@ void Pipeline::connect_tied_weights(const nn::Model& model, World& world,
     const ShardedParameter& own =
         *std::ranges::find(sharded_->parameters(), name,
                            [](const auto& sharded) { return sharded.parameter->name(); });
-    tied_gradients_.emplace_back(own.gradient.local(), world.group(sharing, "pp tied weights"));
     if (sharing.front() != world.rank()) mirrors_.insert(own.parameter);
+    if (own.parameter->is_frozen()) continue;
+    tied_gradients_.emplace_back(own.gradient.local(), world.group(sharing, "pp tied weights"));
   }
 }
 
-at::Tensor Pipeline::train(const std::vector<nn::MicroBatch>& batches, bool last_pass_of_step) {
+Losses Pipeline::forward_backward(const std::vector<nn::MicroBatch>& batches,
+                                  bool last_pass_of_step) {
   return run(plan_.schedule, batches, nn::Gradients::kOn, last_pass_of_step);
 }
 
 at::Tensor Pipeline::evaluate(const std::vector<nn::MicroBatch>& batches) {
   return run(forward_schedule(plan_.schedule, static_cast<int>(batches.size())), batches,
-             nn::Gradients::kOff, /*last_pass_of_step=*/false);
+             nn::Gradients::kOff, /*last_pass_of_step=*/false)
+      .cross_entropy;
 }
 
-at::Tensor Pipeline::run(const Schedule& schedule, const std::vector<nn::MicroBatch>& batches,
-                         nn::Gradients gradients, bool last_pass_of_step) {
+Losses Pipeline::run(const Schedule& schedule, const std::vector<nn::MicroBatch>& batches,
+                     nn::Gradients gradients, bool last_pass_of_step) {
   TORCH_CHECK(std::ssize(batches) == schedule.micro_batches);
   Pass pass = begin_pass(batches, gradients);
   for (const Action& action : schedule.actions[rank_]) {
@@ -122,18 +127,27 @@ at::Tensor Pipeline::run(const Schedule& schedule, const std::vector<nn::MicroBa
     }
   }
   for (const auto& [action, wait] : pass.sends) wait();
-  return pass.loss;
+  return pass.losses;
 }
 
 Pipeline::Pass Pipeline::begin_pass(const std::vector<nn::MicroBatch>& batches,
                                     nn::Gradients gradients) const {
   return {.batches = &batches,
           .gradients = gradients,
-          .loss = at::zeros({}, sharded_->compute().dtype(at::kDouble))};
+          .losses = {.cross_entropy = at::zeros({}, sharded_->compute().dtype(at::kDouble))}};
 }
 
-at::Tensor Pipeline::empty_stream(const nn::MicroBatch& batch) const {
-  return at::empty({batch.tokens.numel() / token_parts_, stream_width_}, sharded_->compute());
+int Pipeline::unit_before(const Action& receive) const {
+  const UnitRange units = plan_.stages[receive.stage];
+  return (receive.moves_gradient() ? units.end : units.begin) - 1;
+}
+
+Shape Pipeline::stream_shape(const Action& receive, const nn::MicroBatch& batch) const {
+  return {batch.tokens.numel() / token_parts_, model_->width_after(unit_before(receive))};
+}
+
+at::Tensor Pipeline::empty_stream(const Action& receive, const nn::MicroBatch& batch) const {
+  return at::empty(stream_shape(receive, batch), sharded_->compute());
 }
 
 void Pipeline::warm_up(const nn::MicroBatch& batch, nn::Gradients gradients) {
@@ -143,17 +157,21 @@ void Pipeline::warm_up(const nn::MicroBatch& batch, nn::Gradients gradients) {
   const bool trains = gradients == nn::Gradients::kOn;
   const Schedule schedule = trains ? plan_.schedule : forward_schedule(plan_.schedule, 1);
   const std::vector batches{batch};
+  // A resumed run warms up at another step, and must still draw the same dropout masks.
+  const nn::RandomState random(sharded_->compute().device());
   // Writing a gradient, adding to it, and adding to its shard each have kernels of their own.
   for (const Reduce reduce : {Reduce::kLater, Reduce::kShards, Reduce::kShardsAndReplicas}) {
     Pass pass = begin_pass(batches, gradients);
     for (const Action& action : schedule.warm_up.at(rank_)) {
       const bool forward = action.kind == Kind::kForward;
       if (action.stage != (forward ? 0 : schedule.stages() - 1)) {
-        pass.leave({forward ? Kind::kReceiveActivation : Kind::kReceiveGradient, action.stage, 0},
-                   empty_stream(batch).zero_());
+        const Action receive{forward ? Kind::kReceiveActivation : Kind::kReceiveGradient,
+                             action.stage, 0};
+        pass.leave(receive, empty_stream(receive, batch).zero_());
       }
       compute(action, pass, reduce);
     }
+    random.restore();
     if (!trains) return;
   }
   sharded_->finish_gradients();
@@ -169,7 +187,8 @@ void Pipeline::compute(const Action& action, Pass& pass, Reduce reduce) {
   if (kind == Kind::kForward) {
     const at::Tensor input = pass.take({Kind::kReceiveActivation, stage, batch});
     pass.leave({Kind::kReceiveActivation, stage + 1, batch}, sharded_->forward(units, tape, input));
-    if (tape.loss().defined()) pass.loss.add_(tape.loss());
+    if (tape.loss().defined()) pass.losses.cross_entropy.add_(tape.loss());
+    for (const auto& [field, sum] : tape.loss_terms()) nn::add_to(pass.losses.terms, field, sum);
     return;
   }
   if (kind == Kind::kBackwardWeights) {
@@ -186,13 +205,24 @@ void Pipeline::compute(const Action& action, Pass& pass, Reduce reduce) {
 
 void Pipeline::transfer(const Action& action, Pass& pass) {
   const int other = plan_.schedule.rank_of_stage[action.counterpart().stage];
+  const nn::MicroBatch& batch = pass.batches->at(action.micro_batch);
   if (action.sends()) {
-    const at::Tensor tensor = pass.take(action.counterpart()).contiguous();
+    const Action receive = action.counterpart();
+    const at::Tensor tensor = pass.take(receive).contiguous();
+    // The receiver cannot tell: it would take other bytes for what it expects.
+    if (const Shape expected = stream_shape(receive, batch);
+        tensor.sizes() != expected || tensor.dtype() != sharded_->compute().dtype()) {
+      throw Error(model_->label_of(unit_before(receive)), " ends a pipeline stage with ",
+                  tensor.sizes(), " in ", tensor.dtype(), ", but the next expects [",
+                  join(expected), "] in ", sharded_->compute().dtype(),
+                  ". Return the compute dtype, and declare ",
+                  "another width with Unit::output_width");
+    }
     pass.sends[action] = channels_.at({rank_, other, action.moves_gradient()})
                              .exchange({{.tensor = tensor, .peer = 1}}, {});
     return;
   }
-  const at::Tensor tensor = empty_stream(pass.batches->at(action.micro_batch));
+  const at::Tensor tensor = empty_stream(action, batch);
   pass.parcels[action] = {.tensor = tensor,
                           .arrival = channels_.at({other, rank_, action.moves_gradient()})
                                          .exchange({}, {{.tensor = tensor, .peer = 0}})};

@@ -20,7 +20,13 @@ struct PipelinePlan {
   std::vector<UnitRange> stages;
 };
 
-/// The interpreter of schedules. A run without a pipeline is its case of one stage.
+/// Sums over micro-batches, as float64 scalars. A rank has only those that its own stages computed.
+struct Losses {
+  at::Tensor cross_entropy;  ///< zero on ranks without the last stage
+  nn::LossTerms terms;
+};
+
+/// Runs a rank's part of a pipeline schedule. A run without a pipeline is the case of one stage.
 class Pipeline {
  public:
   /// `mesh` has one dimension. Between stages, a micro-batch's tokens are split over
@@ -28,10 +34,13 @@ class Pipeline {
   Pipeline(PipelinePlan plan, const nn::Model& model, ShardedModel& sharded, World& world,
            const DeviceMesh& mesh, int token_parts);
 
-  // These take one pass's micro-batches. They return the sum of their losses as a float64 scalar,
-  // which is zero on ranks without the last stage.
+  // These take the micro-batches of one pass of the schedule, which is one gradient-accumulation
+  // step. `train` and `evaluate` return only the cross-entropy.
 
-  at::Tensor train(const std::vector<nn::MicroBatch>& batches, bool last_pass_of_step);
+  Losses forward_backward(const std::vector<nn::MicroBatch>& batches, bool last_pass_of_step);
+  at::Tensor train(const std::vector<nn::MicroBatch>& batches, bool last_pass_of_step) {
+    return forward_backward(batches, last_pass_of_step).cross_entropy;
+  }
   at::Tensor evaluate(const std::vector<nn::MicroBatch>& batches);
 
   /// Runs the schedule's warm-up, if micro-batches of this shape have not had one. It leaves no
@@ -50,23 +59,26 @@ class Pipeline {
  private:
   struct Pass;
 
-  at::Tensor run(const Schedule& schedule, const std::vector<nn::MicroBatch>& batches,
-                 nn::Gradients gradients, bool last_pass_of_step);
+  Losses run(const Schedule& schedule, const std::vector<nn::MicroBatch>& batches,
+             nn::Gradients gradients, bool last_pass_of_step);
   void compute(const Action& action, Pass& pass, Reduce reduce);
   [[nodiscard]] Pass begin_pass(const std::vector<nn::MicroBatch>& batches,
                                 nn::Gradients gradients) const;
-  /// Room for what passes between two stages.
-  [[nodiscard]] at::Tensor empty_stream(const nn::MicroBatch& batch) const;
+  /// A buffer for the activation or gradient that `receive` brings.
+  [[nodiscard]] at::Tensor empty_stream(const Action& receive, const nn::MicroBatch& batch) const;
+  /// The unit whose output, or the gradient of that, `receive` brings.
+  [[nodiscard]] int unit_before(const Action& receive) const;
+  [[nodiscard]] Shape stream_shape(const Action& receive, const nn::MicroBatch& batch) const;
   void transfer(const Action& action, Pass& pass);
   void connect_channels(World& world, const std::vector<int>& ranks);
   void connect_tied_weights(const nn::Model& model, World& world, const std::vector<int>& ranks);
 
   PipelinePlan plan_;
+  const nn::Model* model_;
   ShardedModel* sharded_;
   Trace trace_;
   int rank_;
   int token_parts_;
-  int64_t stream_width_;
   /// By sender, receiver, and whether it carries gradients. The sender is rank 0 of each.
   std::map<std::tuple<int, int, bool>, Group> channels_;
   std::vector<std::pair<at::Tensor, Group>> tied_gradients_;

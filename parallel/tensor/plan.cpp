@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <set>
 
 #include "diagnostics/error.h"
 
@@ -21,7 +22,11 @@ Box TensorParallel::place(const nn::Parameter& parameter, Placement placement,
                           bool partial_gradient) {
   const DTensorSpec spec(mesh, {placement}, parameter.shape());
   const auto [entry, added] = layouts.emplace(
-      &parameter, ParameterLayout{.spec = spec, .partial_gradient = partial_gradient});
+      &parameter,
+      ParameterLayout{.spec = spec, .partial_gradient = partial_gradient, .data_mesh = data_mesh});
+  if (!added && (entry->second.spec.mesh() != mesh || entry->second.data_mesh != data_mesh)) {
+    throw Error("the plan places ", parameter.name(), " on two different meshes");
+  }
   if (!added && entry->second.spec != spec) {
     throw Error("the plan places ", parameter.name(), " both as ",
                 entry->second.spec.placements()[0], " and as ", placement);
@@ -34,7 +39,9 @@ Layouts apply_plan(const Plan& plan, nn::Module& model, World& world, const Devi
   TensorParallel parallel{.mesh = mesh,
                           .rank = world.rank(),
                           .group = group_of(world, mesh, "tp"),
-                          .loss_parallel = loss_parallel};
+                          .loss_parallel = loss_parallel,
+                          .world = &world,
+                          .traffic = traffic};
   parallel.tokens = sequence_parallel_exchange(parallel.group, traffic);
   const std::vector<nn::Module*> modules = model.modules();
   for (const auto& [pattern, style] : plan) {
@@ -45,6 +52,13 @@ Layouts apply_plan(const Plan& plan, nn::Module& model, World& world, const Devi
       used = true;
     }
     if (!used) throw Error("the plan names ", pattern, ", and the model has no such module");
+  }
+  std::set<std::string> names;
+  for (const nn::Variable* variable : model.variables()) {
+    // A state dict would keep only one of them.
+    if (!names.insert(variable->name()).second) {
+      throw Error("the model has two tensors named ", variable->name());
+    }
   }
   for (const nn::Parameter* parameter : model.parameters()) {
     if (!parallel.layouts.contains(parameter)) {

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,15 +12,18 @@
 
 namespace meshtrain::parallel {
 
-/// How a parameter lies on the tensor-parallel mesh, which is the state that FSDP takes it in.
+/// How a parameter is split before FSDP shards it further. Its unit computes on that part.
 struct ParameterLayout {
   DTensorSpec spec;
   /// Each rank's gradient is one term of the sum, as when it sees some of the tokens or heads.
   bool partial_gradient = false;
+  /// FSDP's mesh for this parameter, if that is not the model's. Together with the mesh of `spec`
+  /// it must cover the same ranks as the model's two.
+  std::optional<DeviceMesh> data_mesh;
 };
 using Layouts = std::map<const nn::Parameter*, ParameterLayout>;
 
-/// What a style works with.
+/// What a style works with: the ranks that split a module, and the layouts recorded so far.
 struct TensorParallel {
   /// Records the parameter's layout, and returns this rank's part of it.
   Box place(const nn::Parameter& parameter, Placement placement, bool partial_gradient = false);
@@ -30,12 +34,16 @@ struct TensorParallel {
   nn::ExchangeSlot tokens;
   bool loss_parallel;
   Layouts layouts;
+  World* world = nullptr;
+  TensorTraffic traffic = TensorTraffic::kWhole;
+  std::optional<DeviceMesh> data_mesh;  ///< for the parameters that are placed
 };
 
 /// Places a leaf's parameters and fills its strategy.
 using Style = std::function<void(nn::Module&, TensorParallel&)>;
 
-/// From module name to style. A `*` in a name stands for one component, such as a layer's number.
+/// Pairs of a module's name and its style. A `*` in a name stands for one component, such as a
+/// layer's number.
 using Plan = std::vector<std::pair<std::string, Style>>;
 
 /// `mesh` has one dimension. Every line of the plan must match a module, and every parameter must

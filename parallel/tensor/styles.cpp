@@ -120,4 +120,21 @@ Style vocabulary_parallel_loss() {
   });
 }
 
+Style on_axes(AxisRoles roles, Style style) {
+  return [roles = std::move(roles), style = std::move(style)](nn::Module& module,
+                                                              TensorParallel& parallel) {
+    const DeviceMesh& any = parallel.mesh;
+    Layouts placed = std::exchange(parallel.layouts, {});  // so that it is not copied
+    TensorParallel own = parallel;
+    own.layouts = std::move(placed);
+    own.mesh = any.over_root_axes(roles.split, "split");
+    own.group = group_of(*parallel.world, own.mesh, "tp");
+    own.tokens = sequence_parallel_exchange(own.group, parallel.traffic);
+    own.data_mesh = any.over_root_axes(roles.replicate, "replicate")
+                        .then(any.over_root_axes(roles.shard, "shard"));
+    style(module, own);
+    parallel.layouts = std::move(own.layouts);
+  };
+}
+
 }  // namespace meshtrain::parallel

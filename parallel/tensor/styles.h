@@ -3,20 +3,39 @@
 #include "nn/attention_core.h"
 #include "parallel/tensor/plan.h"
 
+// Tensor parallelism as in Megatron-LM (Shoeybi et al. 2019), with sequence parallelism
+// (Korthikanti et al. 2022): between layers each rank holds its share of the tokens.
 namespace meshtrain::parallel {
 
-/// A Linear that gathers the tokens and gives this rank's share of the features.
+/// A column-parallel Linear. It all-gathers the tokens, and gives this rank's share of the
+/// features.
 Style colwise();
-/// A Linear that takes this rank's share of the features, and gives its share of the tokens.
+/// A row-parallel Linear. It takes this rank's share of the features, and reduce-scatters the
+/// tokens.
 Style rowwise();
 /// A key or value projection. It is `colwise` where the ranks divide the key-value heads. Otherwise
 /// all ranks hold the whole weight, and each uses the rows that its query heads need.
 Style key_value_heads(nn::AttentionCore::Heads heads);
 /// An AttentionCore between such projections.
 Style split_heads();
-/// Any module whose whole weights see only this rank's tokens, or only its heads.
+/// Any module whose whole weights see only this rank's tokens, or only its heads. Their gradients
+/// are all-reduced.
 Style sequence_parallel();
+/// An Embedding whose rows are split over the ranks.
 Style vocabulary_parallel_embedding();
+/// An LmHead whose rows are split. The ranks all-gather each token's log-sum-exp and target logit,
+/// in place of the logits.
 Style vocabulary_parallel_loss();
+
+/// A role for each axis of the run's mesh but the pipeline's. In `meshtrain train` those are
+/// dp_replicate, dp_shard, cp and tp.
+struct AxisRoles {
+  std::vector<std::string> replicate;  ///< these ranks all-reduce the gradient
+  std::vector<std::string> shard;      ///< FSDP shards over these
+  std::vector<std::string> split;      ///< the style splits over these, as it would over tp
+};
+
+/// Applies `style` on other meshes than the rest of the unit has, as experts need.
+Style on_axes(AxisRoles roles, Style style);
 
 }  // namespace meshtrain::parallel

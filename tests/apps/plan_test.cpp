@@ -2,8 +2,8 @@
 
 #include "diagnostics/text.h"
 #include "tests/support/program.h"
-#include "trainer/step/axes.h"
 #include "trainer/setup/layout.h"
+#include "trainer/step/axes.h"
 
 namespace meshtrain::test {
 namespace {

@@ -1,3 +1,6 @@
+#include <sys/inotify.h>
+#include <unistd.h>
+
 #include <csignal>
 #include <thread>
 
@@ -222,6 +225,39 @@ TEST_F(Resume, ACheckpointOfFormatOneStillOpens) {
            "--checkpoint.no_initial_load_model_only", "--checkpoint.initial_load_path",
            stored / "step-2"});
   expect_same_run(metrics("run"), read_metrics(stored / "losses.jsonl"), 1e-5, 3);
+}
+
+// So were its token files: one of bytes, and one of a trained vocabulary.
+TEST_F(Resume, TokenFilesOfFormatOneStillOpen) {
+  const io::Path stored = project_root() / "tests/checkpoint/format-1";
+  const auto train_on = [&](const std::string& name) {
+    succeed({"train", stored / "config.toml", "--job.dump_folder", folder / name,
+             "--checkpoint.enable", "--training.dataset_path", stored / (name + ".bin")});
+    return metrics(name);
+  };
+  expect_same_run(train_on("bytes"), read_metrics(stored / "losses.jsonl"), 1e-5);
+  expect_same_run(train_on("pieces"), read_metrics(stored / "pieces-losses.jsonl"), 1e-5);
+  // The tokenizer beside the file went into the checkpoint, and gives the same ids again.
+  const auto evaluate = [&](const char* data) {
+    return succeed({"eval", folder / "pieces", "--data", stored / data}).out;
+  };
+  EXPECT_EQ(evaluate("text.txt"), evaluate("pieces.bin"));
+}
+
+TEST_F(Resume, AnExportWritesEachFileOnce) {
+  const std::string out =
+      succeed(train("run", "--training.steps=1 --training.global_batch_size=1")).out;
+  EXPECT_TRUE(contains(out, {"; 1 sample of 24 tokens"}));
+  io::make_folder(folder / "exported");
+  const io::Descriptor watch(::inotify_init1(IN_NONBLOCK));
+  ::inotify_add_watch(watch.get(), (folder / "exported").c_str(), IN_MOVED_TO | IN_MOVED_FROM);
+  succeed({"export", folder / "run", folder / "exported"});
+
+  std::string events(65536, '\0');
+  events.resize(std::max<ssize_t>(0, ::read(watch.get(), events.data(), events.size())));
+  const std::string name = std::string("tokenizer.json") + '\0';
+  ASSERT_NE(events.find(name), std::string::npos);
+  EXPECT_EQ(events.find(name), events.rfind(name));
 }
 
 }  // namespace

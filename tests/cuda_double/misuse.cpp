@@ -7,9 +7,9 @@
 
 #include "device/gpu.h"
 #include "kernels/gpu/launch.h"
+#include "parallel/comm/world.h"
 #include "parallel/launch/launcher.h"
 #include "parallel/launch/rendezvous.h"
-#include "parallel/comm/world.h"
 
 namespace meshtrain {
 namespace {

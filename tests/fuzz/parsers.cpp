@@ -15,6 +15,7 @@
 #include "trainer/config/parse.h"
 #include "trainer/report/metrics.h"
 #include "trainer/setup/model_sizes.h"
+#include "trainer/setup/resolve_layout.h"
 
 namespace meshtrain::test {
 namespace {

@@ -25,7 +25,7 @@ TEST(Generator, WithItsCacheGivesThePlainModelsLogits) {
                                       trainer::StateParts::kModel, trainer::StateUse::kSave))});
 
     checkpoint::Reader reader(folder / "step-0");
-    trainer::Generator generator(reader);
+    inference::Generator generator(reader);
     const at::Tensor logits = at::cat({generator.feed({0, 1, 2}), generator.feed({3}),
                                        generator.feed({4, 5}), generator.feed({6})});
     EXPECT_TRUE(close(logits,
@@ -36,11 +36,12 @@ TEST(Generator, WithItsCacheGivesThePlainModelsLogits) {
 
 TEST(Sampling, FollowsTemperatureAndTopP) {
   const at::Tensor logits = at::arange(1, 5, at::kFloat).log();  // 10%, 20%, 30% and 40%
-  const auto expect_shares = [&](trainer::Sampling sampling, const std::vector<double>& expected) {
+  const auto expect_shares = [&](inference::Sampling sampling,
+                                 const std::vector<double>& expected) {
     std::mt19937_64 random(logits.numel());
     std::vector<double> shares(4);
     for (int i = 0; i < 4000; ++i)
-      shares.at(trainer::sample_token(logits, sampling, random)) += 1.0 / 4000;
+      shares.at(inference::sample_token(logits, sampling, random)) += 1.0 / 4000;
     for (size_t i = 0; i < shares.size(); ++i)
       EXPECT_NEAR(shares[i], expected[i], expected[i] == 0 ? 0 : 0.025);
   };

@@ -48,7 +48,7 @@ void expect_ordered(const std::string& layout, const std::string& flags,
         engine.update(step, engine.compute_gradients(read));
         engine.evaluate(engine.step_batches(), read);
       }
-      world.everyone(concat(parallel::kSlowGroup, " end")).barrier();
+      world.control_group("end").barrier();
     }
     EXPECT_EQ(checker.first_race(), "");
 

@@ -25,7 +25,18 @@ testing::AssertionResult close(const at::Tensor& actual, const at::Tensor& expec
 }
 
 testing::AssertionResult identical(const at::Tensor& actual, const at::Tensor& expected) {
-  return close(actual, expected, 0);
+  if (actual.dtype() != expected.dtype()) {
+    return testing::AssertionFailure() << concat(actual.dtype(), " is not ", expected.dtype());
+  }
+  const auto bytes = [](const at::Tensor& tensor) {
+    const at::Tensor dense = tensor.detach().cpu().clone(at::MemoryFormat::Contiguous);
+    return std::string(static_cast<const char*>(dense.const_data_ptr()), dense.nbytes());
+  };
+  if (actual.sizes() == expected.sizes() && bytes(actual) == bytes(expected)) {
+    return testing::AssertionSuccess();
+  }
+  const testing::AssertionResult equal = close(actual, expected, 0);
+  return equal ? testing::AssertionFailure() << "the values are equal, but not their bits" : equal;
 }
 
 testing::AssertionResult contains(const std::string& text, const std::vector<std::string>& parts) {

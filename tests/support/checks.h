@@ -15,6 +15,7 @@ namespace meshtrain::test {
 /// No element differs by more than `tolerance` times the largest finite element of `expected`.
 testing::AssertionResult close(const at::Tensor& actual, const at::Tensor& expected,
                                double tolerance);
+/// The same dtype, shape and bits.
 testing::AssertionResult identical(const at::Tensor& actual, const at::Tensor& expected);
 
 testing::AssertionResult contains(const std::string& text, const std::vector<std::string>& parts);

@@ -8,6 +8,7 @@
 #include "tests/support/plain_model.h"
 #include "trainer/config/parse.h"
 #include "trainer/setup/model_sizes.h"
+#include "trainer/setup/resolve_layout.h"
 
 namespace meshtrain::test {
 namespace {
@@ -57,11 +58,14 @@ void expect_first_update(const Config& config, const FullStateDict& before,
 
 }  // namespace
 
-Config small_config(const std::string& layout, const std::string& flags) {
+Config small_config(const std::string& layout, const std::string& flags,
+                    const trainer::Registry& registry) {
   std::istringstream words(flags);
   std::vector<std::string> arguments(std::istream_iterator<std::string>{words}, {});
-  Config config = trainer::parse_config(kSmallConfig, "the small config",
-                                        trainer::extract_overrides(arguments));
+  Config config =
+      trainer::parse_config(kSmallConfig, "the small config",
+                            trainer::extract_overrides(arguments, registry.default_config()), {},
+                            registry.default_config());
   const trainer::Layout degrees = trainer::Layout::parse(layout);
   degrees.write_to(config);
   trainer::resolve_sizes(config.model, std::nullopt, std::nullopt);

@@ -4,12 +4,15 @@
 
 #include "parallel/dtensor/state_dict.h"
 #include "tests/support/checks.h"
+#include "trainer/setup/layout.h"
+#include "trainer/setup/registry.h"
 #include "trainer/step/engine.h"
 
 namespace meshtrain::test {
 
 /// A small resolved config on `layout`. `flags` are overrides, separated by spaces.
-trainer::Config small_config(const std::string& layout, const std::string& flags = "");
+trainer::Config small_config(const std::string& layout, const std::string& flags = "",
+                             const trainer::Registry& registry = {});
 
 /// A step's random samples, as [batch, seq + 1].
 at::Tensor random_samples(const trainer::Config& config, uint64_t seed);

@@ -70,6 +70,8 @@ log_freq = 1
 
 io::Path project_root() { return MESHTRAIN_SOURCE_DIR; }
 
+Arguments own_model() { return {MESHTRAIN_OWN_MODEL}; }
+
 Arguments operator+(Arguments first, const Arguments& second) {
   first.insert(first.end(), second.begin(), second.end());
   return first;
@@ -90,7 +92,9 @@ Arguments on_layout(const std::string& layout) {
 
 Program::Program(Arguments arguments, int64_t file_size_limit) {
   const char* other = std::getenv("MESHTRAIN_TEST_PROGRAM");
-  arguments.insert(arguments.begin(), other == nullptr ? MESHTRAIN_PROGRAM : other);
+  if (arguments.empty() || arguments.front() != own_model().front()) {
+    arguments.insert(arguments.begin(), other == nullptr ? MESHTRAIN_PROGRAM : other);
+  }
   std::vector<char*> argv(arguments.size() + 1, nullptr);
   std::ranges::transform(arguments, argv.begin(), [](std::string& word) { return word.data(); });
   const io::Descriptor out(::creat((folder_ / "out").c_str(), 0600));

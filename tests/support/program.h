@@ -14,6 +14,8 @@ namespace meshtrain::test {
 using Arguments = std::vector<std::string>;
 
 Arguments operator+(Arguments first, const Arguments& second);
+/// In front of the arguments, it runs examples/own_model in place of meshtrain.
+Arguments own_model();
 /// Splits at spaces.
 Arguments words(const std::string& text);
 /// `--nproc` and the degrees of a layout such as "fsdp=2,tp=2".

@@ -102,8 +102,7 @@ constexpr std::chrono::seconds kUsualPatience(60);
   try {
     body(meeting);
     parallel::World world(meeting.rank, meeting.size, meeting.connect);
-    if (!testing::Test::HasFailure())
-      world.everyone(concat(parallel::kSlowGroup, " end")).barrier();
+    if (!testing::Test::HasFailure()) world.control_group("end").barrier();
   } catch (const std::exception& error) {
     failure = error.what();
     if (dynamic_cast<const PeerError*>(&error) != nullptr) blame = parallel::Blame::kPeer;

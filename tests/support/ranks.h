@@ -2,8 +2,8 @@
 
 #include <functional>
 
-#include "parallel/launch/rendezvous.h"
 #include "parallel/comm/world.h"
+#include "parallel/launch/rendezvous.h"
 
 namespace meshtrain::test {
 

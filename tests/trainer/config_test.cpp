@@ -2,8 +2,9 @@
 #include "tests/support/program.h"
 #include "trainer/config/format.h"
 #include "trainer/config/parse.h"
-#include "optim/schedule.h"
 #include "trainer/setup/model_sizes.h"
+#include "trainer/setup/options.h"
+#include "trainer/setup/resolve_layout.h"
 
 namespace meshtrain::test {
 namespace {

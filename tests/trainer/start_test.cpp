@@ -162,7 +162,7 @@ TEST_F(Start, OnlyTheFirstStepHasTheStartsTimeout) {
     EXPECT_TRUE(fails([&] { trainer::train(slow, world, {at::kCPU, 2, "", dawdle}, {}); },
                       {meeting.rank == 0 ? "within 2 s" : "failed"}));
     EXPECT_GE(steps, 2);
-    world.everyone(concat(parallel::kSlowGroup, " start and end")).barrier();
+    world.control_group("start and end").barrier();
   });
 }
 

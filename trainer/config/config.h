@@ -2,9 +2,12 @@
 
 #include <cmath>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
+
+#include "io/settings.h"
 
 // Each key is declared here, once, as KEY(type, name, default, rule, help). Parsing, overrides,
 // validation, --help and the resolved config.toml all follow from that. An empty string is unset.
@@ -42,14 +45,14 @@
   KEY(Text, text_field, "text", nonempty(), "The field of JSON Lines or Parquet that holds a document") \
   KEY(bool, skip_bad_documents, false, any(), "Count a document that cannot be read and go on, instead of stopping") \
   KEY(Text, token_cache, "", any(), "The folder for tokenized documents; by default ~/.cache/meshtrain/tokens") \
-  KEY(int64_t, local_batch_size, 8, count(), "The samples that a data-parallel rank takes at a time") \
+  KEY(int64_t, local_batch_size, 8, count(), "The samples of a data-parallel rank in one gradient-accumulation step") \
   KEY(int64_t, global_batch_size, -1, count_or_auto(), "The samples of a step. -1 is local_batch_size times the data-parallel degree, or the value of the checkpoint that is resumed") \
   KEY(int64_t, seq_len, 2048, between(1, 1 << 24), "The tokens of a sample") \
   KEY(int64_t, steps, 10000, at_least(0), "The step to train up to") \
   KEY(double, max_norm, 1.0, positive_or_infinite(), "The gradient norm to clip to; inf turns clipping off") \
   KEY(double, skip_grad_norm_above, HUGE_VAL, positive_or_infinite(), "A step with a larger gradient norm is skipped, as one that is not finite always is") \
   KEY(int64_t, stop_after_skipped_steps, 3, count(), "This many skipped steps in a row stop the run") \
-  KEY(Text, mixed_precision_param, "bfloat16", one_of({"bfloat16", "float32"}), "The dtype to compute in. Weights, gradients and moments are kept in float32") \
+  KEY(Text, mixed_precision_param, "bfloat16", one_of({"bfloat16", "float32"}), "The dtype to compute in. Weights, gradients and optimizer state are kept in float32") \
   KEY(Text, mixed_precision_reduce, "float32", one_of({"float32"}), "The dtype that gradients are summed in") \
   KEY(bool, shuffle, true, any(), "Take each epoch's samples in an order that depends on debug.seed") \
   KEY(Text, token_dtype, "auto", one_of({"auto", "uint16", "uint32"}), "The width of the ids in a raw .bin")
@@ -57,42 +60,42 @@
 #define MESHTRAIN_KEYS_optimizer(KEY) \
   KEY(Text, name, "AdamW", one_of({"AdamW"}), "The optimizer") \
   KEY(double, lr, 8e-4, at_least(0), "The peak learning rate") \
-  KEY(double, beta1, 0.9, below_one(), "The decay of the gradient's mean") \
-  KEY(double, beta2, 0.95, below_one(), "The decay of the gradient's mean square") \
+  KEY(double, beta1, 0.9, below_one(), "The decay rate of the first moment") \
+  KEY(double, beta2, 0.95, below_one(), "The decay rate of the second moment") \
   KEY(double, eps, 1e-8, positive(), "Added to the denominator") \
-  KEY(double, weight_decay, 0.1, at_least(0), "Applies to every parameter")
+  KEY(double, weight_decay, 0.1, at_least(0), "Decoupled weight decay, for every trained parameter")
 
 #define MESHTRAIN_KEYS_lr_scheduler(KEY) \
   KEY(int64_t, warmup_steps, 200, at_least(0), "The steps of linear warm-up") \
   KEY(MaybeInt, total_steps, {}, at_least(1), "The length of the schedule; by default training.steps") \
   KEY(MaybeReal, decay_ratio, {}, between(0, 1), "The share of the steps that decay; by default all after the warm-up") \
   KEY(Text, decay_type, "linear", one_of({"linear", "sqrt", "cosine"}), "The shape of the decay") \
-  KEY(double, min_lr_factor, 0.0, between(0, 1), "Where the decay ends, as a share of lr")
+  KEY(double, min_lr_factor, 0.0, between(0, 1), "What the decay tends to, as a share of lr")
 
 #define MESHTRAIN_KEYS_parallelism(KEY) \
   KEY(int64_t, data_parallel_replicate_degree, 1, count(), "ddp: copies of the model") \
   KEY(int64_t, data_parallel_shard_degree, -1, count_or_auto(), "fsdp: the ranks that a copy is sharded over. -1 takes the ranks that are left") \
-  KEY(Text, fsdp_reshard_after_forward, "default", one_of({"default", "always", "never"}), "When gathered weights are freed") \
-  KEY(bool, fsdp_prefetch, true, any(), "Gather the next unit's weights while this one runs") \
+  KEY(Text, fsdp_reshard_after_forward, "default", one_of({"default", "always", "never"}), "When all-gathered weights are freed") \
+  KEY(bool, fsdp_prefetch, true, any(), "All-gather the next unit's weights while this one runs") \
   KEY(int64_t, tensor_parallel_degree, 1, count(), "tp: the ranks that split each matrix") \
-  KEY(bool, disable_loss_parallel, false, any(), "Gather the logits, instead of computing the loss on each rank's part of the vocabulary") \
+  KEY(bool, disable_loss_parallel, false, any(), "All-gather the logits, instead of computing the loss on each rank's part of the vocabulary") \
   KEY(int64_t, pipeline_parallel_degree, 1, count(), "pp: the ranks that split the layers") \
-  KEY(Text, pipeline_parallel_schedule, "1F1B", one_of({"GPipe", "1F1B", "Interleaved1F1B", "ZBVZeroBubble"}), "The order of a pipeline's work") \
+  KEY(Text, pipeline_parallel_schedule, "1F1B", one_of({"GPipe", "1F1B", "Interleaved1F1B", "ZBVZeroBubble"}), "The pipeline schedule") \
   KEY(int64_t, pipeline_parallel_microbatch_size, 1, count(), "The samples of a pipeline's micro-batch") \
   KEY(MaybeInt, pipeline_parallel_layers_per_stage, {}, count(), "Sets the number of stages; the embedding and the head count as a layer each") \
   KEY(int64_t, context_parallel_degree, 1, count(), "cp: the ranks that split each sample") \
-  KEY(Text, context_parallel_rotate_method, "allgather", one_of({"allgather", "alltoall"}), "Gather keys and values, or pass them round a ring") \
+  KEY(Text, context_parallel_rotate_method, "allgather", one_of({"allgather", "alltoall"}), "All-gather the keys and values, or pass them round a ring (ring attention)") \
   KEY(bool, enable_async_tensor_parallel, false, any(), "Send tp's all-gathers and reduce-scatters in pieces, overlapped with the GEMMs that use them")
 
 #define MESHTRAIN_KEYS_activation_checkpoint(KEY) \
-  KEY(Text, mode, "selective", one_of({"selective", "full", "none"}), "Which blocks are recomputed in backward") \
-  KEY(Text, selective_ac_option, "2", nonempty(), "N recomputes every Nth block; op recomputes all but the matrix products and attention of each")
+  KEY(Text, mode, "selective", one_of({"selective", "full", "none"}), "Which blocks use activation checkpointing, and so are recomputed in backward") \
+  KEY(Text, selective_ac_option, "2", nonempty(), "N recomputes every Nth block; op recomputes all but the GEMMs and attention of each")
 
 #define MESHTRAIN_KEYS_checkpoint(KEY) \
   KEY(bool, enable, false, any(), "Save checkpoints, and resume from the newest") \
   KEY(Text, folder, "checkpoint", nonempty(), "Inside job.dump_folder") \
   KEY(int64_t, interval, 500, at_least(1), "The steps between checkpoints. The last step is saved too") \
-  KEY(int64_t, load_step, -1, at_least(-1), "The step to resume from; -1 is the newest sound one") \
+  KEY(int64_t, load_step, -1, at_least(-1), "The step to resume from; -1 is the newest valid one") \
   KEY(int64_t, keep_latest_k, 10, at_least(0), "How many checkpoints to keep; 0 keeps all") \
   KEY(int64_t, keep_every, 0, at_least(0), "Multiples of this step are never deleted; 0 is off") \
   KEY(Text, async_mode, "disabled", one_of({"disabled", "async", "async_with_pinned_mem"}), "async writes from a copy in memory while training goes on") \
@@ -113,7 +116,7 @@
   KEY(int64_t, steps, -1, count_or_auto(), "Take this many times training.global_batch_size samples from the start of each set; -1 takes all")
 
 #define MESHTRAIN_KEYS_metrics(KEY) \
-  KEY(int64_t, log_freq, 10, at_least(1), "The steps between log lines. The first and last step are logged too") \
+  KEY(int64_t, log_freq, 10, at_least(1), "The steps between log lines. Step 1 and the last step are logged too") \
   KEY(bool, enable_tensorboard, false, any(), "Also write the metrics as TensorBoard events") \
   KEY(Text, save_tb_folder, "tb", nonempty(), "Inside job.dump_folder") \
   KEY(bool, disable_color_printing, false, any(), "No colour, even on a terminal") \
@@ -140,6 +143,9 @@
   SECTION(Model, model) \
   SECTION(Training, training) \
   SECTION(Optimizer, optimizer) \
+  MESHTRAIN_PLAIN_SECTIONS(SECTION)
+
+#define MESHTRAIN_PLAIN_SECTIONS(SECTION) \
   SECTION(LrScheduler, lr_scheduler) \
   SECTION(Parallelism, parallelism) \
   SECTION(ActivationCheckpoint, activation_checkpoint) \
@@ -152,8 +158,35 @@
 
 // clang-format on
 
+namespace meshtrain::models {
+struct Family;
+}
+namespace meshtrain::optim {
+struct Algorithm;
+}
+
 namespace meshtrain::trainer {
 
+/// A key that a registered family or optimizer adds to its section.
+struct OwnKey {
+  [[nodiscard]] const io::Setting::Value& value() const { return given ? *given : declared.value; }
+
+  io::Setting declared;
+  std::optional<io::Setting::Value> given;
+};
+
+/// A family or an optimizer that the program has added to the built-in ones. Its keys count while
+/// the section's `name` is its own.
+template <class Definition>
+struct Registered {
+  std::string name;
+  /// Null if a saved config names one that this program does not have.
+  std::shared_ptr<const Definition> definition;
+  std::vector<OwnKey> keys;
+};
+
+/// Every setting of a run, with a struct for each section of the TOML file. It also carries the
+/// families and optimizers that the program has registered, so that none of that is global.
 struct Config {
   using Text = std::string;
   using MaybeInt = std::optional<int64_t>;
@@ -178,7 +211,19 @@ struct Config {
     MESHTRAIN_KEYS_##name(MESHTRAIN_FIELD) \
   } name;
   // NOLINTEND(bugprone-macro-parentheses)
-  MESHTRAIN_SECTIONS(MESHTRAIN_STRUCT)
+  // clang-format off
+  MESHTRAIN_STRUCT(Job, job)
+  struct Model {
+    MESHTRAIN_KEYS_model(MESHTRAIN_FIELD)
+    std::vector<Registered<models::Family>> registered;
+  } model;
+  MESHTRAIN_STRUCT(Training, training)
+  struct Optimizer {
+    MESHTRAIN_KEYS_optimizer(MESHTRAIN_FIELD)
+    std::vector<Registered<optim::Algorithm>> registered;
+  } optimizer;
+  MESHTRAIN_PLAIN_SECTIONS(MESHTRAIN_STRUCT)
+  // clang-format on
 #undef MESHTRAIN_STRUCT
 #undef MESHTRAIN_FIELD
 };

@@ -1,5 +1,6 @@
 #include "trainer/config/format.h"
 
+#include <map>
 #include <utility>
 
 #include "diagnostics/text.h"
@@ -53,13 +54,26 @@ void write_resolved_config(const Config& config, const Log& log) {
   io::replace_file(file, heading + to_toml(config));
 }
 
-std::string key_help() {
-  Config defaults;
+std::string key_help() { return key_help({}); }
+
+std::string key_help(Config defaults) {
   const auto line = [](const Key& key) {
     return concat("  --", key.full_name(), "  [", shown(key), "]  ", key.expectation(), "\n      ",
                   key.help, "\n");
   };
-  return list_keys(defaults, [](const std::string&) { return "\n"; }, line);
+  std::string text = list_keys(defaults, [](const std::string&) { return "\n"; }, line);
+  const auto add_own_keys = [&](auto& section, const std::string& title) {
+    for (const auto& entry : section.registered) {
+      section.name = entry.name;
+      if (!entry.keys.empty()) text += concat("\nWith --", title, ".name=", entry.name, ":\n");
+      for (const Key& key : keys_of(defaults)) {
+        if (key.section == title && std::holds_alternative<OwnKey*>(key.field)) text += line(key);
+      }
+    }
+  };
+  add_own_keys(defaults.model, "model");
+  add_own_keys(defaults.optimizer, "optimizer");
+  return text;
 }
 
 std::string key_reference() {
@@ -80,10 +94,14 @@ std::vector<KeyDifference> differences(Config first, Config second) {
   const std::vector<Key> ours = keys_of(first);
   const std::vector<Key> theirs = keys_of(second);
   std::vector<KeyDifference> result;
-  for (size_t i = 0; i < ours.size(); ++i) {
-    if (ours[i].get() == theirs[i].get()) continue;
+  // Another family or optimizer brings other keys. Then it is its name that differs.
+  std::map<std::string, const Key*> by_name;
+  for (const Key& key : theirs) by_name[key.full_name()] = &key;
+  for (const Key& key : ours) {
+    const auto other = by_name.find(key.full_name());
+    if (other == by_name.end() || key.get() == other->second->get()) continue;
     result.push_back(
-        {.key = ours[i].full_name(), .first = shown(ours[i]), .second = shown(theirs[i])});
+        {.key = key.full_name(), .first = shown(key), .second = shown(*other->second)});
   }
   return result;
 }

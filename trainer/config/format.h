@@ -8,17 +8,20 @@
 
 namespace meshtrain::trainer {
 
-/// Every key. Parsing it gives the same config.
+/// Writes every key. Parsing the text gives the same config.
 std::string to_toml(Config config);
 
 /// Writes the dump folder's config.toml. One that a person wrote is first moved to another name.
 void write_resolved_config(const Config& config, const Log& log);
 
-/// Each key with its default, its values and its help.
+/// Lists each key with its default, its values and its help.
 std::string key_help();
+/// The same, followed by the keys of the families and optimizers that `defaults` has registered.
+std::string key_help(Config defaults);
 /// The same as the Markdown of docs/config-keys.md.
 std::string key_reference();
 
+/// A key that two configs set differently.
 struct KeyDifference {
   std::string key;
   std::string first;

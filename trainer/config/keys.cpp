@@ -90,6 +90,19 @@ bool assign(std::optional<T>& field, const Value& value, const Rule& rule) {
   return true;
 }
 
+bool assign(OwnKey& key, const Value& value, const Rule& rule) {
+  if (std::holds_alternative<std::monostate>(value)) {
+    key.given.reset();
+    return true;
+  }
+  io::Setting::Value typed = key.declared.value;
+  const bool fits = std::visit([&](auto& field) { return assign(field, value, rule); }, typed);
+  if (fits) key.given = typed;
+  return fits;
+}
+
+Value value_of(const OwnKey& key) { return as_value(key.value()); }
+
 template <class T>
 Value value_of(const T& field) {
   return field;
@@ -98,6 +111,53 @@ Value value_of(const T& field) {
 template <class T>
 Value value_of(const std::optional<T>& field) {
   return field ? Value(*field) : Value();
+}
+
+/// Whether the key takes a T.
+template <class T>
+bool takes(const decltype(Key::field)& field) {
+  return std::visit(
+      []<class Field>(const Field* pointer) {
+        if constexpr (std::is_same_v<Field, OwnKey>) {
+          return std::holds_alternative<T>(pointer->declared.value);
+        } else {
+          return std::is_same_v<Field, T> || std::is_same_v<Field, std::optional<T>>;
+        }
+      },
+      field);
+}
+
+Rule range_of(const io::Setting& setting) {
+  Rule rule{.lowest = setting.lowest, .highest = setting.highest};
+  std::vector<std::string> limits;
+  if (rule.lowest > any().lowest) limits.push_back(concat("at least ", rule.lowest));
+  if (rule.highest < any().highest) limits.push_back(concat("at most ", rule.highest));
+  rule.description = join(limits, " and ");
+  return rule;
+}
+
+/// Call it after the section's built-in keys, of which `name` then takes the registered names too.
+template <class Section>
+void add_own_keys(Section& section, const char* title, std::vector<Key>& keys) {
+  if constexpr (requires { section.registered; }) {
+    Key& name = *std::ranges::find(keys, concat(title, ".name"), &Key::full_name);
+    for (const auto& entry : section.registered) {
+      if (name.rule.choices.empty()) {
+        name.help += " or " + entry.name;
+      } else {
+        name.rule.choices.push_back(entry.name);
+      }
+    }
+    auto* chosen = chosen_entry(section);
+    if (chosen == nullptr) return;
+    for (OwnKey& own : chosen->keys) {
+      keys.push_back({.section = title,
+                      .name = own.declared.name,
+                      .rule = range_of(own.declared),
+                      .help = own.declared.help,
+                      .field = &own});
+    }
+  }
 }
 
 std::string quote(const std::string& text) {
@@ -137,18 +197,23 @@ std::string format_value(const Value& value) {
   return "";
 }
 
-bool Key::is_boolean() const {
-  return std::holds_alternative<bool*>(field) || std::holds_alternative<Config::MaybeBool*>(field);
+Value as_value(const io::Setting::Value& value) {
+  return std::visit([](const auto& typed) { return Value(typed); }, value);
 }
+
+bool set_own_key(OwnKey& key, const Value& value) {
+  return assign(key, value, range_of(key.declared));
+}
+
+bool Key::is_boolean() const { return takes<bool>(field); }
+bool Key::is_text() const { return takes<std::string>(field); }
 
 std::string Key::expectation() const {
   if (is_boolean()) return "true or false";
   if (is_sources()) return "a list of tables with path, name, weight and text_field";
   if (!rule.choices.empty())
     return concat(rule.choices.size() > 1 ? "one of " : "", join(rule.choices));
-  const bool whole =
-      std::holds_alternative<int64_t*>(field) || std::holds_alternative<Config::MaybeInt*>(field);
-  const char* number = whole ? "a whole number" : "a number";
+  const char* number = takes<int64_t>(field) ? "a whole number" : "a number";
   return concat(is_text() ? "a string" : number, rule.description.empty() ? "" : ", ",
                 rule.description);
 }
@@ -168,11 +233,11 @@ std::vector<Key> keys_of(Config& config) {
     keys.push_back({.section = section, .name = name, .rule = rule, .help = help, .field = field});
   };
 #define MESHTRAIN_KEY(Type, name, initial, rule, help) add(title, #name, rule, help, &section.name);
-#define MESHTRAIN_SECTION(Type, name)    \
-  {                                      \
-    const char* title = #name;           \
-    auto& section = config.name;         \
-    MESHTRAIN_KEYS_##name(MESHTRAIN_KEY) \
+#define MESHTRAIN_SECTION(Type, name)                                        \
+  {                                                                          \
+    const char* title = #name;                                               \
+    auto& section = config.name;                                             \
+    MESHTRAIN_KEYS_##name(MESHTRAIN_KEY) add_own_keys(section, title, keys); \
   }
   MESHTRAIN_SECTIONS(MESHTRAIN_SECTION)
   return keys;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <functional>
 #include <map>
 
 #include "diagnostics/error.h"
@@ -17,7 +18,15 @@ std::string last_part(const std::string& name) { return name.substr(name.rfind('
 /// The keys that a user may name, bound to one Config.
 class KnownKeys {
  public:
-  explicit KnownKeys(Config& config) : keys_(keys_of(config)), ignored_(ignored_keys()) {}
+  explicit KnownKeys(Config& config)
+      : keys_(keys_of(config)), ignored_(ignored_keys()), config_(&config) {}
+
+  /// Before the file is read, any registered family or optimizer may turn out to be the chosen one.
+  void add_all_registered() {
+    for_each_own_key([&](const char* section, const std::string& /*owner*/, OwnKey& key) {
+      keys_.push_back({.section = section, .name = key.declared.name, .field = &key});
+    });
+  }
 
   [[nodiscard]] const Key* find(const std::string& name) const {
     const auto found = std::ranges::find(keys_, name, &Key::full_name);
@@ -36,6 +45,11 @@ class KnownKeys {
   }
 
   [[noreturn]] void refuse_unknown(const std::string& name, const std::string& place) const {
+    for_each_own_key([&](const char* section, const std::string& owner, const OwnKey& key) {
+      if (name != concat(section, ".", key.declared.name)) return;
+      throw InputError(place, ": ", name, " is a key of ", owner, ". Drop it, or set ", section,
+                       ".name = \"", owner, "\"");
+    });
     std::vector<std::string> all;
     std::vector<std::string> in_other_sections;
     for (const Key& key : keys_) {
@@ -51,8 +65,20 @@ class KnownKeys {
   }
 
  private:
+  void for_each_own_key(
+      const std::function<void(const char*, const std::string&, OwnKey&)>& visit) const {
+    const auto in_section = [&](const char* title, auto& section) {
+      for (auto& entry : section.registered) {
+        for (OwnKey& key : entry.keys) visit(title, entry.name, key);
+      }
+    };
+    in_section("model", config_->model);
+    in_section("optimizer", config_->optimizer);
+  }
+
   std::vector<Key> keys_;
   std::vector<IgnoredKey> ignored_;
+  Config* config_;
 };
 
 /// One assignment, from the file or the command line.
@@ -166,11 +192,69 @@ Value value_of_word(const std::string& word, bool wants_text) {
   return word;
 }
 
+Setting setting_of(const Override& given, const KnownKeys& known) {
+  const Key* key = known.find(given.key);
+  const Value value = value_of_word(given.value, key != nullptr && key->is_text());
+  const bool as_typed =
+      given.value.starts_with('[') || std::holds_alternative<std::monostate>(value);
+  return {.value = value,
+          .spelling = as_typed ? given.value : format_value(value),
+          .place = "the command line"};
+}
+
+/// These two decide which other keys there are.
+void apply_names(Config& config, Settings settings, const std::vector<Override>& overrides) {
+  const KnownKeys known(config);
+  for (const Override& given : overrides) settings[given.key] = setting_of(given, known);
+  for (const char* name : {"model.name", "optimizer.name"}) {
+    if (settings.contains(name)) apply(*known.find(name), settings.at(name));
+  }
+}
+
+std::optional<io::Setting::Value> as_own_value(const Value& value) {
+  return std::visit(
+      []<class T>(const T& typed) -> std::optional<io::Setting::Value> {
+        if constexpr (std::is_constructible_v<io::Setting::Value, T>) return typed;
+        return std::nullopt;
+      },
+      value);
+}
+
+/// Registers the name that a saved config gives in this section, and the keys that come with it,
+/// as far as this program does not know them.
+template <class Section>
+void admit_unknown(Config& config, Section& section, const std::string& title,
+                   const Settings& settings) {
+  const auto named = settings.find(title + ".name");
+  if (named == settings.end() || !named->second.value) return;
+  const auto* name = std::get_if<std::string>(&*named->second.value);
+  if (name == nullptr) return;
+  const bool is_known = KnownKeys(config).find(named->first)->set(*name);
+  section.name = *name;
+  const auto entry = [&] {
+    if (chosen_entry(section) == nullptr) section.registered.push_back({.name = *name});
+    return chosen_entry(section);
+  };
+  if (!is_known) entry();
+  std::vector<OwnKey> unknown;
+  const KnownKeys known(config);
+  for (const auto& [key, setting] : settings) {
+    if (!key.starts_with(title + ".") || known.find(key) != nullptr ||
+        known.find_ignored(key) != nullptr) {
+      continue;
+    }
+    if (const auto value = as_own_value(setting.value.value_or(Value()))) {
+      unknown.push_back({.declared = {.name = key.substr(title.size() + 1), .value = *value}});
+    }
+  }
+  for (OwnKey& key : unknown) entry()->keys.push_back(std::move(key));
+}
+
 }  // namespace
 
-std::vector<Override> extract_overrides(std::vector<std::string>& arguments) {
-  Config unused;
-  const KnownKeys known(unused);
+std::vector<Override> extract_overrides(std::vector<std::string>& arguments, Config defaults) {
+  KnownKeys known(defaults);
+  known.add_all_registered();
   std::vector<Override> overrides;
   std::vector<std::string> rest;
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -204,20 +288,14 @@ std::vector<Override> extract_overrides(std::vector<std::string>& arguments) {
 }
 
 Config parse_config(std::string_view toml, const std::string& origin,
-                    const std::vector<Override>& overrides, const Log& log) {
-  Config config;
-  const KnownKeys known(config);
+                    const std::vector<Override>& overrides, const Log& log, Config defaults) {
+  Config config = std::move(defaults);
   Settings settings;
   const toml::table table = parse_toml(toml, origin);
   collect(table, "", origin, settings);
-  for (const auto& [name, word] : overrides) {
-    const Key* key = known.find(name);
-    const Value value = value_of_word(word, key != nullptr && key->is_text());
-    const bool as_typed = word.starts_with('[') || std::holds_alternative<std::monostate>(value);
-    settings[name] = {.value = value,
-                      .spelling = as_typed ? word : format_value(value),
-                      .place = "the command line"};
-  }
+  apply_names(config, settings, overrides);
+  const KnownKeys known(config);
+  for (const Override& given : overrides) settings[given.key] = setting_of(given, known);
   for (auto& [name, setting] : settings) {
     if (const Key* key = known.find(name)) {
       if (key->is_sources()) setting.value = sources_of(setting, name);
@@ -236,8 +314,18 @@ Config parse_config(std::string_view toml, const std::string& origin,
   return config;
 }
 
-Config load_config(const io::Path& file, const std::vector<Override>& overrides, const Log& log) {
-  return parse_config(io::read_file(file), file.string(), overrides, log);
+Config load_config(const io::Path& file, const std::vector<Override>& overrides, const Log& log,
+                   Config defaults) {
+  return parse_config(io::read_file(file), file.string(), overrides, log, std::move(defaults));
+}
+
+Config parse_saved_config(std::string_view toml, const std::string& origin, Config defaults) {
+  Settings settings;
+  const toml::table table = parse_toml(toml, origin);
+  collect(table, "", origin, settings);
+  admit_unknown(defaults, defaults.model, "model", settings);
+  admit_unknown(defaults, defaults.optimizer, "optimizer", settings);
+  return parse_config(toml, origin, {}, {}, std::move(defaults));
 }
 
 }  // namespace meshtrain::trainer

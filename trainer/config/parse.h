@@ -16,13 +16,20 @@ struct Override {
   std::string value;
 };
 
-/// Takes the overrides out of a command line: the options with a dot in their name.
-std::vector<Override> extract_overrides(std::vector<std::string>& arguments);
+// `defaults` brings the families and optimizers that the program has registered. `origin` names
+// the text in errors.
 
-/// `origin` names the text in errors.
+/// Takes the overrides out of a command line: the options with a dot in their name.
+std::vector<Override> extract_overrides(std::vector<std::string>& arguments, Config defaults = {});
+
 Config parse_config(std::string_view toml, const std::string& origin,
-                    const std::vector<Override>& overrides = {}, const Log& log = {});
+                    const std::vector<Override>& overrides = {}, const Log& log = {},
+                    Config defaults = {});
 Config load_config(const io::Path& file, const std::vector<Override>& overrides = {},
-                   const Log& log = {});
+                   const Log& log = {}, Config defaults = {});
+
+/// Parses a config that a run wrote. That may have been another program's, so it accepts a family
+/// or an optimizer that `defaults` does not have, with its keys.
+Config parse_saved_config(std::string_view toml, const std::string& origin, Config defaults = {});
 
 }  // namespace meshtrain::trainer

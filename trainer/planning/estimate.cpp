@@ -4,10 +4,12 @@
 
 #include "diagnostics/error.h"
 #include "parallel/pipeline/simulator.h"
-#include "trainer/step/batches.h"
+#include "trainer/config/keys.h"
+#include "trainer/planning/ledger.h"
 #include "trainer/setup/model_sizes.h"
 #include "trainer/setup/parallelize.h"
-#include "trainer/planning/ledger.h"
+#include "trainer/setup/registry.h"
+#include "trainer/step/batches.h"
 
 namespace meshtrain::trainer {
 namespace {
@@ -95,9 +97,7 @@ std::vector<Layout> candidates(int world_size, const Machine& machine) {
   return layouts;
 }
 
-}  // namespace
-
-StepCounts StepCounts::of(const Config& config, c10::ScalarType dtype) {
+StepCounts count_step(const Config& config, c10::ScalarType dtype, bool rehearses) {
   MetaLedger::get();
   const Layout layout = Layout::of(config);
   const auto model = build_model(config.model);
@@ -108,6 +108,7 @@ StepCounts StepCounts::of(const Config& config, c10::ScalarType dtype) {
   const bool defers =
       std::ranges::count(pipeline.schedule.actions[0], parallel::Action::Kind::kBackwardWeights,
                          &parallel::Action::kind) > 0;
+  const auto optimizer = make_optimizer(config.optimizer);
   Replay replay{.rehearsal = {.model = model.get(),
                               .layouts = &layouts,
                               .world = &world,
@@ -122,7 +123,10 @@ StepCounts StepCounts::of(const Config& config, c10::ScalarType dtype) {
                 .shard_degree = layout.fsdp * layout.cp,
                 .replicas = layout.ddp,
                 .passes = batches.passes(),
-                .on_gpu = config.job.device == "cuda"};
+                .on_gpu = config.job.device == "cuda",
+                .optimizer = optimizer.get(),
+                .rehearses = rehearses};
+  replay.fsdp.compute = dtype;
   StepCounts counts{.parameters = model->parameter_count(),
                     .flops_per_token = model->flops_per_token(config.training.seq_len),
                     .bubble = parallel::simulate(pipeline.schedule).bubble,
@@ -131,10 +135,22 @@ StepCounts StepCounts::of(const Config& config, c10::ScalarType dtype) {
     RankStep& stage = counts.stages.emplace_back(replay_rank(replay, rank));
     // The copy that a background save writes from is in the host's memory. Replicas share it out.
     if (!replay.on_gpu && config.checkpoint.enable && config.checkpoint.async_mode != "disabled") {
-      stage.at_peak[kBuffers] += 12 * stage.own_parameters / layout.ddp;
+      stage.at_peak[kBuffers] +=
+          ((4 * stage.own_parameters) + stage.at_peak[kOptimizer]) / layout.ddp;
     }
   }
+  counts.unpriced = std::move(replay.unpriced);
   return counts;
+}
+
+}  // namespace
+
+StepCounts StepCounts::of(const Config& config, c10::ScalarType dtype) {
+  return count_step(config, dtype, /*rehearses=*/true);
+}
+
+StepCounts StepCounts::at_launch(const Config& config, c10::ScalarType dtype) {
+  return count_step(config, dtype, /*rehearses=*/chosen_entry(config.model) == nullptr);
 }
 
 const RankStep& StepCounts::fullest() const {

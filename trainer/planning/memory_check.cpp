@@ -3,15 +3,29 @@
 #include "device/gpu.h"
 #include "device/memory.h"
 #include "diagnostics/error.h"
+#include "trainer/planning/estimate.h"
 #include "trainer/setup/hardware.h"
 #include "trainer/setup/model_sizes.h"
-#include "trainer/planning/estimate.h"
+#include "trainer/setup/registry.h"
 
 namespace meshtrain::trainer {
 namespace {
 
 constexpr const char* kSmallerActivations =
     R"(Lower training.local_batch_size or training.seq_len, or set activation_checkpoint.mode = "full")";
+
+/// The float32 weights, gradients and optimizer state of one replica.
+double state_bytes(const Config& config) {
+  const auto model = build_model(config.model);
+  const auto optimizer = make_optimizer(config.optimizer);
+  double elements = 0;
+  for (const nn::Parameter* parameter : model->parameters()) {
+    const auto numel = static_cast<double>(parameter->numel());
+    elements += (parameter->is_frozen() ? numel : 2 * numel) +
+                state_elements(optimizer.get(), *parameter, numel);
+  }
+  return 4 * elements;
+}
 
 }  // namespace
 
@@ -20,12 +34,12 @@ void check_memory(const Config& config, int ranks_on_this_machine) {
   const auto available = static_cast<double>(
       device::total_memory_bytes(on_gpu ? c10::Device(c10::kCUDA, 0) : c10::kCPU));
   const int sharers = on_gpu ? 1 : ranks_on_this_machine;
-  // Weights, gradients and moments. Sizes beyond all reason stop here, before they can overflow.
-  double needed = 16.0 * static_cast<double>(build_model(config.model)->parameter_count()) *
-                  Layout::of(config).ddp * sharers / Layout::of(config).world_size();
+  // Sizes beyond all reason stop here, before they can overflow.
+  double needed =
+      state_bytes(config) * Layout::of(config).ddp * sharers / Layout::of(config).world_size();
   const bool state_fits = needed <= available;
   if (state_fits) {
-    const StepCounts counts = StepCounts::of(config, planned_dtype(config, on_gpu));
+    const StepCounts counts = StepCounts::at_launch(config, planned_dtype(config, on_gpu));
     needed = static_cast<double>(counts.fullest().peak_bytes());
     if (sharers > 1) {
       needed = 0;
@@ -45,8 +59,9 @@ void check_memory(const Config& config, int ranks_on_this_machine) {
 
 void check_gpu_memory_left(const Config& config, int rank, int gpu) {
   const int stage = Layout::of(config).mesh().slice({"pp"}).index_of(rank);
-  const int64_t needed =
-      StepCounts::of(config, planned_dtype(config, /*is_gpu=*/true)).stages.at(stage).peak_bytes();
+  const int64_t needed = StepCounts::at_launch(config, planned_dtype(config, /*is_gpu=*/true))
+                             .stages.at(stage)
+                             .peak_bytes();
   const int64_t usable = device::usable_gpu_bytes(gpu);
   if (needed <= usable) return;
   // Not a refusal: another process may hold the memory only for now, so a restart may succeed.

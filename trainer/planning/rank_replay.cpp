@@ -1,5 +1,7 @@
 #include "trainer/planning/rank_replay.h"
 
+#include <c10/util/accumulate.h>
+
 #include <numeric>
 
 namespace meshtrain::trainer {
@@ -29,14 +31,33 @@ class Account {
   BytesByKind live_{};
 };
 
+/// The ranks that FSDP shards a parameter over, and those that replicate it.
+struct DataDegrees {
+  int shards;
+  int replicas;
+};
+
+DataDegrees degrees_of(const nn::Parameter& parameter, const Replay& replay) {
+  const auto& mesh = replay.rehearsal.layouts->at(&parameter).data_mesh;
+  if (!mesh) return {.shards = replay.shard_degree, .replicas = replay.replicas};
+  const int shards = mesh->size(mesh->ndim() - 1);
+  return {.shards = shards, .replicas = mesh->size() / shards};
+}
+
+parallel::FlatLayout flat_layout(const std::vector<nn::Parameter*>& members, const Replay& replay) {
+  return {members, *replay.rehearsal.layouts, 0, degrees_of(*members.front(), replay).shards};
+}
+
 /// The buffers and collectives of a ParamGroup.
 class CountedGroup final : public parallel::ShardedGroup {
  public:
-  CountedGroup(const parallel::FlatLayout& flat, const Replay& replay, Account& account)
+  CountedGroup(const std::vector<nn::Parameter*>& members, const parallel::FlatLayout& flat,
+               const Replay& replay, Account& account)
       : account_(&account),
         degree_(flat.degree),
-        replicas_(replay.replicas),
-        value_bytes_(static_cast<int64_t>(c10::elementSize(replay.rehearsal.dtype))),
+        replicas_(degrees_of(*members.front(), replay).replicas),
+        value_bytes_(static_cast<int64_t>(
+            c10::elementSize(members.front()->dtype_for(replay.rehearsal.dtype)))),
         shard_(flat.shard_numel),
         all_shards_(degree_ == 1 ? 0 : degree_ * shard_),
         whole_(flat.shards_line_up() ? all_shards_ : flat.whole_numel),
@@ -47,7 +68,11 @@ class CountedGroup final : public parallel::ShardedGroup {
     account.step.own_parameters += shard_;
     account.take(kWeights,
                  shard_ * (kFloatBytes + (value_bytes_ < kFloatBytes ? value_bytes_ : 0)));
-    account.take(kOptimizer, 2 * shard_ * kFloatBytes);
+    for (size_t i = 0; i < members.size(); ++i) {
+      const auto shard = static_cast<double>(flat.slots[i].padded_shard_numel);
+      account.take(kOptimizer, kFloatBytes * std::llround(state_elements(replay.optimizer,
+                                                                         *members[i], shard)));
+    }
   }
 
   void start_gather() override {
@@ -131,8 +156,18 @@ class RankReplay {
   RankReplay(Replay& replay, int pipeline_rank)
       : replay_(&replay),
         rank_(pipeline_rank),
-        order_(*replay.rehearsal.model, replay.pipeline->stages_of(rank_), replay.fsdp,
-               [this](const std::vector<nn::Parameter*>& members) { return add_group(members); }) {}
+        order_(
+            *replay.rehearsal.model, replay.pipeline->stages_of(rank_), replay.fsdp,
+            [this](const std::vector<nn::Parameter*>& members) { return add_group(members); },
+            *replay.rehearsal.layouts) {
+    for (const parallel::UnitRange& stage : replay.pipeline->stages_of(rank_)) {
+      for (int unit = stage.begin; unit < stage.end; ++unit) {
+        for (const nn::Buffer* buffer : replay.rehearsal.model->unit(unit).buffers()) {
+          account_.take(kWeights, kFloatBytes * buffer->numel());
+        }
+      }
+    }
+  }
 
   RankStep step() {
     // The passes between the first and the last are all alike.
@@ -148,15 +183,29 @@ class RankReplay {
  private:
   parallel::ShardedGroup* add_group(const std::vector<nn::Parameter*>& members) {
     parameters_.insert(parameters_.end(), members.begin(), members.end());
-    const parallel::FlatLayout flat(members, *replay_->rehearsal.layouts, 0, replay_->shard_degree);
-    return groups_.emplace_back(std::make_unique<CountedGroup>(flat, *replay_, account_)).get();
+    return groups_
+        .emplace_back(std::make_unique<CountedGroup>(members, flat_layout(members, *replay_),
+                                                     *replay_, account_))
+        .get();
   }
 
   const UnitCost& cost_of(int unit) {
-    const int like = unit == replay_->rehearsal.model->unit_count() - 1 ? unit : std::min(unit, 1);
+    const int like = replay_->first_of_kind.at(unit);
     const auto [entry, is_new] = replay_->costs.try_emplace({like, order_.keep_of(unit)});
-    if (is_new) entry->second = rehearse(replay_->rehearsal, like, order_.keep_of(unit));
+    if (is_new) entry->second = price(like, order_.keep_of(unit));
     return entry->second;
+  }
+
+  UnitCost price(int unit, nn::Keep keep) {
+    const Rehearsal& rehearsal = replay_->rehearsal;
+    try {
+      if (replay_->rehearses) return rehearse(rehearsal, unit, keep);
+    } catch (const std::exception& error) {
+      const std::string_view cause = error.what();
+      replay_->unpriced.emplace(rehearsal.model->label_of(unit),
+                                cause.substr(0, std::min(cause.find('\n'), cause.find(". "))));
+    }
+    return least_cost(rehearsal, unit, keep);
   }
 
   void spend(const PassCost& cost) {
@@ -189,40 +238,44 @@ class RankReplay {
   }
 
   void run_pass(int64_t repeats, bool last) {
-    const Rehearsal& rehearsal = replay_->rehearsal;
-    const int64_t stream_bytes = rehearsal.batch.tokens.numel() / rehearsal.tensor_degree *
-                                 rehearsal.model->stream_width() *
-                                 static_cast<int64_t>(c10::elementSize(rehearsal.dtype));
     account_.repeats = repeats;
     int64_t gradients_sent = 0;
     for (const Action& action : replay_->pipeline->schedule.actions[rank_]) {
-      if (action.computes()) compute(action, last);
+      if (action.computes()) {
+        compute(action, last);
+        continue;
+      }
+      const parallel::UnitRange units = replay_->pipeline->stages[action.stage];
+      const bool at_end = action.sends() != action.moves_gradient();
+      const int64_t bytes =
+          stream_bytes(replay_->rehearsal, (at_end ? units.end : units.begin) - 1);
       if (action.sends()) {
-        account_.step.sent[kPp] += repeats * stream_bytes;
-        account_.take(kActivations, stream_bytes);
+        account_.step.sent[kPp] += repeats * bytes;
+        account_.take(kActivations, bytes);
       }
       // A sent activation goes when its gradient comes, and sent gradients when the pass ends.
-      if (action.kind == Action::Kind::kReceiveGradient)
-        account_.give_back(kActivations, stream_bytes);
-      if (action.kind == Action::Kind::kSendGradient) gradients_sent += stream_bytes;
+      if (action.kind == Action::Kind::kReceiveGradient) account_.give_back(kActivations, bytes);
+      if (action.kind == Action::Kind::kSendGradient) gradients_sent += bytes;
     }
     account_.give_back(kActivations, gradients_sent);
   }
 
-  /// Of partial gradients, and of a weight that is tied across ranks.
+  /// The all-reduces of partial gradients, and of a weight that is tied across ranks.
   void count_last_sums() {
     const Rehearsal& rehearsal = replay_->rehearsal;
     const auto holders = replay_->pipeline->holders(*rehearsal.model);
-    int64_t partial_bytes = 0;
+    std::map<int, int64_t> partial_bytes;  // by the number of ranks that add them
     for (nn::Parameter* parameter : parameters_) {
-      const int64_t bytes = kFloatBytes * parallel::FlatLayout({parameter}, *rehearsal.layouts, 0,
-                                                               replay_->shard_degree)
-                                              .shard_numel;
-      if (rehearsal.layouts->at(parameter).partial_gradient) partial_bytes += bytes;
+      if (parameter->is_frozen()) continue;
+      const int64_t bytes = kFloatBytes * flat_layout({parameter}, *replay_).shard_numel;
+      const parallel::ParameterLayout& layout = rehearsal.layouts->at(parameter);
+      if (layout.partial_gradient) partial_bytes[layout.spec.mesh().size()] += bytes;
       account_.step.sent[kPp] +=
           Traffic::of_all_reduce(bytes, std::ssize(holders.at(parameter->name())));
     }
-    account_.step.sent[kTp] += Traffic::of_all_reduce(partial_bytes, rehearsal.tensor_degree);
+    for (const auto& [ranks, bytes] : partial_bytes) {
+      account_.step.sent[kTp] += Traffic::of_all_reduce(bytes, ranks);
+    }
   }
 
   Replay* replay_;
@@ -237,7 +290,20 @@ class RankReplay {
 
 int64_t RankStep::peak_bytes() const { return total_of(at_peak); }
 
+double state_elements(const optim::Optimizer* optimizer, const nn::Parameter& parameter,
+                      double shard_numel) {
+  if (parameter.is_frozen()) return 0;
+  if (optimizer == nullptr) return 2 * shard_numel;
+  double elements = 0;
+  for (const optim::StateSpec& state : optimizer->state_of(parameter)) {
+    elements +=
+        state.shape ? static_cast<double>(c10::multiply_integers(*state.shape)) : shard_numel;
+  }
+  return elements;
+}
+
 RankStep replay_rank(Replay& replay, int pipeline_rank) {
+  if (replay.first_of_kind.empty()) replay.first_of_kind = first_of_each_kind(replay.rehearsal);
   return RankReplay(replay, pipeline_rank).step();
 }
 

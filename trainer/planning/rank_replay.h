@@ -3,6 +3,7 @@
 #include <array>
 #include <map>
 
+#include "optim/optimizer.h"
 #include "parallel/pipeline/pipeline.h"
 #include "trainer/planning/unit_cost.h"
 
@@ -35,6 +36,7 @@ struct RankStep {
   int64_t fsdp_bytes_copied = 0;  ///< between the order of the collectives and that of the weights
 };
 
+/// A run as the planner follows it, with what it has priced so far.
 struct Replay {
   Rehearsal rehearsal;
   const parallel::PipelinePlan* pipeline;
@@ -43,9 +45,16 @@ struct Replay {
   int replicas;
   int64_t passes;
   bool on_gpu;
-  /// Blocks are all alike, so the first that is rehearsed stands for the rest.
-  std::map<std::pair<int, nn::Keep>, UnitCost> costs;
+  std::map<std::pair<int, nn::Keep>, UnitCost> costs;  ///< by the first unit of each kind
+  const optim::Optimizer* optimizer = nullptr;         ///< null counts AdamW's state
+  bool rehearses = true;  ///< if not, each unit is given its `least_cost`
+  std::vector<int> first_of_kind;
+  std::map<std::string, std::string> unpriced;  ///< the units whose rehearsal failed, and why
 };
+
+/// The elements of optimizer state for a shard of the parameter that has `shard_numel` elements.
+double state_elements(const optim::Optimizer* optimizer, const nn::Parameter& parameter,
+                      double shard_numel);
 
 /// Goes through the rank's schedule in FSDP's order, with bytes in place of tensors.
 RankStep replay_rank(Replay& replay, int pipeline_rank);

@@ -17,7 +17,8 @@ struct PassCost {
   int64_t tp_bytes_in_pieces = 0;  ///< the part of `sent` that async tensor parallelism overlaps
 };
 
-/// The unit's input counts as its own, and its output does not.
+/// What one micro-batch costs in a unit. The unit's input counts as its own, and its output does
+/// not.
 struct UnitCost {
   PassCost forward;
   PassCost backward;
@@ -27,6 +28,7 @@ struct UnitCost {
 /// A rank of a run of any size, whose messages go nowhere.
 parallel::World imaginary_world(int size);
 
+/// What a unit needs to run on meta tensors, which have shapes and no data.
 struct Rehearsal {
   const nn::Model* model;  ///< split over `world`
   const parallel::Layouts* layouts;
@@ -39,6 +41,16 @@ struct Rehearsal {
 };
 
 /// Runs the unit's own code on tensors without data, and counts what it allocates and sends.
+/// It throws if the unit needs data, as routing does, or an operation without a meta kernel.
 UnitCost rehearse(const Rehearsal& rehearsal, int unit, nn::Keep keep);
+/// For a unit that cannot be rehearsed: its FLOPs, and its input as all that it keeps.
+UnitCost least_cost(const Rehearsal& rehearsal, int unit, nn::Keep keep);
+
+/// The bytes of the stream that leaves a unit, on one rank.
+int64_t stream_bytes(const Rehearsal& rehearsal, int unit);
+
+/// For each unit, the first one of its kind: with the same types of modules, the same parameters
+/// and layouts, and the same FLOPs and widths. One rehearsal prices them all.
+std::vector<int> first_of_each_kind(const Rehearsal& rehearsal);
 
 }  // namespace meshtrain::trainer

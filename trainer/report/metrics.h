@@ -1,20 +1,34 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
+#include <memory>
+#include <vector>
 
 #include "diagnostics/log.h"
-#include "trainer/state/restore.h"
-#include "trainer/report/tensorboard.h"
-#include "trainer/step/validation.h"
+#include "io/file.h"
+#include "optim/schedule.h"
+#include "trainer/report/sink.h"
+#include "trainer/step/totals.h"
 
 namespace meshtrain::trainer {
 
+struct Config;
+
 constexpr const char* kMetricsFile = "metrics.jsonl";
 
-/// The log line, metrics.jsonl and TensorBoard's events. Only rank 0 has one.
+/// Turns a step's totals into the log line and into a row for each sink. Only rank 0 has one.
 class Metrics {
  public:
+  struct Options {
+    io::Path file;
+    io::Path tensorboard_folder;  ///< empty for none
+    int64_t log_freq;
+    int64_t steps;
+    int64_t tokens_per_step;
+    int world_size;
+    optim::Schedule schedule;
+  };
+  /// What MFU and the share of memory are measured against.
   struct Scale {
     int64_t flops_per_token;
     double peak_flops;
@@ -22,19 +36,29 @@ class Metrics {
   };
 
   /// Keeps the lines of metrics.jsonl up to `last_step`, which is done already.
+  Metrics(Options options, Scale scale, int64_t last_step, Log log);
   Metrics(const Config& config, Scale scale, int64_t last_step, Log log);
 
+  void add_sink(std::unique_ptr<MetricsSink> sink) { sinks_.push_back(std::move(sink)); }
   /// Call it for every step. It writes those that are due, were skipped or validated.
   void record(const Progress& progress, const StepTotals& totals, double seconds, bool skipped,
               const std::vector<SetLoss>& validation);
 
  private:
-  const Config* config_;
+  struct Speed {
+    double wps;
+    double tflops;
+    double mfu;
+  };
+
+  [[nodiscard]] Speed speed_of(double seconds) const;
+  void print(int64_t step, const StepTotals& totals, const Speed& speed,
+             const std::vector<SetLoss>& validation) const;
+
+  Options options_;
   Scale scale_;
   Log log_;
-  io::File file_;
-  int64_t file_size_;
-  std::optional<TensorBoardWriter> tensorboard_;
+  std::vector<std::unique_ptr<MetricsSink>> sinks_;
   int64_t steps_timed_ = 0;
   double typical_seconds_ = 0;
 };

@@ -9,7 +9,7 @@
 
 namespace meshtrain::trainer {
 
-/// An event file of scalars.
+/// Writes scalars to a TensorBoard event file.
 class TensorBoardWriter {
  public:
   /// Tells TensorBoard to forget what earlier files say of `first_step` and later.

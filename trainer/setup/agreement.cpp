@@ -48,8 +48,9 @@ void check_ranks_agree(const Job& job, const std::string& version,
   expect_same("meshtrain ", version, "Run the same build on each machine", everyone);
   if (const auto odd = compare(to_toml(shared_part(job.config)), everyone)) {
     std::vector<std::string> lines;
-    for (const auto& [key, first, other] : differences(parse_config(odd->first, "rank 0"),
-                                                       parse_config(odd->other, "another rank"))) {
+    for (const auto& [key, first, other] :
+         differences(parse_saved_config(odd->first, "rank 0"),
+                     parse_saved_config(odd->other, "another rank"))) {
       lines.push_back(concat(key, " is ", other, ", not ", first));
     }
     throw InputError("the config of rank ", odd->rank,

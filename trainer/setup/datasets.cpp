@@ -151,9 +151,7 @@ DatasetOpener::Opened DatasetOpener::open_documents(const DatasetFiles& found,
     log_.warn(chosen.origin, " names no end token, so nothing parts the documents");
   }
   return {.files = {data::TokenFile(path, description.type, sizes_of(config.model).vocab_size)},
-          .format =
-              concat(with_commas(counts.documents),
-                     counts.documents == 1 ? " document as " : " documents as ", tokenizer.kind())};
+          .format = concat(counted(counts.documents, "document"), " as ", tokenizer.kind())};
 }
 
 Dataset DatasetOpener::open(const DatasetFiles& found, const Config& config, int64_t seq_len,

@@ -8,7 +8,7 @@
 #include "diagnostics/log.h"
 #include "trainer/config/config.h"
 
-// From the data that a config names to corpora that can be read.
+// Finds and opens the data that a config names.
 namespace meshtrain::trainer {
 
 /// One source or validation set, whose files have been found.
@@ -25,11 +25,13 @@ std::vector<DatasetFiles> find_training_data(const Config& config);
 /// None unless validation is on.
 std::vector<DatasetFiles> find_validation_data(const Config& config);
 
+/// A run's tokenizer, and where it came from, for messages.
 struct ChosenTokenizer {
   data::TokenizerFiles files;  ///< empty if there is none
   std::string origin;
 };
 
+/// An opened source or validation set.
 struct Dataset {
   std::string name;
   std::string summary;  ///< for the log
@@ -37,7 +39,8 @@ struct Dataset {
   data::Corpus corpus;
 };
 
-/// Documents are tokenized into the cache if they are not there yet.
+/// Opens datasets with one tokenizer. Documents are tokenized into the cache if they are not there
+/// yet.
 class DatasetOpener {
  public:
   DatasetOpener(ChosenTokenizer chosen, Log log);

@@ -1,11 +1,8 @@
 #include "trainer/setup/hardware.h"
 
 #include <ATen/Context.h>
-#include <ATen/ops/ones.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cstdlib>
 
 #include "checkpoint/manifest.h"
@@ -15,8 +12,8 @@
 #include "device/memory.h"
 #include "device/peak_flops.h"
 #include "device/threads.h"
-#include "diagnostics/stopwatch.h"
-#include "kernels/matmul.h"
+#include "kernels/detail/gemm_rate.h"
+#include "trainer/setup/detail/cores.h"
 #include "trainer/setup/detail/kernel_choice.h"
 
 namespace meshtrain::trainer {
@@ -39,27 +36,6 @@ c10::ScalarType choose_dtype(const Config& config, const parallel::Group& everyo
   log.info("computing in float32, not bfloat16: ",
            setting == "off" ? "debug.cpu_bfloat16 is off" : "the CPU has no instructions for it");
   return c10::kFloat;
-}
-
-/// Starts this rank's threads, and returns how many cores they can keep busy. Ranks with the same
-/// affinity divide it, so one that its launcher has bound already keeps all that it was given.
-double take_cores(int ranks_on_this_machine, bool may_pin, const parallel::Group& everyone) {
-  const std::vector<int> cores = device::allowed_cores();
-  const std::string place = concat(host_name(), " ", join(cores));
-  const std::vector<std::string> places = everyone.share(place);
-  const int64_t sharers = std::ranges::count(places, place);
-  const double share = std::min(static_cast<double>(cores.size()) / static_cast<double>(sharers),
-                                device::core_quota() / ranks_on_this_machine);
-  const char* requested = std::getenv("OMP_NUM_THREADS");
-  int threads = requested == nullptr ? 0 : static_cast<int>(std::strtol(requested, nullptr, 10));
-  if (threads < 1) threads = std::max(1, static_cast<int>(share));
-  device::set_thread_count(threads);
-  const int64_t each = std::ssize(cores) / sharers;
-  if (may_pin && sharers > 1 && threads <= each) {
-    const int64_t before = std::count(places.begin(), places.begin() + everyone.rank(), place);
-    device::pin_threads(std::span(cores).subspan(before * each, each));
-  }
-  return std::min<double>(threads, share);
 }
 
 struct Description {
@@ -94,7 +70,7 @@ Description set_up_gpu(const Config& config, c10::Device gpu, const parallel::Gr
   }
   if (config.debug.deterministic) {
     ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8",
-             /*overwrite=*/0);  // LibTorch's products ask for it
+             /*overwrite=*/0);  // LibTorch's GEMMs ask for it
     at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
     at::globalContext().setDeterministicFillUninitializedMemory(false);
   }
@@ -107,7 +83,7 @@ Description set_up_gpu(const Config& config, c10::Device gpu, const parallel::Gr
     description.source_of_peak = "its data sheet";
   } else {
     description.hardware.peak_flops =
-        measure_gemm_flops(description.hardware.compute, /*side=*/4096, /*seconds=*/0.05);
+        kernels::measure_gemm_flops(description.hardware.compute, /*side=*/4096, /*seconds=*/0.05);
     description.source_of_peak = "a GEMM, measured, since this GPU is not in our table";
   }
   return description;
@@ -133,12 +109,6 @@ c10::Device take_device(const Config& config, int local_rank) {
   return {c10::kCUDA, static_cast<c10::DeviceIndex>(index)};
 }
 
-std::string host_name() {
-  std::array<char, 256> name{};
-  ::gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
-
 c10::ScalarType planned_dtype(const Config& config, bool is_gpu) {
   if (config.training.mixed_precision_param == "float32") return c10::kFloat;
   const std::string& setting = config.debug.cpu_bfloat16;
@@ -147,22 +117,6 @@ c10::ScalarType planned_dtype(const Config& config, bool is_gpu) {
   const bool cpu_takes_it =
       setting == "on" || (setting == "auto" && usable == InstructionSet::kAvx512Bfloat16);
   return is_gpu || cpu_takes_it ? c10::kBFloat16 : c10::kFloat;
-}
-
-double measure_gemm_flops(const at::TensorOptions& compute, int64_t side, double seconds) {
-  const at::Tensor factor = at::ones({side, side}, compute);
-  const at::Tensor result = factor.clone();
-  const auto multiply = [&](int times) {
-    for (int i = 0; i < times; ++i)
-      kernels::matmul(result, factor, factor.t(), kernels::Write::kOverwrite);
-    result[0][0].item();  // waits for a GPU
-    return times;
-  };
-  multiply(1);  // The library chooses and loads its kernel.
-  const Stopwatch stopwatch;
-  int count = multiply(1);
-  while (stopwatch.seconds() < seconds) count += multiply((count + 3) / 4);
-  return 2 * std::pow(side, 3) * count / stopwatch.seconds();
 }
 
 Hardware set_up_hardware(const Config& config, c10::Device device, int ranks_on_this_machine,

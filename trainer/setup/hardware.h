@@ -13,15 +13,10 @@ std::string resolve_device(const std::string& setting);
 /// The CPU, or the local rank's GPU, which becomes the current one. `config` is resolved.
 c10::Device take_device(const Config& config, int local_rank);
 
-/// The name of this machine.
-std::string host_name();
-
 /// What this machine would compute in, on that kind of device.
 c10::ScalarType planned_dtype(const Config& config, bool is_gpu);
 
-/// The rate of square GEMMs, sustained for at least `seconds`.
-double measure_gemm_flops(const at::TensorOptions& compute, int64_t side, double seconds);
-
+/// What a rank computes with, and how fast it could.
 struct Hardware {
   c10::TensorOptions compute;
   double peak_flops;  ///< this rank's share

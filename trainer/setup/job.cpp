@@ -6,10 +6,12 @@
 
 #include "data/token_description.h"
 #include "trainer/config/format.h"
-#include "trainer/setup/hardware.h"
-#include "trainer/state/hugging_face.h"
-#include "trainer/setup/layout.h"
 #include "trainer/planning/memory_check.h"
+#include "trainer/setup/hardware.h"
+#include "trainer/setup/layout.h"
+#include "trainer/setup/resolve_layout.h"
+#include "trainer/state/hugging_face.h"
+#include "trainer/state/model_state.h"
 
 namespace meshtrain::trainer {
 namespace {
@@ -93,6 +95,18 @@ void resolve_model(Config& config, const StartingPoint& start, const data::Token
     check_fits(config.model, stored, log);
   }
   if (start.kind == Kind::kHuggingFace) check_import(start.paths.front(), config.model, log);
+  if (start.opened) check_tensors(*start.opened, *build_model(config.model));
+  if (config.checkpoint.enable && config.checkpoint.last_save_in_hf) check_export(config.model);
+}
+
+void check_same_optimizer(const Config& config, const StartingPoint& start) {
+  if (!start.saved_config || start.saved_config->optimizer.name == config.optimizer.name) return;
+  const std::string& saved = start.saved_config->optimizer.name;
+  throw InputError(
+      "optimizer.name is \"", config.optimizer.name, "\", but ", start.paths.front().string(),
+      " holds the state of ", saved, ". Go on with ", saved,
+      ", or start from its weights alone: set checkpoint.initial_load_path to ",
+      "it, with checkpoint.initial_load_model_only = true and another job.dump_folder");
 }
 
 std::vector<Dataset> open_all(const DatasetOpener& opener, const std::vector<DatasetFiles>& found,
@@ -142,6 +156,7 @@ Job prepare_job(Config config, RankCount ranks, const Log& log) {
   warn_of_changed_tokenizer(tokenizer, start, log);
   const DatasetOpener opener(tokenizer, log);
   resolve_model(config, start, opener.tokenizer(), log);
+  check_same_optimizer(config, start);
   if (!config.model.tokenizer_path.empty()) opener.check_tokenizer_fits(config);
   if (start.saved_config && config.training.global_batch_size == -1) {
     config.training.global_batch_size = start.saved_config->training.global_batch_size;

@@ -16,12 +16,14 @@ struct Job {
   std::vector<Dataset> validation;
 };
 
+/// How many ranks a run has.
 struct RankCount {
   int total = 1;
   int on_this_machine = 1;
 };
 
-/// The launcher calls this before it starts any rank, and each rank gets the same from it again.
+/// Resolves and checks a config. The launcher calls this before it starts any rank, and each rank
+/// gets the same from it again.
 Job prepare_job(Config config, RankCount ranks, const Log& log);
 
 /// Fills in the model's sizes as `prepare_job` would, from whichever of the run's files are at

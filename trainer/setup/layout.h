@@ -4,16 +4,15 @@
 #include <string>
 
 #include "parallel/dtensor/device_mesh.h"
-#include "parallel/pipeline/pipeline.h"
 #include "trainer/config/config.h"
 
 namespace meshtrain::trainer {
 
-/// The degrees of a run.
+/// The degree of each kind of parallelism in a run.
 struct Layout {
-  /// From "fsdp=2,tp=2". A degree that is not named is 1.
+  /// Parses "fsdp=2,tp=2". A degree that is not named is 1.
   static Layout parse(const std::string& text);
-  /// From a resolved config.
+  /// `config` is resolved.
   static Layout of(const Config& config);
 
   [[nodiscard]] int world_size() const { return pp * ddp * fsdp * cp * tp; }
@@ -32,9 +31,8 @@ struct Layout {
   int tp = 1;
 };
 
-/// Fills in the shard degree and the global batch size, and refuses what cannot be split that way.
-/// The model's sizes must be resolved.
-void resolve_layout(Config& config, int world_size);
+/// Fills in a shard degree of -1, and refuses degrees that do not multiply to `world_size`.
+void resolve_shard_degree(Config::Parallelism& degrees, int world_size);
 
 /// Lowers the local batch and the micro-batch until they divide the global batch, which is set.
 void fit_batch(Config& config, const Layout& layout);

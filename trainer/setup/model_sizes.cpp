@@ -2,6 +2,7 @@
 
 #include "diagnostics/error.h"
 #include "trainer/config/keys.h"
+#include "trainer/setup/registry.h"
 
 namespace meshtrain::trainer {
 namespace {
@@ -10,7 +11,7 @@ using models::ModelSizes;
 
 ModelSizes flavor_sizes(const Config::Model& model) {
   std::vector<std::string> names;
-  for (const auto& [name, sizes] : models::find_family(model.name).flavors) {
+  for (const auto& [name, sizes] : family_of(model).flavors) {
     if (lowercase(name) == lowercase(model.flavor)) return sizes;
     names.push_back(name);
   }
@@ -21,7 +22,25 @@ ModelSizes flavor_sizes(const Config::Model& model) {
 ModelSizes overridden(ModelSizes sizes, const Config::Model& model) {
 #define MESHTRAIN_OVERRIDE(key) sizes.key = model.key.value_or(sizes.key);
   MESHTRAIN_MODEL_SIZES(MESHTRAIN_OVERRIDE)
+  sizes.own = own_settings(model);
   return sizes;
+}
+
+/// A key that is not given takes its value from the flavor or the checkpoint, or else its default.
+void resolve_own_keys(Config::Model& model, const io::Settings& base) {
+  auto* family = chosen_entry(model);
+  if (family == nullptr) return;
+  for (OwnKey& key : family->keys) {
+    const io::Setting* inherited = base.find(key.declared.name);
+    if (key.given || inherited == nullptr || set_own_key(key, as_value(inherited->value))) continue;
+    throw InputError("model.", key.declared.name, " cannot take the value ",
+                     format_value(as_value(inherited->value)),
+                     " of its flavor or checkpoint. Set it");
+  }
+}
+
+bool gives_own_sizes(const Config::Model& model) {
+  return model.dim && model.n_layers && (model.n_heads || !family_of(model).has_attention);
 }
 
 /// Sizes that are not given, and that followed from others in `base`, go on following them.
@@ -38,10 +57,7 @@ void derive_missing(ModelSizes& sizes, const ModelSizes& base, const Config::Mod
   if (sizes.rope_scaling == 0) sizes.rope_scaling = 1;
 }
 
-void check(const ModelSizes& sizes) {
-  if (sizes.vocab_size == 0) {
-    throw InputError("model.vocab_size is not set, and there is no tokenizer to take it from");
-  }
+void check_heads(const ModelSizes& sizes) {
   if (sizes.n_kv_heads < 1 || sizes.n_heads % sizes.n_kv_heads != 0) {
     throw InputError("model.n_kv_heads is ", sizes.n_kv_heads,
                      "; it must divide model.n_heads = ", sizes.n_heads);
@@ -49,6 +65,12 @@ void check(const ModelSizes& sizes) {
   if (sizes.head_dim < 2 || sizes.head_dim % 2 != 0) {
     throw InputError("model.head_dim (by default dim / n_heads) is ", sizes.head_dim,
                      "; RoPE needs it to be even");
+  }
+}
+
+void check(const ModelSizes& sizes) {
+  if (sizes.vocab_size == 0) {
+    throw InputError("model.vocab_size is not set, and there is no tokenizer to take it from");
   }
   constexpr int64_t kMostLayers = 10000;
   if (sizes.n_layers > kMostLayers) {
@@ -62,6 +84,11 @@ void check(const ModelSizes& sizes) {
   }
 }
 
+std::string difference(std::string_view key, const Value& ours, const Value& theirs) {
+  return concat("model.", key, " is ", format_value(ours), " here and ", format_value(theirs),
+                " there");
+}
+
 }  // namespace
 
 void resolve_sizes(Config::Model& model, const std::optional<StoredModel>& stored,
@@ -69,17 +96,20 @@ void resolve_sizes(Config::Model& model, const std::optional<StoredModel>& store
   ModelSizes base{.vocab_size = tokenizer_size.value_or(0)};
   if (!model.flavor.empty()) {
     base = flavor_sizes(model);
-    for (const std::string& name : models::find_family(model.name).flavors_with_documents) {
+    for (const std::string& name : family_of(model).flavors_with_documents) {
       if (lowercase(name) == lowercase(model.flavor)) model.document_mask = true;
     }
-  } else if (stored && !(model.dim && model.n_layers && model.n_heads)) {
+  } else if (stored && !gives_own_sizes(model)) {
     base = stored->sizes;
     if (model.name == Config().model.name) model.name = stored->family;
   } else if (stored) {
     base.vocab_size = stored->sizes.vocab_size;
   }
-  model.name = models::find_family(model.name).name;
+  const models::Family family = family_of(model);
+  model.name = family.name;
+  resolve_own_keys(model, base.own);
   ModelSizes sizes = overridden(base, model);
+  if (!family.has_attention && sizes.n_heads == 0) sizes.n_heads = 1;
   std::vector<std::string> missing;
   if (sizes.dim == 0) missing.emplace_back("model.dim");
   if (sizes.n_layers == 0) missing.emplace_back("model.n_layers");
@@ -89,6 +119,7 @@ void resolve_sizes(Config::Model& model, const std::optional<StoredModel>& store
                      join(missing));
   }
   derive_missing(sizes, base, model);
+  if (family.has_attention) check_heads(sizes);
   check(sizes);
 #define MESHTRAIN_RESOLVE(key) model.key = sizes.key;
   MESHTRAIN_MODEL_SIZES(MESHTRAIN_RESOLVE)
@@ -99,25 +130,32 @@ ModelSizes sizes_of(const Config::Model& model) { return overridden({}, model); 
 std::unique_ptr<nn::Model> build_model(const Config::Model& model) {
   const auto backend = model.attention_backend == "math" ? nn::AttentionBackend::kMath
                                                          : nn::AttentionBackend::kFlash;
-  return models::find_family(model.name).build(sizes_of(model), backend);
+  std::unique_ptr<nn::Model> built = family_of(model).build(sizes_of(model), backend);
+  if (!built || built->unit_count() == 0) throw Error("the family ", model.name, " built no units");
+  return built;
 }
 
 void check_fits(const Config::Model& model, const StoredModel& stored, const Log& log) {
   std::vector<std::string> misfits;
   const auto compare = [&](const char* key, const Value& ours, const Value& theirs) {
     if (ours == theirs) return;
-    const std::string difference = concat("model.", key, " is ", format_value(ours), " here and ",
-                                          format_value(theirs), " there");
     if (std::holds_alternative<double>(ours)) {
-      log.warn("the model differs from ", stored.origin, ": ", difference);
+      log.warn("the model differs from ", stored.origin, ": ", difference(key, ours, theirs));
     } else {
-      misfits.push_back(difference);
+      misfits.push_back(difference(key, ours, theirs));
     }
   };
   compare("name", model.name, stored.family);
   const ModelSizes sizes = sizes_of(model);
 #define MESHTRAIN_COMPARE(key) compare(#key, sizes.key, stored.sizes.key);
   MESHTRAIN_MODEL_SIZES(MESHTRAIN_COMPARE)
+  // Whether such a key changes a tensor's shape shows when the weights are loaded.
+  for (const io::Setting& ours : sizes.own) {
+    const io::Setting* theirs = stored.sizes.own.find(ours.name);
+    if (theirs == nullptr || theirs->value == ours.value) continue;
+    log.warn("the model differs from ", stored.origin, ": ",
+             difference(ours.name, as_value(ours.value), as_value(theirs->value)));
+  }
   if (!misfits.empty()) {
     throw InputError("the model does not fit ", stored.origin, ": ", join(misfits, "; "));
   }

@@ -22,7 +22,8 @@ struct StoredModel {
 void resolve_sizes(Config::Model& model, const std::optional<StoredModel>& stored,
                    std::optional<int64_t> tokenizer_size);
 
-/// Of a resolved config.
+// These two take a resolved config.
+
 models::ModelSizes sizes_of(const Config::Model& model);
 std::unique_ptr<nn::Model> build_model(const Config::Model& model);
 

@@ -7,6 +7,7 @@
 #include "parallel/pipeline/partition.h"
 #include "trainer/setup/layout.h"
 #include "trainer/setup/model_sizes.h"
+#include "trainer/setup/registry.h"
 
 namespace meshtrain::trainer {
 namespace {
@@ -38,7 +39,8 @@ int stages_per_rank(const Config::Parallelism& settings, int units) {
   return static_cast<int>(stages / ranks);
 }
 
-std::function<nn::Keep(int)> recomputation(const Config::ActivationCheckpoint& settings) {
+std::function<nn::Keep(int)> activation_checkpointing(
+    const Config::ActivationCheckpoint& settings) {
   const auto always = [](nn::Keep keep) { return [keep](int) { return keep; }; };
   if (settings.mode == "none") return always(nn::Keep::kEverything);
   if (settings.mode == "full") return always(nn::Keep::kInput);
@@ -60,8 +62,8 @@ std::function<nn::Keep(int)> recomputation(const Config::ActivationCheckpoint& s
 parallel::Layouts split_units(nn::Model& model, const Config& config, parallel::World& world) {
   const parallel::DeviceMesh mesh = Layout::of(config).mesh();
   parallel::Layouts layouts = parallel::apply_plan(
-      models::find_family(config.model.name).plan(sizes_of(config.model)), model, world,
-      mesh.slice({"tp"}), !config.parallelism.disable_loss_parallel,
+      family_of(config.model).plan(sizes_of(config.model)), model, world, mesh.slice({"tp"}),
+      !config.parallelism.disable_loss_parallel,
       config.parallelism.enable_async_tensor_parallel ? parallel::TensorTraffic::kOverlapped
                                                       : parallel::TensorTraffic::kWhole);
   parallel::apply_context_parallel(model, parallel::group_of(world, mesh.slice({"cp"}), "cp"),
@@ -94,7 +96,7 @@ parallel::PipelinePlan plan_pipeline(const Config& config, const nn::Model& mode
 parallel::FsdpOptions fsdp_options(const Config& config) {
   const std::string& policy = config.parallelism.fsdp_reshard_after_forward;
   parallel::FsdpOptions options{.prefetch = config.parallelism.fsdp_prefetch,
-                                .keep = recomputation(config.activation_checkpoint)};
+                                .keep = activation_checkpointing(config.activation_checkpoint)};
   // A pipeline's micro-batches are too small to pay for a gather each.
   if (policy == "never" || config.parallelism.pipeline_parallel_degree > 1) {
     options.reshard = parallel::Reshard::kNever;

@@ -3,7 +3,7 @@
 #include "parallel/pipeline/pipeline.h"
 #include "trainer/config/config.h"
 
-// From a resolved config to what parallel/ takes.
+// Translates a resolved config into what parallel/ takes.
 namespace meshtrain::trainer {
 
 /// Applies tensor and context parallelism, the two axes that split a unit's own work.

@@ -6,8 +6,9 @@
 #include "diagnostics/log.h"
 #include "parallel/dtensor/state_dict.h"
 #include "trainer/config/config.h"
+#include "trainer/setup/registry.h"
 
-// Weights to and from a folder that `transformers` loads.
+// Imports and exports weights as a folder that `transformers` loads.
 namespace meshtrain::trainer {
 
 /// Refuses a folder that does not hold this model. It reads only headers.
@@ -16,6 +17,10 @@ void check_import(const io::Path& folder, const Config::Model& model, const Log&
 void import_weights(const io::Path& folder, const Config::Model& model,
                     const parallel::StateDict& weights);
 
+/// Refuses a model that has no Hugging Face names.
+void check_export(const Config::Model& model);
+
+/// How an export stores the weights.
 struct ExportSettings {
   at::ScalarType dtype = at::kFloat;
   int64_t shard_bytes = 5'000'000'000;
@@ -23,6 +28,7 @@ struct ExportSettings {
 
 /// Writes the weights, one at a time, with config.json and the tokenizer. The folder may hold an
 /// earlier export, which stays as it is unless the new one is whole.
-void export_checkpoint(checkpoint::Reader& reader, const io::Path& folder, ExportSettings settings);
+void export_checkpoint(checkpoint::Reader& reader, const io::Path& folder, ExportSettings settings,
+                       const Registry& registry = {});
 
 }  // namespace meshtrain::trainer

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "diagnostics/stopwatch.h"
+#include "trainer/setup/registry.h"
 #include "trainer/state/hugging_face.h"
 
 namespace meshtrain::trainer {
@@ -15,13 +16,23 @@ bool has_optimizer(const checkpoint::Manifest& manifest) {
       manifest.tensors, [](const auto& tensor) { return !tensor.first.starts_with(kModelPrefix); });
 }
 
+bool keeps_state(const Config& config, const nn::Model& model) {
+  const auto optimizer = make_optimizer(config.optimizer);
+  return std::ranges::any_of(model.parameters(), [&](const nn::Parameter* parameter) {
+    return !parameter->is_frozen() && !optimizer->state_of(*parameter).empty();
+  });
+}
+
 Progress load(const Job& job, const io::Path& path, const Engine& engine) {
   std::shared_ptr<checkpoint::Reader> opened = std::exchange(job.start.opened, nullptr);
   if (!opened || opened->folder() != path) opened = std::make_shared<checkpoint::Reader>(path);
   checkpoint::Reader& reader = *opened;
   const checkpoint::RunState& run = reader.manifest().run;
   const bool whole = job.start.restores_progress();
-  if (whole && !has_optimizer(reader.manifest()) && run.step < job.config.training.steps) {
+  // An optimizer without state leaves none in a whole checkpoint either.
+  const bool lacks_state =
+      !has_optimizer(reader.manifest()) && keeps_state(job.config, engine.model());
+  if (whole && lacks_state && run.step < job.config.training.steps) {
     throw InputError(path.string(),
                      " holds only weights (checkpoint.last_save_model_only), so "
                      "training cannot go on from it. Resume an earlier checkpoint.load_step, or "
@@ -37,7 +48,7 @@ Progress load(const Job& job, const io::Path& path, const Engine& engine) {
   return whole ? Progress{.step = run.step, .tokens_seen = run.tokens_seen} : Progress{};
 }
 
-Progress load_first_sound(const Job& job, const Engine& engine, const parallel::Group& everyone,
+Progress load_first_valid(const Job& job, const Engine& engine, const parallel::Group& everyone,
                           const Log& log) {
   for (const io::Path& path : job.start.paths) {
     const Stopwatch loading;
@@ -71,7 +82,7 @@ Progress restore(const Job& job, Engine& engine, const parallel::Group& everyone
     import_weights(job.start.paths.front(), job.config.model, engine.sharded().state_dict());
     log.info("loaded the weights of ", job.start.paths.front().string());
   } else {
-    progress = load_first_sound(job, engine, everyone, log);
+    progress = load_first_valid(job, engine, everyone, log);
   }
   engine.sharded().weights_loaded();
   return progress;

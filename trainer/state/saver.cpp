@@ -3,6 +3,8 @@
 #include "device/transfer.h"
 #include "diagnostics/stopwatch.h"
 #include "trainer/config/format.h"
+#include "trainer/setup/layout.h"
+#include "trainer/setup/registry.h"
 #include "trainer/state/hugging_face.h"
 
 namespace meshtrain::trainer {
@@ -97,7 +99,8 @@ void Saver::export_last(int64_t step) const {
   if (everyone_.rank() == 0) {
     checkpoint::Reader reader(folder.path_of(step));
     export_checkpoint(reader, target,
-                      {.dtype = checkpoint::parse_dtype(job_->config.checkpoint.export_dtype)});
+                      {.dtype = checkpoint::parse_dtype(job_->config.checkpoint.export_dtype)},
+                      Registry::of(job_->config));
   }
   log_.info("exported ", target.string());
 }

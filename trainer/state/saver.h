@@ -16,7 +16,7 @@ class Saver {
   /// What becomes of the checkpoints before a new one.
   enum class Older : uint8_t { kPrune, kKeep };
 
-  /// `everyone` is for this alone.
+  /// Nothing else may use `everyone`, since a background thread does.
   Saver(const Job& job, const Engine& engine, parallel::Group everyone, Log log);
 
   /// Returns once training may change the state again.
@@ -25,7 +25,7 @@ class Saver {
   void poll();
   void finish();
   void wait_at_most(std::chrono::seconds patience) const;
-  /// After the last save, for `last_save_in_hf`.
+  /// Call it after the last save, for `last_save_in_hf`.
   void export_last(int64_t step) const;
 
  private:

@@ -36,11 +36,11 @@ std::vector<io::Path> own_checkpoints(const Config& config, std::vector<int64_t>
   return paths;
 }
 
-void describe_checkpoint(StartingPoint& start) {
+void describe_checkpoint(StartingPoint& start, const Registry& registry) {
   start.opened = std::make_shared<checkpoint::Reader>(start.paths.front());
   checkpoint::Reader& reader = *start.opened;
   start.tokenizer = reader.attachments();
-  const Config saved = saved_config(reader);
+  const Config saved = saved_config(reader, registry);
   start.eos_id = saved.model.eos_id;
   start.model = StoredModel{.family = saved.model.name,
                             .sizes = sizes_of(saved.model),
@@ -51,11 +51,12 @@ void describe_checkpoint(StartingPoint& start) {
   start.data_fingerprint = reader.manifest().run.data;
 }
 
-StartingPoint from_checkpoints(Kind kind, std::vector<io::Path> paths, const Log& log) {
+StartingPoint from_checkpoints(Kind kind, std::vector<io::Path> paths, const Config& config,
+                               const Log& log) {
   StartingPoint start{.kind = kind, .paths = std::move(paths)};
   while (true) {
     try {
-      describe_checkpoint(start);
+      describe_checkpoint(start, Registry::of(config));
       return start;
     } catch (const checkpoint::Damaged& damage) {
       give_up_on(start, start.paths.front(), damage.what(), log);
@@ -83,7 +84,7 @@ StartingPoint from_hugging_face(const Config& config) {
                       .paths = {folder},
                       .tokenizer = data::read_tokenizer_files(folder)};
   if (const io::Path file = folder / "config.json"; std::filesystem::exists(file)) {
-    const models::HfModel model = models::read_hf_config(file);
+    const models::HfModel model = models::read_hf_config(file, known_families(config.model));
     start.eos_id = model.eos_id;
     start.model =
         StoredModel{.family = model.family, .sizes = model.sizes, .origin = file.string()};
@@ -98,7 +99,7 @@ StartingPoint find_starting_point(const Config& config, const Log& log) {
       config.checkpoint.enable ? checkpoint_folder(config).steps() : std::vector<int64_t>();
   if (std::vector<io::Path> own = own_checkpoints(config, steps, log); !own.empty()) {
     const Kind kind = config.checkpoint.load_step == -1 ? Kind::kResume : Kind::kResumeChosen;
-    StartingPoint start = from_checkpoints(kind, std::move(own), log);
+    StartingPoint start = from_checkpoints(kind, std::move(own), config, log);
     start.own_steps = steps;
     return start;
   }
@@ -113,16 +114,24 @@ StartingPoint find_starting_point(const Config& config, const Log& log) {
                      ", a Hugging Face folder. Set checkpoint.initial_load_in_hf = true");
   }
   const Kind kind = config.checkpoint.initial_load_model_only ? Kind::kWeights : Kind::kContinue;
-  return from_checkpoints(kind, {checkpoint::find_checkpoint(path)}, log);
+  return from_checkpoints(kind, {checkpoint::find_checkpoint(path)}, config, log);
 }
 
 checkpoint::CheckpointFolder checkpoint_folder(const Config& config) {
   return checkpoint::CheckpointFolder(io::Path(config.job.dump_folder) / config.checkpoint.folder);
 }
 
-Config saved_config(const checkpoint::Reader& reader) {
-  Config config =
-      parse_config(reader.manifest().run.config, "the config in " + reader.folder().string());
+Config saved_config(const checkpoint::Reader& reader, const Registry& registry) {
+  const std::string folder = reader.folder().string();
+  Config config = parse_saved_config(reader.manifest().run.config, "the config in " + folder,
+                                     registry.default_config());
+  const std::vector<models::Family> known = known_families(config.model);
+  if (std::ranges::none_of(known, [&](const models::Family& family) {
+        return lowercase(family.name) == lowercase(config.model.name);
+      })) {
+    throw InputError(folder, " holds a model of the family \"", config.model.name,
+                     "\", which this program does not have. Use the program that trained it");
+  }
   resolve_sizes(config.model, std::nullopt, std::nullopt);
   return config;
 }

@@ -9,6 +9,7 @@
 #include "checkpoint/reader.h"
 #include "data/tokenizers/tokenizer.h"
 #include "trainer/setup/model_sizes.h"
+#include "trainer/setup/registry.h"
 
 namespace meshtrain::trainer {
 
@@ -47,8 +48,8 @@ struct StartingPoint {
 StartingPoint find_starting_point(const Config& config, const Log& log);
 
 checkpoint::CheckpointFolder checkpoint_folder(const Config& config);
-/// The resolved config of the run that saved it.
-Config saved_config(const checkpoint::Reader& reader);
+/// The resolved config of the run that saved it. Its model's family must be built in or registered.
+Config saved_config(const checkpoint::Reader& reader, const Registry& registry = {});
 
 /// After `damage` made one of the paths unusable: warns, or, if that was the last, throws.
 void give_up_on(const StartingPoint& start, const io::Path& path, const std::string& damage,

@@ -18,7 +18,7 @@ constexpr std::array<Axis, kAxisCount> kAxes{
 
 using BytesByAxis = std::array<int64_t, kAxisCount>;
 
-/// Since the world was made.
+/// What this rank has sent since the world was made.
 inline BytesByAxis bytes_sent(const parallel::World& world) {
   BytesByAxis bytes{};
   for (size_t axis = 0; axis < kAxes.size(); ++axis) {

@@ -1,56 +1,21 @@
 #include "trainer/step/batches.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "device/transfer.h"
-#include "parallel/context/context_parallel.h"
-#include "trainer/setup/layout.h"
 
 namespace meshtrain::trainer {
 
-Batches Batches::of_step(const Config& config, int rank) {
-  return {config,
-          rank,
-          {.samples = config.training.global_batch_size,
-           .seq_len = config.training.seq_len,
-           .local_batch = config.training.local_batch_size,
-           .micro_batch = micro_batch_size(config)}};
-}
-
-Batches Batches::of_validation(const Config& config, int rank, int64_t samples) {
-  const Layout layout = Layout::of(config);
-  const int64_t local_batch =
-      std::min(config.validation.local_batch_size, ((samples - 1) / layout.data_parallel()) + 1);
-  return {config,
-          rank,
-          {.samples = samples,
-           .seq_len = config.validation.seq_len,
-           .local_batch = local_batch,
-           .micro_batch =
-               layout.pp > 1 ? std::gcd(local_batch, micro_batch_size(config)) : local_batch}};
-}
-
-Batches::Batches(const Config& config, int rank, Shape shape)
-    : shape_(shape),
-      data_ranks_(Layout::of(config).data_parallel()),
-      data_rank_(Layout::of(config).mesh().slice({"dp_replicate", "dp_shard"}).index_of(rank)),
-      for_gpu_(config.job.device == "cuda"),
-      document_end_(config.model.document_mask ? config.model.eos_id : std::nullopt) {
-  const parallel::DeviceMesh context = Layout::of(config).mesh().slice({"cp"});
-  positions_ = parallel::context_positions(shape.seq_len, context.index_of(rank), context.size());
-}
-
 int64_t Batches::passes() const {
-  return ((shape_.samples - 1) / (shape_.local_batch * data_ranks_)) + 1;
+  return ((options_.samples - 1) / (options_.local_batch * options_.data_ranks)) + 1;
 }
 
 int64_t Batches::first_sample(int64_t pass) const {
-  return ((pass * data_ranks_) + data_rank_) * shape_.local_batch;
+  return ((pass * options_.data_ranks) + options_.data_rank) * options_.local_batch;
 }
 
 int64_t Batches::rows_with_samples(int64_t pass) const {
-  return std::clamp<int64_t>(shape_.samples - first_sample(pass), 0, shape_.local_batch);
+  return std::clamp<int64_t>(options_.samples - first_sample(pass), 0, options_.local_batch);
 }
 
 std::vector<int64_t> Batches::own_samples() const {
@@ -64,40 +29,46 @@ std::vector<int64_t> Batches::own_samples() const {
 }
 
 nn::MicroBatch Batches::micro_batch_of(at::Tensor tokens, at::Tensor targets) const {
-  nn::MicroBatch batch{
-      .tokens = std::move(tokens), .targets = std::move(targets), .positions = positions_};
-  // A GPU does far more arithmetic for each byte that it moves.
-  if (for_gpu_) batch.head_chunk *= 8;
-  return batch;
+  return {.tokens = std::move(tokens),
+          .targets = std::move(targets),
+          .positions = options_.positions,
+          .head_chunk = options_.head_chunk};
 }
 
 nn::MicroBatch Batches::without_data() const {
-  const at::Tensor ids =
-      positions_.new_empty({shape_.micro_batch, positions_.size(0)}, at::TensorOptions(at::kMeta));
+  const at::Tensor ids = options_.positions.new_empty(
+      {options_.micro_batch, options_.positions.size(0)}, at::TensorOptions(at::kMeta));
   return micro_batch_of(ids, ids);
 }
 
 std::vector<nn::MicroBatch> Batches::read_pass(int64_t pass, const ReadSample& read,
                                                c10::Device device) const {
-  const int64_t seq_len = shape_.seq_len;
-  const at::Tensor samples = positions_.new_zeros({shape_.local_batch, seq_len + 1});
+  const int64_t seq_len = options_.seq_len;
+  const at::Tensor samples = options_.positions.new_zeros({options_.local_batch, seq_len + 1});
   const std::span<int64_t> ids(samples.data_ptr<int64_t>(), samples.numel());
   const int64_t filled = rows_with_samples(pass);
   for (int64_t row = 0; row < filled; ++row) {
     read(first_sample(pass) + row, ids.subspan(row * (seq_len + 1), seq_len + 1));
   }
-  const at::Tensor targets = samples.narrow(1, 1, seq_len).index_select(1, positions_);
-  targets.slice(0, filled).fill_(nn::kNoTarget);
+  const at::Tensor all_inputs = samples.narrow(1, 0, seq_len).clamp_min(0);
+  const at::Tensor all_targets = samples.narrow(1, 1, seq_len).clamp_min(nn::kNoTarget);
+  if (options_.mask_targets) {
+    all_targets.masked_fill_(options_.mask_targets(all_inputs, all_targets), nn::kNoTarget);
+  }
+  all_targets.slice(0, filled).fill_(nn::kNoTarget);
 
   std::vector<nn::MicroBatch> batches;
-  for (int64_t row = 0; row < shape_.local_batch; row += shape_.micro_batch) {
-    const at::Tensor inputs = samples.narrow(0, row, shape_.micro_batch).narrow(1, 0, seq_len);
+  for (int64_t row = 0; row < options_.local_batch; row += options_.micro_batch) {
+    const at::Tensor inputs = all_inputs.narrow(0, row, options_.micro_batch);
+    const at::Tensor targets =
+        all_targets.narrow(0, row, options_.micro_batch).index_select(1, options_.positions);
     nn::MicroBatch batch =
-        micro_batch_of(device::upload(inputs.index_select(1, positions_), device),
-                       device::upload(targets.narrow(0, row, shape_.micro_batch), device));
-    if (document_end_) {
+        micro_batch_of(device::upload(inputs.index_select(1, options_.positions), device),
+                       device::upload(targets, device));
+    batch.target_count = targets.ge(0).sum().item<int64_t>();
+    if (options_.document_end) {
       // The end token is the last of its document.
-      const at::Tensor ends = inputs.eq(*document_end_).to(at::kLong);
+      const at::Tensor ends = inputs.eq(*options_.document_end).to(at::kLong);
       batch.documents = ends.cumsum(1).sub_(ends);
     }
     batches.push_back(std::move(batch));

@@ -7,26 +7,42 @@
 #include <vector>
 
 #include "nn/micro_batch.h"
-#include "trainer/config/config.h"
 
 namespace meshtrain::trainer {
 
+struct Config;
+
 /// Gives the `seq_len + 1` tokens of a sample, by its number within the step or the validation set.
+/// A negative id is padding: it is masked as a target, and read as 0 as an input.
 using ReadSample = std::function<void(int64_t, std::span<int64_t>)>;
 
-/// Cuts the samples of all ranks into what one rank runs: passes of the pipeline schedule, each a
-/// list of micro-batches.
+/// Cuts the samples of all ranks into what one rank runs. A pass is one gradient-accumulation step:
+/// a list of micro-batches that goes through the pipeline schedule once.
 class Batches {
  public:
+  struct Options {
+    int64_t samples;  ///< of all ranks
+    int64_t seq_len;
+    int64_t local_batch;  ///< the samples of one rank in one pass
+    int64_t micro_batch;
+    int64_t data_ranks = 1;
+    int64_t data_rank = 0;
+    at::Tensor positions;  ///< those that this rank holds under context parallelism
+    int64_t head_chunk = nn::MicroBatch().head_chunk;
+    std::optional<int64_t> document_end;  ///< if set, attention stays inside each document
+    /// Optional. Maps whole samples' inputs and targets to the booleans of the masked targets.
+    std::function<at::Tensor(const at::Tensor&, const at::Tensor&)> mask_targets;
+  };
+
+  explicit Batches(Options options) : options_(std::move(options)) {}
   static Batches of_step(const Config& config, int rank);
-  /// Any number of samples. Every rank gets as many passes, filled up with rows that have no
-  /// target.
+  /// Takes any number of samples. Every rank gets as many passes, padded with masked rows.
   static Batches of_validation(const Config& config, int rank, int64_t samples);
 
   [[nodiscard]] int64_t passes() const;
-  /// Of all ranks.
-  [[nodiscard]] int64_t tokens() const { return shape_.samples * shape_.seq_len; }
-  /// The numbers that this rank reads, in order.
+  /// The tokens of all ranks, masked or not.
+  [[nodiscard]] int64_t tokens() const { return options_.samples * options_.seq_len; }
+  /// The numbers of the samples that this rank reads, in order.
   [[nodiscard]] std::vector<int64_t> own_samples() const;
   [[nodiscard]] std::vector<nn::MicroBatch> read_pass(int64_t pass, const ReadSample& read,
                                                       c10::Device device = at::kCPU) const;
@@ -34,24 +50,11 @@ class Batches {
   [[nodiscard]] nn::MicroBatch without_data() const;
 
  private:
-  struct Shape {
-    int64_t samples;
-    int64_t seq_len;
-    int64_t local_batch;
-    int64_t micro_batch;
-  };
-
-  Batches(const Config& config, int rank, Shape shape);
   [[nodiscard]] nn::MicroBatch micro_batch_of(at::Tensor tokens, at::Tensor targets) const;
   [[nodiscard]] int64_t first_sample(int64_t pass) const;
   [[nodiscard]] int64_t rows_with_samples(int64_t pass) const;
 
-  Shape shape_;
-  int64_t data_ranks_;
-  int64_t data_rank_;
-  bool for_gpu_;
-  at::Tensor positions_;
-  std::optional<int64_t> document_end_;
+  Options options_;
 };
 
 }  // namespace meshtrain::trainer

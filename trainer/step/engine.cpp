@@ -1,86 +1,166 @@
 #include "trainer/step/engine.h"
 
-#include <ATen/ops/cat.h>
 #include <ATen/ops/from_blob.h>
-#include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 
 #include "device/memory.h"
 #include "device/transfer.h"
 #include "diagnostics/stopwatch.h"
-#include "optim/schedule.h"
-#include "trainer/setup/model_sizes.h"
-#include "trainer/setup/parallelize.h"
+#include "diagnostics/text.h"
+#include "kernels/adamw.h"
+#include "nn/loss_term.h"
+#include "trainer/step/detail/figures.h"
 
 namespace meshtrain::trainer {
 namespace {
 
-parallel::ShardedModel shard(nn::Model& model, const Config& config, parallel::World& world,
-                             const parallel::PipelinePlan& plan, const at::TensorOptions& compute) {
-  const parallel::DeviceMesh mesh = Layout::of(config).mesh();
-  const parallel::Layouts layouts = split_units(model, config, world);
-  // Context-parallel ranks see different tokens, so for the weights they are data-parallel ranks.
-  const parallel::DeviceMesh data_mesh =
-      mesh.flatten({"dp_shard", "cp"}, "fsdp").slice({"dp_replicate", "fsdp"});
-  parallel::FsdpOptions options = fsdp_options(config);
-  options.compute = compute;
-  return {
-      model,  layouts, world, data_mesh, plan.stages_of(mesh.slice({"pp"}).index_of(world.rank())),
-      options};
+/// Context-parallel ranks see different tokens, so for the weights they are data-parallel ranks.
+parallel::DeviceMesh data_mesh_of(const parallel::DeviceMesh& mesh) {
+  return mesh.flatten({"dp_shard", "cp"}, "fsdp").slice({"dp_replicate", "fsdp"});
 }
 
-/// Each rank's float64 scalars, and then its values from the host, as [values, ranks] on the host.
-/// This is the one place in a step where the host waits for a GPU.
-at::Tensor from_every_rank(const parallel::Group& group, const std::vector<at::Tensor>& scalars,
-                           std::vector<double> from_host = {}) {
-  const at::Tensor others = at::from_blob(from_host.data(), {std::ssize(from_host)}, at::kDouble);
-  const at::Tensor own =
-      at::cat({at::stack(scalars), device::upload(others, scalars.at(0).device())});
-  return group.stack(own).cpu().t();
+double squared_norm(const at::Tensor& tensor) {
+  return kernels::sum_of_squares({tensor}).item<double>();
 }
 
-std::vector<double> to_vector(const at::Tensor& values) {
-  const at::Tensor dense = values.cpu().contiguous();
-  const std::span elements(dense.const_data_ptr<double>(), dense.numel());
-  return {elements.begin(), elements.end()};
-}
-
-double squared_norm(const parallel::DTensor& tensor) {
-  return kernels::sum_of_squares({tensor.local()}).item<double>();
-}
+/// A step whose targets are all masked has a loss of 0.
+double divisor_for(int64_t targets) { return static_cast<double>(std::max<int64_t>(targets, 1)); }
 
 }  // namespace
 
-Engine::Engine(const Config& config, parallel::World& world, const at::TensorOptions& compute)
-    : config_(config),
-      world_(&world),
-      mesh_(Layout::of(config).mesh()),
-      model_(build_model(config.model)),
-      plan_(plan_pipeline(config, *model_)),
-      sharded_(shard(*model_, config, world, plan_, compute)),
-      batches_(Batches::of_step(config, world.rank())),
-      pipeline_(plan_, *model_, sharded_, world, mesh_.slice({"pp"}), Layout::of(config).tp),
-      optimizer_(sharded_, config.optimizer),
-      everyone_(world.everyone("step totals")) {}
+/// This rank's share of a step.
+struct Engine::Accumulated {
+  parallel::Losses losses;
+  double targets = 0;
+  double data_seconds = 0;
+  double waited_seconds = 0;
+  double busy_seconds = 0;
+  BytesByAxis bytes_sent{};
+};
 
-parallel::StateDict Engine::state_dict(StateParts parts, StateUse use) const {
-  parallel::StateDict state;
-  for (size_t i = 0; i < sharded_.parameters().size(); ++i) {
-    const parallel::ShardedParameter& sharded = sharded_.parameters()[i];
-    if (use == StateUse::kSave && pipeline_.is_mirror(*sharded.parameter)) continue;
-    const std::string& name = sharded.parameter->name();
-    state.emplace(kModelPrefix + name, sharded.weight);
-    if (parts == StateParts::kModel) continue;
-    const Optimizer::Moments moments = optimizer_.moments(i);
-    state.emplace("optimizer/exp_avg/" + name, moments.exp_avg);
-    state.emplace("optimizer/exp_avg_sq/" + name, moments.exp_avg_sq);
-  }
-  return state;
+Engine::Engine(Parts parts, parallel::World& world)
+    : world_(&world),
+      mesh_(std::move(parts.mesh)),
+      model_(std::move(parts.model)),
+      loss_term_fields_(nn::loss_term_fields(*model_)),
+      sharded_(*model_, parts.layouts, world, data_mesh_of(mesh_),
+               parts.pipeline.stages_of(mesh_.slice({"pp"}).index_of(world.rank())), parts.fsdp),
+      batches_(std::move(parts.batches)),
+      pipeline_(std::move(parts.pipeline), *model_, sharded_, world, mesh_.slice({"pp"}),
+                mesh_.slice({"tp"}).size()),
+      optimizer_(sharded_, std::move(parts.optimizer)),
+      schedule_(parts.schedule),
+      max_norm_(parts.max_norm),
+      everyone_(world.everyone("step totals")),
+      targets_(batches_.tokens()) {}
+
+StepTotals Engine::compute_gradients(const ReadSample& read,
+                                     const std::function<int()>& stop_signal) {
+  const Accumulated own = accumulate_gradients(read);
+  StepTotals totals = totals_of(own, stop_signal ? stop_signal() : 0);
+  targets_ = totals.targets;
+  return totals;
 }
+
+Engine::Accumulated Engine::accumulate_gradients(const ReadSample& read) {
+  const Stopwatch working;
+  const double waited_before = world_->traffic("").seconds_waited;
+  BytesByAxis sent_before = bytes_sent(*world_);
+  Accumulated own{.losses = {.cross_entropy = zero()}};
+  sharded_.clear_gradients();
+  for (int64_t pass = 0; pass < batches_.passes(); ++pass) {
+    const Stopwatch reading;
+    const std::vector<nn::MicroBatch> batches = batches_.read_pass(pass, read, device());
+    own.data_seconds += reading.seconds();
+    own.targets += own_share_of_targets(batches);
+    if (pass == 0 && world_->streams().concurrent) {
+      pipeline_.warm_up(batches.front(), nn::Gradients::kOn);
+      sent_before = bytes_sent(*world_);
+    }
+    const parallel::Losses losses =
+        pipeline_.forward_backward(batches, pass + 1 == batches_.passes());
+    own.losses.cross_entropy.add_(losses.cross_entropy);
+    for (const auto& [field, sum] : losses.terms) nn::add_to(own.losses.terms, field, sum);
+  }
+  pipeline_.finish_gradients();
+  own.waited_seconds = world_->traffic("").seconds_waited - waited_before;
+  own.busy_seconds = working.seconds() - own.waited_seconds;
+  std::ranges::transform(bytes_sent(*world_), sent_before, own.bytes_sent.begin(), std::minus());
+  return own;
+}
+
+StepTotals Engine::totals_of(const Accumulated& own, int stop_signal) const {
+  Figures figures;
+  figures.add("loss", own_share_of(own.losses.cross_entropy));
+  figures.add("sum of squares", own_sum_of_squares());
+  for (const std::string& field : loss_term_fields_) {
+    const auto term = own.losses.terms.find(field);
+    figures.add(field, term == own.losses.terms.end() ? zero() : term->second);
+  }
+  figures.add("targets", own.targets);
+  figures.add("memory", static_cast<double>(device::peak_memory_bytes(device())));
+  figures.add("data", own.data_seconds);
+  figures.add("waited", own.waited_seconds);
+  figures.add("busy", own.busy_seconds);
+  figures.add("signal", stop_signal);
+  const bool first_of_stage = world_->rank() % (mesh_.size() / mesh_.size(0)) == 0;
+  for (size_t axis = 0; axis < kAxes.size(); ++axis) {
+    figures.add(kAxes.at(axis).name,
+                first_of_stage ? static_cast<double>(own.bytes_sent.at(axis)) : 0);
+  }
+  figures.all_gather(everyone_);
+
+  const int64_t targets = std::llround(figures.sum("targets"));
+  StepTotals totals{.loss = figures.sum("loss") / divisor_for(targets),
+                    .grad_norm = std::sqrt(figures.sum("sum of squares")) / divisor_for(targets),
+                    .memory_bytes = figures.max("memory"),
+                    .data_seconds = figures.max("data"),
+                    .communication_seconds = figures.max("waited"),
+                    .stop_signal = static_cast<int>(figures.max("signal")),
+                    .busy_seconds = figures.by_rank("busy"),
+                    .targets = targets};
+  for (size_t axis = 0; axis < kAxes.size(); ++axis) {
+    totals.bytes_sent.at(axis) = std::llround(figures.max(kAxes.at(axis).name));
+  }
+  for (const std::string& field : loss_term_fields_) {
+    totals.loss_terms[field] = figures.sum(field) / divisor_for(targets);
+  }
+  return totals;
+}
+
+void Engine::update(int64_t step, const StepTotals& totals) {
+  const auto span = world_->trace().span(Trace::Kind::kWork, "optimizer", "optimizer");
+  const double clip = std::min(1.0, max_norm_ / (totals.grad_norm + 1e-6));
+  optimizer_.step({.number = step,
+                   .lr = schedule_.lr_at(step),
+                   .gradient_scale = clip / divisor_for(targets_),
+                   .world = world_});
+  sharded_.update_buffers(tokens_per_step());
+}
+
+Evaluation Engine::measure(const Batches& batches, const ReadSample& read) {
+  double sum = 0;
+  int64_t targets = 0;
+  for (int64_t pass = 0; pass < batches.passes(); ++pass) {
+    const std::vector<nn::MicroBatch> micro_batches = batches.read_pass(pass, read, device());
+    if (world_->streams().concurrent) pipeline_.warm_up(micro_batches.front(), nn::Gradients::kOff);
+    Figures figures;
+    figures.add("loss", own_share_of(pipeline_.evaluate(micro_batches)));
+    figures.add("targets", own_share_of_targets(micro_batches));
+    // Meeting after each pass keeps a rank from running so far ahead that its wait times out.
+    figures.all_gather(everyone_);
+    sum += figures.sum("loss");
+    targets += std::llround(figures.sum("targets"));
+  }
+  return {.loss = sum / divisor_for(targets), .targets = targets};
+}
+
+at::Tensor Engine::zero() const { return at::zeros({}, sharded_.compute().dtype(at::kDouble)); }
 
 // Each element counts once, on the first of the ranks that hold it.
 bool Engine::counts_here(const parallel::ShardedParameter& sharded) const {
-  return sharded.gradient.spec().replica_index(world_->rank()) == 0 &&
+  return !sharded.parameter->is_frozen() &&
+         sharded.gradient.spec().replica_index(world_->rank()) == 0 &&
          !pipeline_.is_mirror(*sharded.parameter);
 }
 
@@ -89,91 +169,50 @@ at::Tensor Engine::own_sum_of_squares() const {
   for (const parallel::ShardedParameter& sharded : sharded_.parameters()) {
     if (counts_here(sharded)) counted.push_back(sharded.gradient.local());
   }
-  return counted.empty() ? at::zeros({}, sharded_.compute().dtype(at::kDouble))
-                         : kernels::sum_of_squares(counted);
+  return counted.empty() ? zero() : kernels::sum_of_squares(counted);
 }
 
-// All ranks of a tensor-parallel group compute the same loss.
+// All ranks of a tensor-parallel group compute the same cross-entropy.
 at::Tensor Engine::own_share_of(const at::Tensor& loss) const {
-  return mesh_.slice({"tp"}).index_of(world_->rank()) == 0 ? loss : loss.new_zeros({});
+  return mesh_.slice({"tp"}).index_of(world_->rank()) == 0 ? loss : zero();
 }
 
-StepTotals Engine::compute_gradients(const ReadSample& read,
-                                     const std::function<int()>& stop_signal) {
-  const Stopwatch working;
-  const double waited_before = world_->traffic("").seconds_waited;
-  BytesByAxis sent_before = bytes_sent(*world_);
-  double data_seconds = 0;
-  at::Tensor loss;
-  sharded_.clear_gradients();
-  for (int64_t pass = 0; pass < batches_.passes(); ++pass) {
-    const Stopwatch reading;
-    const std::vector<nn::MicroBatch> batches = batches_.read_pass(pass, read, device());
-    data_seconds += reading.seconds();
-    if (pass == 0 && world_->streams().concurrent) {
-      pipeline_.warm_up(batches.front(), nn::Gradients::kOn);
-      sent_before = bytes_sent(*world_);
-    }
-    const at::Tensor sum = pipeline_.train(batches, pass + 1 == batches_.passes());
-    loss = pass == 0 ? sum : loss.add_(sum);
+// Every pipeline stage and tensor-parallel rank reads the same samples.
+double Engine::own_share_of_targets(const std::vector<nn::MicroBatch>& batches) const {
+  if (mesh_.slice({"pp", "tp"}).index_of(world_->rank()) != 0) return 0;
+  int64_t targets = 0;
+  for (const nn::MicroBatch& batch : batches) targets += batch.target_count;
+  return static_cast<double>(targets);
+}
+
+parallel::StateDict Engine::state_dict(StateParts parts, StateUse use) const {
+  parallel::StateDict state;
+  for (auto& [name, tensor] : sharded_.state_dict()) {
+    state.emplace(kModelPrefix + name, std::move(tensor));
   }
-  pipeline_.finish_gradients();
-
-  const double waited = world_->traffic("").seconds_waited - waited_before;
-  std::vector<double> figures{
-      static_cast<double>(device::peak_memory_bytes(device())), data_seconds, waited,
-      static_cast<double>(stop_signal ? stop_signal() : 0), working.seconds() - waited};
-  const bool first_of_stage = world_->rank() % (mesh_.size() / mesh_.size(0)) == 0;
-  const BytesByAxis sent = bytes_sent(*world_);
-  for (size_t axis = 0; axis < sent.size(); ++axis) {
-    figures.push_back(first_of_stage ? static_cast<double>(sent.at(axis) - sent_before.at(axis))
-                                     : 0);
-  }
-  const at::Tensor all =
-      from_every_rank(everyone_, {own_share_of(loss), own_sum_of_squares()}, figures);
-  const at::Tensor sums = all.sum(1);
-  const at::Tensor maxima = all.amax(1);
-  const auto tokens = static_cast<double>(tokens_per_step());
-  StepTotals totals{.loss = sums[0].item<double>() / tokens,
-                    .grad_norm = std::sqrt(sums[1].item<double>()) / tokens,
-                    .memory_bytes = maxima[2].item<double>(),
-                    .data_seconds = maxima[3].item<double>(),
-                    .communication_seconds = maxima[4].item<double>(),
-                    .stop_signal = maxima[5].item<int>()};
-  for (int axis = 0; axis < kAxisCount; ++axis)
-    totals.bytes_sent.at(axis) = maxima[7 + axis].item<int64_t>();
-  totals.busy_seconds = to_vector(all[6]);
-  return totals;
-}
-
-void Engine::update(int64_t step, const StepTotals& totals) {
-  const auto span = world_->trace().span(Trace::Kind::kWork, "optimizer", "optimizer");
-  const double clip = std::min(1.0, config_.training.max_norm / (totals.grad_norm + 1e-6));
-  optimizer_.step(step, learning_rate(config_, step),
-                  clip / static_cast<double>(tokens_per_step()));
-}
-
-double Engine::evaluate(const Batches& batches, const ReadSample& read) {
-  double sum = 0;
-  for (int64_t pass = 0; pass < batches.passes(); ++pass) {
-    const std::vector<nn::MicroBatch> micro_batches = batches.read_pass(pass, read, device());
-    if (world_->streams().concurrent) pipeline_.warm_up(micro_batches.front(), nn::Gradients::kOff);
-    const at::Tensor own = own_share_of(pipeline_.evaluate(micro_batches));
-    // Meeting after each pass keeps a rank from running so far ahead that its wait times out.
-    sum += from_every_rank(everyone_, {own}).sum().item<double>();
-  }
-  return sum / static_cast<double>(batches.tokens());
-}
-
-std::vector<double> Engine::sum_over_shards(const Measure& measure) const {
-  std::map<const nn::Parameter*, double> own;
   for (const parallel::ShardedParameter& sharded : sharded_.parameters()) {
-    if (counts_here(sharded) && sharded.weight.local().numel() > 0) {
-      own[sharded.parameter] = measure(sharded);
+    const std::string& name = sharded.parameter->name();
+    if (use == StateUse::kSave && pipeline_.is_mirror(*sharded.parameter)) {
+      state.erase(kModelPrefix + name);
+    } else if (parts == StateParts::kModelAndOptimizer) {
+      for (const auto& [kind, tensor] : optimizer_.state_of(*sharded.parameter)) {
+        state.emplace(concat(kOptimizerPrefix, kind, "/", name), tensor);
+      }
     }
   }
+  return state;
+}
+
+std::vector<double> Engine::sum_over_shards(const std::vector<std::string>& names,
+                                            const parallel::StateDict& own,
+                                            const Measure& measure) const {
   std::vector<double> values;
-  for (const nn::Parameter* parameter : model_->parameters()) values.push_back(own[parameter]);
+  for (const std::string& name : names) {
+    const auto shard = own.find(name);
+    const bool counts = shard != own.end() && shard->second.local().numel() > 0 &&
+                        shard->second.spec().replica_index(world_->rank()) == 0;
+    values.push_back(counts ? measure(shard->second.local()) : 0);
+  }
   const at::Tensor sums =
       device::upload(at::from_blob(values.data(), {std::ssize(values)}, at::kDouble), device());
   everyone_.all_reduce(sums)();
@@ -181,25 +220,34 @@ std::vector<double> Engine::sum_over_shards(const Measure& measure) const {
 }
 
 std::vector<NamedNorm> Engine::gradient_norms() const {
-  const std::vector<double> squares = sum_over_shards(
-      [](const parallel::ShardedParameter& sharded) { return squared_norm(sharded.gradient); });
-  std::vector<NamedNorm> norms;
+  std::vector<std::string> names;
   for (const nn::Parameter* parameter : model_->parameters()) {
-    norms.push_back({.name = parameter->name(), .norm = std::sqrt(squares[norms.size()])});
+    if (!parameter->is_frozen()) names.push_back(parameter->name());
+  }
+  parallel::StateDict gradients;
+  for (const parallel::ShardedParameter& sharded : sharded_.parameters()) {
+    if (counts_here(sharded)) gradients.emplace(sharded.parameter->name(), sharded.gradient);
+  }
+  std::vector<NamedNorm> norms;
+  for (const double square : sum_over_shards(names, gradients, squared_norm)) {
+    norms.push_back({.name = names[norms.size()], .norm = std::sqrt(square)});
   }
   return norms;
 }
 
 std::optional<std::string> Engine::first_non_finite_weight() const {
-  const std::vector<double> bad = sum_over_shards([](const parallel::ShardedParameter& sharded) {
-    // The norm is the quick look, but finite weights can overflow it.
-    const bool finite = std::isfinite(squared_norm(sharded.weight)) ||
-                        sharded.weight.local().isfinite().all().item<bool>();
-    return finite ? 0.0 : 1.0;
-  });
+  std::vector<std::string> names;
+  for (const nn::Variable* variable : model_->variables()) names.push_back(variable->name());
+  const std::vector<double> bad =
+      sum_over_shards(names, sharded_.state_dict(), [](const at::Tensor& shard) {
+        // The norm is the quick look, but finite weights can overflow it.
+        const bool finite =
+            std::isfinite(squared_norm(shard)) || shard.isfinite().all().item<bool>();
+        return finite ? 0.0 : 1.0;
+      });
   const auto first = std::ranges::find_if(bad, [](double shards) { return shards > 0; });
   if (first == bad.end()) return std::nullopt;
-  return model_->parameters()[first - bad.begin()]->name();
+  return names[first - bad.begin()];
 }
 
 }  // namespace meshtrain::trainer

@@ -2,45 +2,56 @@
 
 #include <cstdint>
 #include <memory>
+#include <set>
 
+#include "optim/schedule.h"
+#include "optim/sharded_optimizer.h"
 #include "parallel/pipeline/pipeline.h"
-#include "trainer/step/axes.h"
 #include "trainer/step/batches.h"
-#include "trainer/setup/layout.h"
-#include "trainer/optimizer.h"
+#include "trainer/step/totals.h"
 
 namespace meshtrain::trainer {
 
-/// The same on every rank.
-struct StepTotals {
-  double loss = 0;
-  double grad_norm = 0;
-  // The largest of any rank.
-  double memory_bytes = 0;
-  double data_seconds = 0;
-  double communication_seconds = 0;
-  int stop_signal = 0;
-  BytesByAxis bytes_sent{};          ///< the most of any pipeline stage's first rank
-  std::vector<double> busy_seconds;  ///< each rank's forward and backward, without its waits
-};
-
+/// The norm of one parameter's gradient.
 struct NamedNorm {
   std::string name;
   double norm;
+};
+
+/// The mean loss over some samples, and how many targets it counts.
+struct Evaluation {
+  double loss;
+  int64_t targets;
 };
 
 enum class StateParts : uint8_t { kModel, kModelAndOptimizer };
 /// A weight that is tied across pipeline ranks is loaded by both, and saved by the first.
 enum class StateUse : uint8_t { kLoad, kSave };
 
-/// Where weights stand in a state dict, and so in a checkpoint.
+// How the names in a state dict begin, and so those in a checkpoint.
 constexpr const char* kModelPrefix = "model/";
+constexpr const char* kOptimizerPrefix = "optimizer/";
 
-/// A rank's part of the model and the optimizer, and the arithmetic of a step. All ranks make the
-/// same calls.
+/// A rank's part of the model and the optimizer, and the arithmetic of a training step. All ranks
+/// make the same calls.
 class Engine {
  public:
-  /// `config` is resolved. The weights hold nothing until they are initialised or loaded.
+  /// What an Engine is made of. It knows no model family and no kind of optimizer.
+  struct Parts {
+    parallel::DeviceMesh mesh;  ///< with the dimensions pp, dp_replicate, dp_shard, cp and tp
+    std::unique_ptr<nn::Model> model;
+    parallel::Layouts layouts;  ///< from the tensor-parallel plan, which the model has been given
+    parallel::PipelinePlan pipeline;
+    parallel::FsdpOptions fsdp;
+    Batches batches;
+    std::unique_ptr<optim::Optimizer> optimizer;
+    optim::Schedule schedule;
+    double max_norm;  ///< the gradient norm to clip to
+  };
+
+  /// The weights hold nothing until they are initialised or loaded.
+  Engine(Parts parts, parallel::World& world);
+  /// With the parts that a resolved config describes.
   Engine(const Config& config, parallel::World& world, const at::TensorOptions& compute);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
@@ -52,38 +63,52 @@ class Engine {
   [[nodiscard]] const Batches& step_batches() const { return batches_; }
   [[nodiscard]] int64_t tokens_per_step() const { return batches_.tokens(); }
 
-  /// Leaves each gradient as the sum over the step's tokens. `stop_signal` is asked at the end, and
-  /// rides along with the loss so that all ranks stop at the same step.
+  /// Runs forward and backward, and leaves each gradient as the sum over the step's targets.
+  /// `stop_signal` is asked at the end, and travels with the loss so that all ranks stop together.
   StepTotals compute_gradients(const ReadSample& read,
                                const std::function<int()>& stop_signal = {});
-  /// Averages, clips and applies the gradients.
+  /// Averages, clips and applies the gradients, and updates the buffers.
   void update(int64_t step, const StepTotals& totals);
-  /// The mean loss. It changes nothing.
-  double evaluate(const Batches& batches, const ReadSample& read);
+  /// Runs forward only, and changes nothing.
+  Evaluation measure(const Batches& batches, const ReadSample& read);
+  double evaluate(const Batches& batches, const ReadSample& read) {
+    return measure(batches, read).loss;
+  }
 
-  /// Of each parameter's summed gradient, in the model's order.
+  /// One for each trained parameter, in the model's order.
   [[nodiscard]] std::vector<NamedNorm> gradient_norms() const;
+  /// It looks at the buffers too.
   [[nodiscard]] std::optional<std::string> first_non_finite_weight() const;
 
  private:
-  using Measure = std::function<double(const parallel::ShardedParameter&)>;
-  /// For each of the model's parameters, the sum of `measure` over its shards.
-  [[nodiscard]] std::vector<double> sum_over_shards(const Measure& measure) const;
+  struct Accumulated;
+  using Measure = std::function<double(const at::Tensor&)>;
+
+  [[nodiscard]] Accumulated accumulate_gradients(const ReadSample& read);
+  [[nodiscard]] StepTotals totals_of(const Accumulated& own, int stop_signal) const;
+  /// For each name, the sum of `measure` over the shards of that tensor on all ranks.
+  [[nodiscard]] std::vector<double> sum_over_shards(const std::vector<std::string>& names,
+                                                    const parallel::StateDict& own,
+                                                    const Measure& measure) const;
   [[nodiscard]] bool counts_here(const parallel::ShardedParameter& sharded) const;
   [[nodiscard]] c10::Device device() const { return sharded_.compute().device(); }
+  [[nodiscard]] at::Tensor zero() const;
   [[nodiscard]] at::Tensor own_sum_of_squares() const;
   [[nodiscard]] at::Tensor own_share_of(const at::Tensor& loss) const;
+  [[nodiscard]] double own_share_of_targets(const std::vector<nn::MicroBatch>& batches) const;
 
-  Config config_;
   parallel::World* world_;
   parallel::DeviceMesh mesh_;
   std::unique_ptr<nn::Model> model_;
-  parallel::PipelinePlan plan_;
+  std::set<std::string> loss_term_fields_;
   parallel::ShardedModel sharded_;
   Batches batches_;
   parallel::Pipeline pipeline_;
-  Optimizer optimizer_;
+  optim::ShardedOptimizer optimizer_;
+  optim::Schedule schedule_;
+  double max_norm_;
   parallel::Group everyone_;
+  int64_t targets_;  ///< what the gradients are sums over
 };
 
 }  // namespace meshtrain::trainer

@@ -15,6 +15,7 @@ std::string first_affected(const Engine& engine) {
   const auto bad =
       std::ranges::find_if(norms, [](const NamedNorm& one) { return !std::isfinite(one.norm); });
   if (bad != norms.end()) return concat("The first gradient that is not finite is ", bad->name);
+  if (norms.empty()) return "No parameter is trained";
   return concat("The largest gradient is ", std::ranges::max(norms, {}, &NamedNorm::norm).name);
 }
 

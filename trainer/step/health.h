@@ -4,6 +4,7 @@
 #include <set>
 
 #include "diagnostics/log.h"
+#include "trainer/config/config.h"
 #include "trainer/step/engine.h"
 
 namespace meshtrain::trainer {
@@ -14,10 +15,10 @@ class StepGuard {
   StepGuard(const Config::Training& settings, Log log)
       : settings_(&settings), log_(std::move(log)) {}
 
-  /// False, after a warning, for a step to skip.
+  /// Returns false, after a warning, for a step that must be skipped.
   bool admits(int64_t step, const StepTotals& totals);
   [[nodiscard]] bool skipped_last() const { return in_a_row_ > 0; }
-  /// Why the run must stop, if it must. All ranks call it, while the step's gradients stand.
+  /// Why the run must stop, if it must. All ranks call it, before the gradients are cleared.
   [[nodiscard]] std::optional<std::string> reason_to_stop(int64_t step, const Engine& engine) const;
 
  private:
@@ -32,7 +33,7 @@ class Symptoms {
  public:
   Symptoms(int64_t vocab_size, Log log) : vocab_size_(vocab_size), log_(std::move(log)) {}
 
-  /// All ranks call it for each step that is applied, while its gradients stand.
+  /// All ranks call it for each step that is applied, before the gradients are cleared.
   void observe(const StepTotals& totals, const Engine& engine);
 
  private:

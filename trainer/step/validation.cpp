@@ -4,16 +4,6 @@
 
 namespace meshtrain::trainer {
 
-double mean_loss(const std::vector<SetLoss>& sets) {
-  int64_t tokens = 0;
-  for (const SetLoss& set : sets) tokens += set.tokens;
-  double mean = 0;
-  for (const SetLoss& set : sets) {
-    mean += set.loss * (static_cast<double>(set.tokens) / static_cast<double>(tokens));
-  }
-  return mean;
-}
-
 int64_t validated_samples(const Config& config, const data::Corpus& set) {
   if (config.validation.steps == -1) return set.samples();
   return std::min(set.samples(), config.validation.steps * config.training.global_batch_size);
@@ -27,9 +17,10 @@ std::vector<SetLoss> validate(const Job& job, Engine& engine, int rank) {
     const auto read = [&](int64_t sample, std::span<int64_t> into) {
       set.corpus.read(sample, into);
     };
+    const Evaluation result = engine.measure(batches, read);
     losses.push_back({.name = job.config.validation.sets.empty() ? "" : set.name,
-                      .loss = engine.evaluate(batches, read),
-                      .tokens = batches.tokens()});
+                      .loss = result.loss,
+                      .tokens = result.targets});
   }
   return losses;
 }

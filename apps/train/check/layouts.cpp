@@ -7,8 +7,9 @@
 #include "io/hash.h"
 #include "kernels/dispatch.h"
 #include "trainer/config/parse.h"
-#include "trainer/step/engine.h"
 #include "trainer/setup/model_sizes.h"
+#include "trainer/setup/resolve_layout.h"
+#include "trainer/step/engine.h"
 
 namespace meshtrain::app {
 namespace {
@@ -168,7 +169,7 @@ std::string resume(const Baseline& baseline, const Config& from, const Config& t
                    parallel::World& world, const at::TensorOptions& compute, const io::Path& path) {
   using trainer::StateParts;
   using trainer::StateUse;
-  const parallel::Group everyone = world.everyone(concat(parallel::kSlowGroup, " check"));
+  const parallel::Group everyone = world.control_group("check");
   const checkpoint::CheckpointFolder folder(path);
   Engine first(from, world, compute);
   first.sharded().initialize(0);

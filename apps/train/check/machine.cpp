@@ -10,9 +10,9 @@
 #include "diagnostics/text.h"
 #include "io/file.h"
 #include "kernels/detail/fallbacks.h"
-#include "kernels/self_check.h"
 #include "kernels/detail/serving.h"
-#include "trainer/setup/hardware.h"
+#include "kernels/self_check.h"
+#include "trainer/setup/detail/cores.h"
 
 namespace meshtrain::app {
 namespace {

@@ -7,7 +7,8 @@
 #include "apps/train/check/checks.h"
 #include "diagnostics/stopwatch.h"
 #include "diagnostics/text.h"
-#include "trainer/setup/hardware.h"
+#include "kernels/detail/gemm_rate.h"
+#include "trainer/setup/detail/cores.h"
 
 namespace meshtrain::app {
 namespace {
@@ -51,7 +52,7 @@ double best_seconds(const std::function<parallel::Wait()>& start, const at::Tens
 int64_t gemm_side(const at::TensorOptions& compute) {
   int64_t side = 512;
   while (side < 8192 &&
-         2 * std::pow(side, 3) / trainer::measure_gemm_flops(compute, side, 0) < 0.004)
+         2 * std::pow(side, 3) / kernels::measure_gemm_flops(compute, side, 0) < 0.004)
     side *= 2;
   return side;
 }
@@ -74,7 +75,7 @@ void check_gemms(const CheckedRank& rank, const std::vector<std::string>& hosts,
   for (int round = 0; round < kMostRounds && (round == 0 || !slow.empty()); ++round) {
     for (int turn = 0; turn <= last_turn; ++turn) {
       if (turn == own_turn)
-        best = std::max(best, trainer::measure_gemm_flops(rank.compute, side, 0.4));
+        best = std::max(best, kernels::measure_gemm_flops(rank.compute, side, 0.4));
       everyone.barrier();
     }
     rates = share_numbers(everyone, best);

@@ -6,8 +6,8 @@
 
 #include "diagnostics/error.h"
 #include "trainer/config/parse.h"
-#include "trainer/setup/layout.h"
 #include "trainer/report/metrics.h"
+#include "trainer/setup/layout.h"
 
 namespace meshtrain::app {
 namespace {
@@ -121,7 +121,7 @@ RunLog read_run(const io::Path& path, const Log& log) {
   const io::Path config = file.parent_path() / "config.toml";
   if (file.filename() != trainer::kMetricsFile || !fs::exists(config)) return run;
   try {
-    run.config = trainer::load_config(config);
+    run.config = trainer::parse_saved_config(io::read_file(config), config.string());
     run.layout = trainer::Layout::of(*run.config).describe();
   } catch (const InputError& error) {
     log.warn(error.what(), ". The run is compared without its config");

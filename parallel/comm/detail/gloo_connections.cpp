@@ -8,8 +8,8 @@
 
 #include "diagnostics/stopwatch.h"
 #include "diagnostics/text.h"
-#include "parallel/comm/network.h"
 #include "parallel/comm/detail/tree.h"
+#include "parallel/comm/network.h"
 
 namespace meshtrain::parallel {
 namespace {

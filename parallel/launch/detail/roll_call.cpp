@@ -6,7 +6,6 @@
 
 #include "diagnostics/error.h"
 #include "diagnostics/stopwatch.h"
-#include "parallel/launch/launcher.h"
 
 namespace meshtrain::parallel {
 namespace {

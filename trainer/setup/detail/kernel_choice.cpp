@@ -10,6 +10,7 @@
 #include "parallel/context/context_parallel.h"
 #include "trainer/setup/layout.h"
 #include "trainer/setup/model_sizes.h"
+#include "trainer/setup/registry.h"
 
 namespace meshtrain::trainer {
 namespace {
@@ -49,7 +50,7 @@ std::vector<kernels::KernelCheck> checks_for(const Config& config, const at::Ten
   std::vector<kernels::KernelCheck> checks = kernels::kernel_checks(compute);
   // The libraries' kernels, which differ by shape, take only bfloat16.
   if (!compute.device().is_cuda() || compute.dtype() != at::kBFloat16 || !config.model.dim ||
-      config.model.attention_backend == "math") {
+      config.model.attention_backend == "math" || !family_of(config.model).has_attention) {
     return checks;
   }
   std::set lengths{config.training.seq_len};

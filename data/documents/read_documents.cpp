@@ -1,8 +1,7 @@
-#include "data/documents/documents.h"
-
 #include <algorithm>
 
 #include "data/documents/byte_stream.h"
+#include "data/documents/documents.h"
 #include "data/documents/formats.h"
 #include "data/utf8.h"
 #include "diagnostics/error.h"

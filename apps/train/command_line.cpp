@@ -1,0 +1,322 @@
+#include "apps/train/command_line.h"
+
+#include <CLI/CLI.hpp>
+#include <functional>
+#include <iostream>
+
+#include "apps/train/commands.h"
+#include "device/threads.h"
+#include "diagnostics/error.h"
+#include "trainer/config/format.h"
+
+namespace meshtrain::app {
+namespace {
+
+constexpr const char* kCheckpointHelp = "A step-N folder, or a dump folder for its newest";
+
+/// The whole command line, and the options that its subcommands fill.
+class CommandLine {
+ public:
+  explicit CommandLine(const trainer::Registry& registry) : defaults_(registry.default_config()) {
+    train_.registry = compare_.registry = plan_.registry = eval_.registry = export_.registry =
+        generate_.registry = registry;
+    app_.set_version_flag("--version", "meshtrain " + version());
+    app_.require_subcommand(0, 1);
+    add_train();
+    add_check();
+    add_compare();
+    add_plan();
+    add_tokenize();
+    add_inspect();
+    add_eval();
+    add_export();
+    add_generate();
+  }
+
+  int run(std::vector<std::string> arguments) {
+    train_.command_line = check_.command_line = arguments;
+    arguments.erase(arguments.begin());
+    if (!arguments.empty() && (arguments[0] == "train" || arguments[0] == "compare" ||
+                               arguments[0] == "plan" || arguments[0] == "check")) {
+      train_.overrides = check_.overrides = plan_.overrides = compare_.overrides =
+          trainer::extract_overrides(arguments, defaults_);
+    }
+    try {
+      app_.parse(std::vector<std::string>(arguments.rbegin(), arguments.rend()));
+    } catch (const CLI::ParseError& error) {
+      if (error.get_exit_code() == 0) return app_.exit(error);
+      const auto chosen = app_.get_subcommands();
+      throw InputError(error.what(), ". See `meshtrain ",
+                       chosen.empty() ? "" : chosen[0]->get_name() + " ", "--help`");
+    }
+    if (command_) return command_();
+    std::cerr << app_.help();
+    return kRefused;
+  }
+
+ private:
+  template <class Options>
+  CLI::App* add(const char* name, const char* summary, const std::string& footer,
+                int (*function)(const Options&), const Options& options) {
+    CLI::App* command = app_.add_subcommand(name, summary);
+    // Our own formatter, because the library's would wrap the footer's lines.
+    command->formatter_fn(
+        [footer](const CLI::App* app, const std::string& path, CLI::AppFormatMode mode) {
+          return CLI::Formatter().make_help(app, path, mode) +
+                 (mode == CLI::AppFormatMode::Sub ? "" : "\n" + footer);
+        });
+    command->callback([this, function, &options] {
+      command_ = [function, &options] { return function(options); };
+    });
+    return command;
+  }
+
+  static void add_launch_flags(CLI::App* command, LaunchOptions& options) {
+    command
+        ->add_option("--nproc,--nproc-per-node,--nproc_per_node", options.nproc,
+                     "Start this many ranks on this machine")
+        ->check(CLI::Range(1, 4096));
+    command
+        ->add_option("--nnodes", options.nnodes,
+                     "The machines of the run, which each get this command")
+        ->check(CLI::Range(1, 1 << 16));
+    command->add_option("--node-rank,--node_rank", options.node_rank,
+                        "This machine's number, from 0");
+    command->add_option("--master-addr,--master_addr", options.master.address,
+                        "The machine with rank 0");
+    command
+        ->add_option("--master-port,--master_port", options.master.port,
+                     "Where the ranks meet on it [29500]")
+        ->check(CLI::Range(1, 65535));
+  }
+
+  void add_check() {
+    CLI::App* command = add(
+        "check", "Test this machine or cluster: kernels, layouts, checkpoints, ranks and links",
+        "Examples:\n  meshtrain check --nproc 8\n  srun --ntasks-per-node 8 meshtrain check "
+        "--json\n\n"
+        "It needs no files, and exits with 1 if anything fails. --job.device=cpu checks the CPU\n"
+        "of a machine that has GPUs.\n",
+        run_check, check_);
+    add_launch_flags(command, check_);
+    command
+        ->add_option("--folder", check_.folder,
+                     "Where to try a checkpoint [the temporary folder; on several machines, the "
+                     "current one]")
+        ->check(CLI::ExistingDirectory);
+    command->add_flag("--json", check_.json, "Print the result as JSON");
+  }
+
+  void add_train() {
+    CLI::App* command =
+        add("train", "Train a model, or resume its run",
+            "Example:\n  meshtrain train configs/demo.toml --nproc 4 "
+            "--job.dump_folder=outputs/tp \\\n    --parallelism.tensor_parallel_degree=2\n\n"
+            "Each key of the config is also an option:\n" +
+                trainer::key_help(defaults_),
+            run_train, train_);
+    command->add_option("config", train_.config, "A TOML file")->required();
+    add_launch_flags(command, train_);
+    command
+        ->add_option("--max-restarts,--max_restarts", train_.max_restarts,
+                     "After a failure, start the ranks again from the newest checkpoint, up to "
+                     "this many times")
+        ->check(CLI::Range(0, 1 << 30));
+    command
+        ->add_flag_callback(
+            "--help-markdown",
+            [] {
+              std::cout << trainer::key_reference();
+              throw CLI::Success();
+            },
+            "Print the config's keys as Markdown")
+        ->trigger_on_parse();
+  }
+
+  void add_compare() {
+    CLI::App* command =
+        add("compare", "Compare runs, or run a config on several layouts and compare those",
+            "Examples:\n  meshtrain compare outputs/a outputs/b --html compare.html\n"
+            "  meshtrain compare configs/compare.toml --layout fsdp=4 --layout fsdp=2,tp=2\n\n"
+            "It exits with 1 if a run differs from the first by more than the tolerance.\n",
+            run_compare, compare_);
+    command
+        ->add_option("runs", compare_.runs,
+                     "Dump folders or metrics files; with --layout, a config")
+        ->required();
+    command->add_option("--layout", compare_.layouts, "Degrees of pp, ddp, fsdp, cp and tp")
+        ->allow_extra_args(false);
+    command->add_option(
+        "--tolerance", compare_.tolerance,
+        "For the loss (absolute) and the gradient norm (relative) [1e-4; 0.05 in bfloat16]");
+    command->add_option("--html", compare_.html, "Also write a page with charts");
+    command->add_flag("--json", compare_.json, "Print the result as JSON");
+  }
+
+  void add_plan() {
+    CLI::App* command =
+        add("plan", "Estimate a run's memory, traffic and speed, without running it",
+            "Examples:\n  meshtrain plan configs/llama3_8b.toml --world-size 8 --device h100\n"
+            "  meshtrain plan configs/llama3_70b.toml --world-size 256 --device h100 --search\n\n"
+            "It takes the config's keys as options, as `train` does.\n",
+            run_plan, plan_);
+    command->option_defaults()->always_capture_default();
+    command->add_option("config", plan_.config, "A TOML file")->required();
+    command->add_option("--world-size,--world_size", plan_.world_size, "The number of ranks")
+        ->check(CLI::Range(1, 1 << 20));
+    command->add_option(
+        "--device", plan_.device,
+        "cpu (this machine), a100, h100, h200 and so on; auto is what `train` would take here");
+    command
+        ->add_option("--gpus-per-machine,--gpus_per_machine", plan_.gpus_per_machine,
+                     "Those that share the fast links")
+        ->check(CLI::Range(1, 1024));
+    command->add_flag("--search", plan_.search,
+                      "Rank the layouts that fit, and print the flags for the best");
+    command->add_flag("--json", plan_.json, "Print the result as JSON");
+  }
+
+  static void add_document_flags(CLI::App& command, DocumentFlags& flags,
+                                 const std::string& usual_tokenizer) {
+    command.add_option(
+        "--tokenizer", flags.tokenizer,
+        "A sentencepiece model, a tokenizer.json, or a folder with one [" + usual_tokenizer + "]");
+    command
+        .add_option("--text-field,--text_field", flags.text_field,
+                    "The field of JSON Lines or Parquet that holds a document")
+        ->capture_default_str();
+    command.add_flag("--skip-bad-documents,--skip_bad_documents", flags.skip_bad_documents,
+                     "Count a document that cannot be read and go on");
+  }
+
+  void add_tokenize() {
+    CLI::App* command = add(
+        "tokenize", "Turn documents into a file of token ids",
+        "Examples:\n  meshtrain tokenize c4/en --output c4.bin --tokenizer gpt2/tokenizer.json\n"
+        "  meshtrain tokenize 'books/**/*.txt' --output books.bin --train-vocab 8000\n",
+        run_tokenize, tokenize_);
+    command
+        ->add_option("inputs", tokenize_.inputs,
+                     "Files, folders or globs of text, JSON Lines or Parquet")
+        ->required();
+    command->add_option("--output,-o", tokenize_.output, "The .bin to write")->required();
+    add_document_flags(*command, tokenize_, "bytes");
+    command
+        ->add_option("--train-vocab,--train_vocab", tokenize_.train_vocab,
+                     "First train a sentencepiece model of this many tokens")
+        ->check(CLI::Range(1, 1 << 24))
+        ->excludes("--tokenizer");
+    command
+        ->add_option("--threads", tokenize_.threads, "The output does not depend on it [all cores]")
+        ->check(CLI::Range(1, 1024));
+  }
+
+  void add_eval() {
+    CLI::App* command =
+        add("eval", "Measure a checkpoint's loss and perplexity",
+            "Example:\n  meshtrain eval outputs/demo --data held-out.jsonl\n", run_eval, eval_);
+    command->add_option("checkpoint", eval_.checkpoint, kCheckpointHelp)->required();
+    command
+        ->add_option("--data", eval_.data,
+                     "A file, a folder or a glob of documents or of token files")
+        ->required();
+    command
+        ->add_option("--seq-len,--seq_len", eval_.seq_len,
+                     "[the run's validation.seq_len if it validated, else its training.seq_len]")
+        ->check(CLI::Range(1, 1 << 24));
+    command->add_option("--samples", eval_.samples, "Take only this many, from the start")
+        ->check(CLI::Range(1, 1 << 30));
+    add_document_flags(*command, eval_, "the checkpoint's");
+    command
+        ->add_option("--token-dtype,--token_dtype", eval_.token_dtype,
+                     "The width of the ids in a raw .bin")
+        ->check(CLI::IsMember({"auto", "uint16", "uint32"}));
+    command->add_option("--token-cache,--token_cache", eval_.token_cache,
+                        "As training.token_cache");
+    command->add_flag("--json", eval_.json, "Print the result as JSON");
+  }
+
+  void add_inspect() {
+    CLI::App* command =
+        add("inspect", "Show a checkpoint's step, mesh, config and tensors",
+            "Example:\n  meshtrain inspect outputs/demo --verify\n", run_inspect, inspect_);
+    command->add_option("checkpoint", inspect_.checkpoint, kCheckpointHelp)->required();
+    command->add_flag("--verify", inspect_.verify, "Check every hash, and exit 1 on damage");
+  }
+
+  void add_export() {
+    CLI::App* command = add("export", "Write a checkpoint as a Hugging Face model",
+                            "Example:\n  meshtrain export outputs/demo my-model --dtype bfloat16\n",
+                            run_export, export_);
+    command->add_option("checkpoint", export_.checkpoint, kCheckpointHelp)->required();
+    command->add_option("dir", export_.folder, "The folder to write")->required();
+    command->add_option("--dtype", export_.dtype, "float32, bfloat16 or float16")
+        ->capture_default_str();
+    command
+        ->add_option("--max-shard-size,--max_shard_size", export_.max_shard_size,
+                     "Of one safetensors file [5GB]")
+        ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true));
+  }
+
+  void add_generate() {
+    CLI::App* command = add("generate", "Sample text from a checkpoint",
+                            "Example:\n  meshtrain generate outputs/demo --prompt \"The \" "
+                            "--temperature 0.7 --seed 1\n",
+                            run_generate, generate_);
+    command->option_defaults()->always_capture_default();
+    command->add_option("checkpoint", generate_.checkpoint, kCheckpointHelp)->required();
+    CLI::Option* prompt = command->add_option("--prompt", generate_.prompt, "The text to continue");
+    command
+        ->add_option("--prompt-ids,--prompt_ids", generate_.prompt_ids,
+                     "The prompt as ids, with commas")
+        ->delimiter(',')
+        ->allow_extra_args(false)
+        ->excludes(prompt);
+    command->add_option("--tokenizer", generate_.tokenizer,
+                        "A sentencepiece model or a tokenizer.json [the checkpoint's]");
+    command
+        ->add_option("--max-new-tokens,--max_new_tokens", generate_.max_new_tokens,
+                     "It also stops at the end token")
+        ->check(CLI::Range(0, 1 << 24));
+    command
+        ->add_option("--temperature", generate_.temperature, "0 always takes the likeliest token")
+        ->check(CLI::Range(0.0, 1000.0));
+    command
+        ->add_option("--top-p,--top_p", generate_.top_p,
+                     "Draw from the likeliest tokens up to this sum")
+        ->check(CLI::Range(0.0, 1.0));
+    command->add_option("--seed", generate_.seed, "The same seed gives the same text");
+    CLI::Option* json =
+        command->add_flag("--json", generate_.json, "Print the text and the ids as JSON");
+    command
+        ->add_flag("--logits", generate_.logits, "Add the logits that follow each id but the last")
+        ->needs(json);
+  }
+
+  CLI::App app_{"meshtrain pretrains language models, with the same result on any mesh.",
+                "meshtrain"};
+  trainer::Config defaults_;
+  std::function<int()> command_;
+  TrainOptions train_;
+  CheckOptions check_;
+  CompareOptions compare_;
+  PlanOptions plan_;
+  TokenizeOptions tokenize_;
+  InspectOptions inspect_;
+  EvalOptions eval_;
+  ExportOptions export_;
+  GenerateOptions generate_;
+};
+
+}  // namespace
+
+void run_command_line(int argc, char** argv, const trainer::Registry& registry) {
+  device::start_thread_runtime();
+  try {
+    exit_now(CommandLine(registry).run({argv, argv + argc}));
+  } catch (const std::exception& error) {
+    exit_now(report(error));
+  }
+}
+
+}  // namespace meshtrain::app

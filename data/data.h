@@ -1,0 +1,11 @@
+#pragma once
+
+// Tokenizers, token files, and the samples that a run draws from them.
+
+#include "data/corpus.h"
+#include "data/inputs.h"
+#include "data/mixture.h"
+#include "data/prefetcher.h"
+#include "data/token_file.h"
+#include "data/tokenize.h"
+#include "data/tokenizers/tokenizer.h"

@@ -1,0 +1,4 @@
+meshtrain_library(inference TORCH SOURCES generator.cpp whole_model.cpp USES trainer)
+
+# Programs of the first release link only the trainer, and find these classes there.
+target_link_libraries(meshtrain_trainer INTERFACE meshtrain_inference)

@@ -1,0 +1,6 @@
+#pragma once
+
+// Evaluating and sampling a checkpoint.
+
+#include "inference/generator.h"
+#include "inference/whole_model.h"

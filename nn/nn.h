@@ -1,0 +1,15 @@
+#pragma once
+
+// What a model is written with: units, layers, parameters, buffers and loss terms.
+
+#include "nn/attention_core.h"
+#include "nn/buffer.h"
+#include "nn/embedding.h"
+#include "nn/linear.h"
+#include "nn/lm_head.h"
+#include "nn/loss_term.h"
+#include "nn/model.h"
+#include "nn/rms_norm.h"
+#include "nn/swiglu.h"
+#include "nn/tape.h"
+#include "nn/weight_gemm.h"

@@ -1,0 +1,3 @@
+meshtrain_library(optim TORCH
+  SOURCES adamw.cpp schedule.cpp sharded_optimizer.cpp
+  USES parallel)

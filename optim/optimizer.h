@@ -1,0 +1,78 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "io/settings.h"
+#include "nn/parameter.h"
+#include "parallel/dtensor/dtensor.h"
+
+namespace meshtrain::optim {
+
+/// A float32 tensor that an optimizer keeps for a parameter. It starts at zero.
+struct StateSpec {
+  std::string name;  ///< checkpoints hold it as "optimizer/NAME/PARAMETER"
+  /// If unset, it has the parameter's shape and is sharded like it. Otherwise every rank that holds
+  /// a shard of the parameter holds all of this, and the optimizer must keep them equal.
+  std::optional<parallel::Shape> shape;
+};
+
+/// A rank's shard of a trained parameter. The DTensors say where it lies in the whole. It may be
+/// empty.
+struct ParameterShard {
+  const nn::Parameter* parameter;
+  parallel::DTensor weight;
+  parallel::DTensor gradient;
+  std::vector<parallel::DTensor> state;  ///< in the order of `state_of`
+  at::Tensor compute_copy;               ///< the weight in bfloat16, or undefined
+};
+
+/// What changes from one optimizer step to the next.
+struct Step {
+  int64_t number;  ///< from 1
+  double lr;
+  /// The factor that averages and clips the gradients. It is 1 unless the optimizer is fused.
+  double gradient_scale;
+  /// For an update that needs more than a shard, as through `DTensor::full_tensor`.
+  parallel::World* world;
+};
+
+/// An update rule. It declares its state, and the trainer allocates, saves and reshards that.
+///
+/// A rule that treats each element alone is the same on every mesh as it stands. One that takes a
+/// norm or a matrix product must do so over the whole tensor, and not over the shard.
+class Optimizer {
+ public:
+  Optimizer() = default;
+  Optimizer(const Optimizer&) = delete;
+  Optimizer& operator=(const Optimizer&) = delete;
+  virtual ~Optimizer() = default;
+
+  [[nodiscard]] virtual std::vector<StateSpec> state_of(const nn::Parameter& parameter) const = 0;
+  /// Changes the weights and the state in place. All ranks call it together.
+  virtual void update(const std::vector<ParameterShard>& shards, const Step& step) = 0;
+  /// Whether `update` itself applies `gradient_scale` and writes each `compute_copy`, which saves
+  /// two passes over memory.
+  [[nodiscard]] virtual bool is_fused() const { return false; }
+};
+
+/// The `[optimizer]` keys but the learning rate, which comes with each Step.
+struct Hyperparameters {
+  double beta1;
+  double beta2;
+  double eps;
+  double weight_decay;
+  io::Settings own;  ///< the values of the algorithm's own keys
+};
+
+/// A kind of optimizer. A program adds its own through a `trainer::Registry`.
+struct Algorithm {
+  std::string name;   ///< as in `optimizer.name`
+  io::Settings keys;  ///< those that it adds to `[optimizer]`, with their defaults
+  std::function<std::unique_ptr<Optimizer>(const Hyperparameters&)> make;
+};
+
+}  // namespace meshtrain::optim

@@ -1,0 +1,103 @@
+#include <nlohmann/json.hpp>
+
+#include "checkpoint/reader.h"
+#include "tests/support/program.h"
+
+namespace meshtrain::test {
+namespace {
+
+class OwnModel : public SmallRun {
+ protected:
+  [[nodiscard]] Arguments own(const std::string& command, const std::string& name,
+                              const std::string& flags = "") const {
+    return own_model() +
+           Arguments{command,
+                     "examples/own_model/config.toml",
+                     "--training.dataset_path",
+                     folder / "text.txt",
+                     "--job.dump_folder",
+                     folder / name} +
+           words("--metrics.log_freq=1 --training.steps=12 --checkpoint.interval=4 " + flags);
+  }
+  [[nodiscard]] at::Tensor saved(const std::string& name, int number, const char* tensor) const {
+    return checkpoint::Reader(step(name, number)).read_whole(tensor);
+  }
+  void expect_same_as_alone(const std::string& name, int first_step) const {
+    const Metrics expected = metrics("alone");
+    expect_same_run(metrics(name), expected, 1e-5, first_step);
+    for (const MetricsRow& row : metrics(name)) {
+      EXPECT_NEAR(row.at("z_loss"),
+                  expected.at(static_cast<size_t>(row.at("step")) - 1).at("z_loss"), 1e-5);
+    }
+    EXPECT_TRUE(
+        close(saved(name, 12, "model/mixer.mean"), saved("alone", 12, "model/mixer.mean"), 1e-4));
+  }
+};
+
+TEST_F(OwnModel, IsTheSameRunOnThreeAxesAndResumesAcrossThem) {
+  succeed(own("train", "alone"));
+  succeed(own("train", "mesh") + on_layout("pp=2,fsdp=2,tp=2"));
+  expect_same_as_alone("mesh", 1);
+  copy_step("alone", 4, "to-mesh");
+  succeed(own("train", "to-mesh") + on_layout("pp=2,fsdp=2,tp=2"));
+  expect_same_as_alone("to-mesh", 5);
+  copy_step("mesh", 8, "to-one");
+  succeed(own("train", "to-one"));
+  expect_same_as_alone("to-one", 9);
+
+  const char* frozen = "model/mixer.projection.weight";
+  EXPECT_TRUE(identical(saved("mesh", 12, frozen), saved("alone", 4, frozen)));
+  EXPECT_FALSE(
+      close(saved("mesh", 12, "model/mixer.mean"), saved("mesh", 8, "model/mixer.mean"), 1e-2));
+  EXPECT_LT(metrics("alone").back().at("loss"), metrics("alone").front().at("loss") - 0.5);
+}
+
+TEST_F(OwnModel, HasTheOtherAxesAndCommands) {
+  EXPECT_TRUE(
+      contains(succeed(own("compare", "layouts", "--layout fsdp=1 --layout ddp=2,cp=2")).out,
+               {"The runs agree"}));
+  EXPECT_TRUE(contains(succeed(own_model() + words("train --help")).out,
+                       {"--model.experts", "--optimizer.alpha", "AdamW, RMSProp"}));
+  const auto planned =
+      nlohmann::json::parse(succeed(own("plan", "run", "--json --device cpu")).out);
+
+  const std::string out =
+      succeed(own("train", "run",
+                  "--training.mixed_precision_param=bfloat16 --debug.cpu_bfloat16=on "
+                  "--validation.enable --validation.seq_len=32 --validation.freq=12 "
+                  "--validation.dataset_path") +
+              Arguments{folder / "text.txt"})
+          .out;
+  EXPECT_TRUE(contains(out, {"2,304 of them frozen", "z_loss: "}));
+  const MetricsRow last = metrics("run").back();
+  EXPECT_NEAR(planned.at("flops_per_token"), last.at("tflops") * 1e12 / last.at("wps"), 1e-3);
+  const auto evaluated =
+      nlohmann::json::parse(succeed(own_model() + Arguments{"eval", folder / "run", "--json",
+                                                            "--data", folder / "text.txt"})
+                                .out);
+  EXPECT_NEAR(evaluated.at("loss"), last.at("val_loss"), 0.02);
+  succeed(own_model() + Arguments{"generate", folder / "run", "--max-new-tokens=3"});
+}
+
+TEST_F(OwnModel, WhatCannotWorkIsRefusedByName) {
+  succeed(own("train", "run", "--training.steps=1"));
+  EXPECT_TRUE(ends_with_error(run(own_model() + Arguments{"export", folder / "run", folder / "hf"}),
+                              2, {"mixer", "Hugging Face name"}));
+  EXPECT_TRUE(ends_with_error(run(own("train", "new", "--checkpoint.last_save_in_hf")), 2,
+                              {"mixer", "Hugging Face name"}));
+  EXPECT_TRUE(ends_with_error(run(own("train", "run", "--model.experts=5")), 2, {"mixer.router"}));
+  EXPECT_TRUE(
+      ends_with_error(run({"generate", folder / "run"}), 2, {"\"mixer\"", "program that trained"}));
+  succeed({"inspect", folder / "run", "--verify"});
+}
+
+TEST_F(OwnModel, ABuiltInFamilyTakesTheOptimizerAndThePlainProgramOpensItsCheckpoint) {
+  succeed(own_model() + train("run", "--optimizer.name=RMSProp --training.steps=1"));
+  succeed({"export", folder / "run", folder / "hf"});
+  EXPECT_TRUE(ends_with_error(run(train("run")), 2, {"RMSProp", "initial_load_model_only"}));
+  succeed(train("next", "--training.steps=1 --checkpoint.initial_load_path") +
+          Arguments{step("run", 1)});
+}
+
+}  // namespace
+}  // namespace meshtrain::test

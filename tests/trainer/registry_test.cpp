@@ -1,0 +1,83 @@
+#include "trainer/setup/registry.h"
+
+#include "tests/support/checks.h"
+#include "tests/support/open_model.h"
+#include "trainer/config/format.h"
+#include "trainer/config/keys.h"
+#include "trainer/config/parse.h"
+#include "trainer/setup/model_sizes.h"
+
+namespace meshtrain::test {
+namespace {
+
+using trainer::Config;
+
+Config parse(const std::string& toml, std::vector<std::string> flags = {}) {
+  const Config defaults = open_registry().default_config();
+  return trainer::parse_config(toml, "run.toml", trainer::extract_overrides(flags, defaults), {},
+                               defaults);
+}
+
+io::Settings resolved_keys(Config config, const std::optional<trainer::StoredModel>& stored = {}) {
+  trainer::resolve_sizes(config.model, stored, 20);
+  return trainer::sizes_of(config.model).own;
+}
+
+TEST(Registry, AnOwnKeyComesFromTheUserThenTheFlavorOrCheckpointThenItsDefault) {
+  const std::string sized = "model = {name = 'OPEN', dim = 8, n_layers = 1}";
+  const std::string flavored = "model = {name = 'open', flavor = 'small'}";
+  EXPECT_EQ(resolved_keys(parse(sized)).text("label"), "none");
+  EXPECT_EQ(resolved_keys(parse(flavored)).text("label"), "of the flavor");
+  EXPECT_EQ(resolved_keys(parse(flavored, {"--model.label", "007"})).text("label"), "007");
+  EXPECT_TRUE(resolved_keys(parse(sized, {"--model.frozen-ends"})).flag("frozen_ends"));
+
+  const trainer::StoredModel stored{
+      .family = "open",
+      .sizes = {.dim = 8, .n_layers = 1, .vocab_size = 20, .own = {{"count", 7}}}};
+  EXPECT_EQ(resolved_keys(parse(""), stored).integer("count"), 7);
+  EXPECT_EQ(resolved_keys(parse("model = {name = 'open', count = 3}"), stored).integer("count"), 3);
+}
+
+TEST(Registry, OwnKeysAreCheckedAsTheBuiltInOnesAre) {
+  EXPECT_TRUE(refuses([] { parse("model = {name = 'open', count = 10}"); },
+                      {"run.toml:1", "model.count is 10", "at least 1 and at most 9"}));
+  EXPECT_TRUE(refuses([] { parse("model = {name = 'open', count = 1.5}"); }, {"whole number"}));
+  EXPECT_TRUE(refuses([] { parse("model = {name = 'open', cuont = 1}"); }, {"mean model.count"}));
+  EXPECT_TRUE(refuses([] { parse("optimizer.rate = 1"); }, {"optimizer.name = \"Normed\""}));
+  EXPECT_TRUE(refuses([] { parse("optimizer.name = 'SGD'"); }, {"AdamW, Normed"}));
+  EXPECT_TRUE(refuses([] { resolved_keys(parse("model.name = 'other'")); }, {"qwen3, open"}));
+}
+
+TEST(Registry, AProgramWithoutThemReadsASavedConfigWhole) {
+  const Config config =
+      parse("model = {name = 'open', count = 5}\noptimizer = {name = 'normed', rate = 2}");
+  const std::string saved = trainer::to_toml(config);
+  EXPECT_TRUE(contains(saved, {"count = 5\n", "name = \"Normed\"\n", "rate = 2.0\n"}));
+  EXPECT_TRUE(trainer::differences(parse(saved), config).empty());
+  EXPECT_TRUE(refuses([&] { trainer::parse_config(saved, "saved"); }, {"optimizer.name"}));
+
+  const Config foreign = trainer::parse_saved_config(saved, "saved");
+  EXPECT_EQ(trainer::own_settings(foreign.optimizer).real("rate"), 2);
+  const auto changed = trainer::differences(foreign, parse(saved, {"--model.count=6"}));
+  ASSERT_EQ(changed.size(), 1);
+  EXPECT_EQ(changed[0].key, "model.count");
+}
+
+TEST(Registry, RefusesNamesAndKeysThatAreTaken) {
+  const auto with = [](const std::function<void(trainer::Registry&)>& change) {
+    return [change] {
+      trainer::Registry registry = open_registry();
+      change(registry);
+      std::ignore = registry.default_config();
+    };
+  };
+  EXPECT_TRUE(fails(with([](auto& own) { own.families[0].name = "Llama3"; }), {"Llama3", "taken"}));
+  EXPECT_TRUE(fails(with([](auto& own) { own.families[0].keys.add({"dim", 1}); }), {"model.dim"}));
+  EXPECT_TRUE(fails(with([](auto& own) { own.optimizers[0].keys.add({"A b", 1}); }), {"a-z"}));
+  EXPECT_TRUE(
+      fails(with([](auto& own) { own.optimizers[0].keys.add({"b", 1, "", 2}); }), {"range"}));
+  EXPECT_TRUE(fails(with([](auto& own) { own.families[0].plan = nullptr; }), {"plan"}));
+}
+
+}  // namespace
+}  // namespace meshtrain::test

@@ -1,0 +1,182 @@
+#include "trainer/detail/run.h"
+
+#include "device/memory.h"
+#include "io/hash.h"
+#include "nn/random_state.h"
+#include "trainer/config/format.h"
+#include "trainer/planning/memory_check.h"
+#include "trainer/report/detail/describe.h"
+#include "trainer/setup/agreement.h"
+#include "trainer/state/dump_folder.h"
+#include "trainer/step/validation.h"
+
+namespace meshtrain::trainer {
+namespace {
+
+parallel::Group everyone_if_agreed(const Job& job, parallel::World& world,
+                                   const std::string& version) {
+  parallel::Group everyone = world.control_group("start and end");
+  if (everyone.size() > 1) check_ranks_agree(job, version, everyone);
+  return everyone;
+}
+
+}  // namespace
+
+Run::Run(const Job& job, parallel::World& world, const Process& process, const Log& log)
+    : job_(&job),
+      world_(&world),
+      log_(log),
+      lock_(world.rank() == 0 ? std::optional(claim_dump_folder(job.config, job.start))
+                              : std::nullopt),
+      everyone_(everyone_if_agreed(job, world, process.version)),
+      hardware_(set_up_hardware(job.config, process.device, process.ranks_on_this_machine,
+                                everyone_, log)),
+      engine_(job.config, world, hardware_.compute),
+      prefetcher_(
+          [&job](int64_t position, std::span<int64_t> into) { job.samples.read(position, into); },
+          job.config.training.seq_len + 1, job.config.training.global_batch_size,
+          engine_.step_batches().own_samples()),
+      saver_(job, engine_,
+             job.config.checkpoint.enable ? world.control_group("checkpoints") : parallel::Group(),
+             log),
+      guard_(job.config.training, log),
+      symptoms_(sizes_of(job.config.model).vocab_size, log),
+      fallbacks_(everyone_, log) {
+  if (process.device.is_cuda()) {
+    check_gpu_memory_left(job.config, world.rank(), process.device.index());
+  }
+  describe(job, engine_.model(), log);
+  progress_ = restore(job, engine_, everyone_, log);
+  if (job.start.resumes()) saved_step_ = progress_.step;
+  if (world.rank() == 0) open_dump_folder();
+  everyone_.barrier();
+  if (!has_steps_left() && progress_.step > 0) {
+    log.info("nothing is left to train. Raise training.steps above ", progress_.step, " to go on");
+  }
+}
+
+void Run::open_dump_folder() {
+  const Config& config = job_->config;
+  if (!job_->start.resumes()) spare_earlier_metrics(config, log_);
+  Config as_run = config;
+  if (hardware_.compute.dtype() == at::kFloat &&
+      config.training.mixed_precision_param != "float32") {
+    as_run.debug.cpu_bfloat16 = "off";
+  }
+  write_resolved_config(as_run, log_);
+  const Metrics::Scale scale{
+      .flops_per_token = engine_.model().flops_per_token(config.training.seq_len),
+      .peak_flops = hardware_.peak_flops,
+      .memory_bytes = device::total_memory_bytes(hardware_.compute.device())};
+  metrics_.emplace(config, scale, progress_.step, log_);
+}
+
+bool Run::has_steps_left() const { return progress_.step < job_->config.training.steps; }
+
+bool Run::validates(int64_t step) const {
+  return !job_->validation.empty() && step % job_->config.validation.freq == 0;
+}
+
+bool Run::traces(int64_t step) const {
+  const Config::Profiling& profiling = job_->config.profiling;
+  return profiling.enable_profiling && step % profiling.profile_freq == 0;
+}
+
+int64_t Run::begin_step() {
+  const int64_t step = progress_.step + 1;
+  if (traces(step)) world_->trace().start();
+  world_->activity().begin_step(step);
+  // Libraries load, compile and connect when they first see a shape, which can take minutes.
+  brings_new_shapes_ = !has_stepped_ || (validates(step) && !has_validated_);
+  if (brings_new_shapes_) {
+    const Config::Comm& comm = job_->config.comm;
+    world_->set_timeout(
+        std::chrono::seconds(std::max(comm.init_timeout_seconds, comm.train_timeout_seconds)));
+  }
+  // So dropout differs from rank to rank, and a resume on the same mesh draws the same masks.
+  nn::seed_generators(io::hash(concat(step, " ", world_->rank()), job_->config.debug.seed),
+                      hardware_.compute.device());
+  return step;
+}
+
+ReadSample Run::samples() {
+  return [this, first = next_sample(job_->config, progress_.tokens_seen)](
+             int64_t sample, std::span<int64_t> into) { prefetcher_.read(first, sample, into); };
+}
+
+void Run::end_step(const StepTotals& totals, bool applied) {
+  ++progress_.step;
+  progress_.tokens_seen += engine_.tokens_per_step();
+  if (traces(progress_.step)) write_trace();
+  if (applied) symptoms_.observe(totals, engine_);
+}
+
+// A request to stop does not put it off, or the resumed run would lack this step's loss.
+std::vector<SetLoss> Run::validate_if_due() {
+  if (!validates(progress_.step)) return {};
+  has_validated_ = true;
+  return validate(*job_, engine_, world_->rank());
+}
+
+void Run::report(const StepTotals& totals, double seconds, const std::vector<SetLoss>& validation) {
+  if (brings_new_shapes_) {
+    has_stepped_ = true;
+    world_->set_timeout(std::chrono::seconds(job_->config.comm.train_timeout_seconds));
+    fallbacks_.report();
+  }
+  if (metrics_) metrics_->record(progress_, totals, seconds, guard_.skipped_last(), validation);
+  if (const auto reason = guard_.reason_to_stop(progress_.step, engine_)) give_up(*reason);
+}
+
+void Run::save_if_due() {
+  save_is_due_ = save_is_due_ || progress_.step % job_->config.checkpoint.interval == 0;
+  // The weights may be why steps are skipped, and must not push a good checkpoint out.
+  if (save_is_due_ && !guard_.skipped_last()) {
+    save();
+    save_is_due_ = false;
+  }
+  saver_.poll();
+}
+
+void Run::finish() {
+  save();
+  saver_.finish();
+  fallbacks_.report();
+  everyone_.barrier();
+  world_->activity().finish();
+  const Config::Checkpoint& checkpoint = job_->config.checkpoint;
+  if (has_steps_left()) {
+    log_.info("stopped on request after step ", progress_.step);
+  } else if (checkpoint.enable && checkpoint.last_save_in_hf) {
+    saver_.export_last(progress_.step);
+  }
+}
+
+void Run::save() {
+  if (!job_->config.checkpoint.enable || saved_step_ == progress_.step) return;
+  if (const auto name = engine_.first_non_finite_weight()) {
+    give_up(concat("step ", progress_.step, " is not saved, because ", *name,
+                   " is not finite. Try a lower optimizer.lr"));
+  }
+  saver_.save(progress_, guard_.skipped_last() ? Saver::Older::kKeep : Saver::Older::kPrune);
+  saved_step_ = progress_.step;
+}
+
+void Run::give_up(const std::string& reason) {
+  saver_.finish();
+  everyone_.barrier();
+  throw Error(reason);
+}
+
+void Run::write_trace() {
+  const std::vector<std::string> ranks = everyone_.collect(world_->trace().finish(world_->rank()));
+  if (world_->rank() != 0) return;
+  const Config& config = job_->config;
+  const io::Path folder = io::Path(config.job.dump_folder) / config.profiling.save_traces_folder;
+  const io::Path file = folder / concat("step-", progress_.step, ".json");
+  io::make_folder(folder);
+  io::replace_file(file, trace_document(ranks));
+  log_.info("traced ", file.string());
+}
+
+}  // namespace meshtrain::trainer

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <optional>
+
+#include "data/prefetcher.h"
+#include "trainer/report/metrics.h"
+#include "trainer/setup/detail/kernel_choice.h"
+#include "trainer/setup/hardware.h"
+#include "trainer/setup/process.h"
+#include "trainer/state/saver.h"
+#include "trainer/step/health.h"
+
+namespace meshtrain::trainer {
+
+/// All that a rank holds during a run, and the chores around the training loop. All ranks make the
+/// same calls.
+class Run {
+ public:
+  /// Locks the dump folder, checks that the ranks agree, builds the engine, and loads its state.
+  Run(const Job& job, parallel::World& world, const Process& process, const Log& log);
+
+  [[nodiscard]] Engine& engine() { return engine_; }
+  [[nodiscard]] StepGuard& guard() { return guard_; }
+  [[nodiscard]] bool has_steps_left() const;
+
+  /// Sets the step's timeouts, its random seed and the profiler. Returns its number.
+  int64_t begin_step();
+  /// Reads the samples of the step that has begun.
+  [[nodiscard]] ReadSample samples();
+  /// Counts the step as done, writes its trace, and warns of a run that does not learn.
+  void end_step(const StepTotals& totals, bool applied);
+  /// Empty unless validation is due.
+  [[nodiscard]] std::vector<SetLoss> validate_if_due();
+  /// Writes the metrics. Throws if too many steps in a row were skipped.
+  void report(const StepTotals& totals, double seconds, const std::vector<SetLoss>& validation);
+  void save_if_due();
+  /// Saves the last step, and waits until all ranks have.
+  void finish();
+
+  /// Gives a background save the time that the report of an error can wait.
+  void let_save_end() const { saver_.wait_at_most(std::chrono::seconds(2)); }
+
+ private:
+  void open_dump_folder();
+  [[nodiscard]] bool validates(int64_t step) const;
+  [[nodiscard]] bool traces(int64_t step) const;
+  void write_trace();
+  void save();
+  /// Call it on all ranks, once rank 0 has logged the step.
+  [[noreturn]] void give_up(const std::string& reason);
+
+  const Job* job_;
+  parallel::World* world_;
+  Log log_;
+  std::optional<io::File> lock_;
+  parallel::Group everyone_;
+  Hardware hardware_;
+  Engine engine_;
+  data::Prefetcher prefetcher_;
+  Saver saver_;
+  StepGuard guard_;
+  Symptoms symptoms_;
+  FallbackLog fallbacks_;
+  std::optional<Metrics> metrics_;
+
+  Progress progress_;
+  bool has_stepped_ = false;
+  bool has_validated_ = false;
+  bool brings_new_shapes_ = false;  ///< whether the step that has begun does
+  bool save_is_due_ = false;
+  int64_t saved_step_ = -1;
+};
+
+}  // namespace meshtrain::trainer

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+
+#include "io/file.h"
+#include "trainer/report/sink.h"
+
+// Both keep what an earlier run wrote up to `last_step`, and drop the rest.
+namespace meshtrain::trainer {
+
+std::unique_ptr<MetricsSink> json_lines_sink(const io::Path& file, int64_t last_step);
+std::unique_ptr<MetricsSink> tensorboard_sink(const io::Path& folder, int64_t last_step);
+
+}  // namespace meshtrain::trainer

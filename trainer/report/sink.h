@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+namespace meshtrain::trainer {
+
+/// The fields of one logged step, in order, without the step's number.
+using MetricsRow = std::vector<std::pair<std::string, std::variant<int64_t, double>>>;
+
+/// A place that metrics go to. Only rank 0 has any.
+class MetricsSink {
+ public:
+  MetricsSink() = default;
+  MetricsSink(const MetricsSink&) = delete;
+  MetricsSink& operator=(const MetricsSink&) = delete;
+  virtual ~MetricsSink() = default;
+
+  virtual void write(int64_t step, const MetricsRow& row) = 0;
+};
+
+}  // namespace meshtrain::trainer

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "trainer/step/axes.h"
+
+namespace meshtrain::trainer {
+
+/// What a step has measured, over all ranks. Every rank has the same.
+struct StepTotals {
+  double loss = 0;  ///< the mean cross-entropy of the targets that are not masked
+  double grad_norm = 0;
+  // The largest of any rank.
+  double memory_bytes = 0;
+  double data_seconds = 0;
+  double communication_seconds = 0;
+  int stop_signal = 0;
+  BytesByAxis bytes_sent{};          ///< by a stage's first rank; the largest over the stages
+  std::vector<double> busy_seconds;  ///< each rank's forward and backward, without its waits
+  int64_t targets = 0;               ///< those that are not masked
+  std::map<std::string, double> loss_terms;  ///< per target and without their weights
+};
+
+/// How far a run has come.
+struct Progress {
+  int64_t step = 0;  ///< the last that is done
+  int64_t tokens_seen = 0;
+};
+
+/// The loss on one validation set.
+struct SetLoss {
+  std::string name;  ///< empty for `validation.dataset_path`
+  double loss;
+  int64_t tokens;  ///< the targets that are not masked
+};
+
+/// The mean over the tokens of all sets.
+double mean_loss(const std::vector<SetLoss>& sets);
+
+}  // namespace meshtrain::trainer
