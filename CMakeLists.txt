@@ -35,6 +35,7 @@ if(MESHTRAIN_BUILD_TESTS)
   enable_testing()
   add_subdirectory(examples/own_loop EXCLUDE_FROM_ALL) # for the linter; a test builds it
   add_subdirectory(examples/own_model)
+  meshtrain_configure(own_loop)
   meshtrain_configure(own_model)
   target_precompile_headers(own_model REUSE_FROM meshtrain_precompiled)
   add_subdirectory(tests)

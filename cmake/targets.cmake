@@ -42,9 +42,9 @@ file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/precompiled.cpp" CONTENT "")
 add_library(meshtrain_precompiled OBJECT "${PROJECT_BINARY_DIR}/precompiled.cpp")
 meshtrain_configure(meshtrain_precompiled)
 target_link_libraries(meshtrain_precompiled PUBLIC meshtrain_torch)
-target_precompile_headers(meshtrain_precompiled PRIVATE
-  <ATen/core/Tensor.h> <ATen/ops/empty.h>
+set(meshtrain_heavy_headers <ATen/core/Tensor.h> <ATen/ops/empty.h>
   <filesystem> <functional> <future> <map> <span> <sstream> <variant>)
+target_precompile_headers(meshtrain_precompiled PRIVATE ${meshtrain_heavy_headers})
 
 # meshtrain_library(NAME [TORCH] SOURCES ... [USES folder ...] [LINKS library ...])
 # USES lists the folders that this one includes from, and LINKS the libraries that only it sees.

@@ -234,6 +234,7 @@ class CheckList {
            const Sizes&... sizes) {
     checks.push_back({operation, name_of(operation) + (shape.empty() ? "" : ", " + shape),
                       [options = options_, check, sizes...] {
+                        // NOLINTNEXTLINE(misc-const-correctness): `check` changes it
                         Inputs make(options);
                         return check(make, sizes...);
                       }});

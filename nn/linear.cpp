@@ -126,6 +126,7 @@ void queue_weight_gradients(Tape& tape, const Layers& layers, const std::vector<
 /// `inputs` is `x`, and perhaps a residual.
 LeafResult run(Tape& tape, const Layers& layers, const Tensors& inputs) {
   const Linear::Strategy& strategy = layers.front()->strategy();
+  for (const Linear* layer : layers) layer->gemm().check_input(inputs[0], layer->weight());
   std::vector<int64_t> widths;
   for (const at::Tensor& weight : weights_of(layers)) widths.push_back(weight.size(0));
   at::Tensor x;

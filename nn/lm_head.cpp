@@ -49,10 +49,15 @@ at::Tensor LmHead::logits_of(const at::Tensor& rows, at::ScalarType dtype) const
 
 at::Tensor LmHead::forward(Tape& tape, const at::Tensor& hidden) {
   const c10::NoGradGuard no_grad;
+  gemm_.check_input(hidden, *weight_);
   const at::Tensor x = strategy_.input.gather(hidden.tensor_data());
   if (!tape.batch().targets.defined()) return strategy_.gather_logits(logits_of(x, at::kFloat));
 
   const at::Tensor all_targets = tape.batch().targets.flatten();
+  if (x.size(0) != all_targets.numel()) {
+    throw Error(name(), " has ", x.size(0), " rows for ", all_targets.numel(),
+                " targets. The stream needs one row for each token");
+  }
   const at::Tensor grad_x = tape.wants_gradients() ? x.new_empty(x.sizes()) : at::Tensor();
   const at::Tensor loss = x.new_zeros({}, at::kDouble);
   const int64_t chunk = tokens_per_chunk(x.size(0), strategy_.widest_part, tape.batch().head_chunk);

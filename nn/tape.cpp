@@ -153,6 +153,8 @@ Tensors Tape::costly(c10::function_ref<Tensors()> compute) {
 }
 
 void Tape::set_loss(at::Tensor loss, const at::Tensor& hidden, at::Tensor grad_hidden) {
+  if (grad_of_hidden_.defined())
+    throw Error("a model has one LmHead. Make any other loss a LossTerm");
   loss_ = std::move(loss);
   if (!wants_gradients()) return;
   TORCH_CHECK(runs_.back().keep == Keep::kEverything, "the head cannot be recomputed");

@@ -2,13 +2,16 @@
 
 #include <memory>
 
+#include "diagnostics/error.h"
 #include "kernels/matmul.h"
+#include "nn/parameter.h"
 
 namespace meshtrain::nn {
 
 /// The three GEMMs of a layer with a weight matrix of [out, in]. Linear and LmHead multiply only
 /// through this, so a subclass can pack the weights or compute in another number format. Where
-/// several layers run together, `weight` spans them all.
+/// several layers run together, `weight` spans them all. Recomputation may skip a GEMM, so one that
+/// rounds stochastically needs a generator of its own.
 class WeightGemm {
  public:
   WeightGemm() = default;
@@ -41,6 +44,12 @@ class GemmSlot {
   const WeightGemm* operator->() const {
     static const WeightGemm plain;
     return gemm_ ? gemm_.get() : &plain;
+  }
+  /// The plain GEMMs take one dtype, and ATen promotes silently, as when a buffer is added.
+  void check_input(const at::Tensor& x, const Parameter& weight) const {
+    if (gemm_ || x.dtype() == weight.value().dtype()) return;
+    throw Error(weight.name(), " is ", weight.value().dtype(), ", but its input is ", x.dtype(),
+                ". Cast the input, or call keep_in_float32 on the weight");
   }
   bool operator==(const GemmSlot&) const = default;
 

@@ -14,6 +14,7 @@ class AdamW final : public Optimizer {
   }
 
   void update(const std::vector<ParameterShard>& shards, const Step& step) override {
+    if (shards.empty()) return;
     std::vector<kernels::AdamWTensors> tensors;
     tensors.reserve(shards.size());
     for (const ParameterShard& shard : shards) {

@@ -28,6 +28,8 @@ struct ParameterShard {
   parallel::DTensor gradient;
   std::vector<parallel::DTensor> state;  ///< in the order of `state_of`
   at::Tensor compute_copy;               ///< the weight in bfloat16, or undefined
+  /// True on one of the ranks that hold these elements, for a sum over the whole model.
+  bool counts_here;
 };
 
 /// What changes from one optimizer step to the next.
@@ -42,8 +44,8 @@ struct Step {
 
 /// An update rule. It declares its state, and the trainer allocates, saves and reshards that.
 ///
-/// A rule that treats each element alone is the same on every mesh as it stands. One that takes a
-/// norm or a matrix product must do so over the whole tensor, and not over the shard.
+/// A deterministic rule that treats each element alone is the same on every mesh as it stands. One
+/// that takes a norm or a matrix product must do so over the whole tensor, and not over the shard.
 class Optimizer {
  public:
   Optimizer() = default;
@@ -52,7 +54,7 @@ class Optimizer {
   virtual ~Optimizer() = default;
 
   [[nodiscard]] virtual std::vector<StateSpec> state_of(const nn::Parameter& parameter) const = 0;
-  /// Changes the weights and the state in place. All ranks call it together.
+  /// Changes the weights and the state in place. All ranks call it together, even with no shards.
   virtual void update(const std::vector<ParameterShard>& shards, const Step& step) = 0;
   /// Whether `update` itself applies `gradient_scale` and writes each `compute_copy`, which saves
   /// two passes over memory.

@@ -18,15 +18,19 @@ parallel::DTensor allocate(const StateSpec& state, const parallel::DTensor& weig
 }  // namespace
 
 ShardedOptimizer::ShardedOptimizer(parallel::ShardedModel& model,
-                                   std::unique_ptr<Optimizer> optimizer)
+                                   std::unique_ptr<Optimizer> optimizer,
+                                   const std::set<const nn::Parameter*>& mirrors)
     : model_(&model), optimizer_(std::move(optimizer)) {
   for (const parallel::ShardedParameter& sharded : model.parameters()) {
     parallel::StateDict& named = state_[sharded.parameter];
     if (sharded.parameter->is_frozen()) continue;
-    ParameterShard shard{.parameter = sharded.parameter,
-                         .weight = sharded.weight,
-                         .gradient = sharded.gradient,
-                         .compute_copy = sharded.compute_copy};
+    ParameterShard shard{
+        .parameter = sharded.parameter,
+        .weight = sharded.weight,
+        .gradient = sharded.gradient,
+        .compute_copy = sharded.compute_copy,
+        .counts_here = sharded.weight.spec().replica_index(sharded.weight.rank()) == 0 &&
+                       !mirrors.contains(sharded.parameter)};
     for (const StateSpec& state : optimizer_->state_of(*sharded.parameter)) {
       shard.state.push_back(allocate(state, sharded.weight));
       if (state.name.empty() || !named.emplace(state.name, shard.state.back()).second) {
@@ -44,7 +48,7 @@ void ShardedOptimizer::step(Step step) {
     for (const ParameterShard& shard : shards_) shard.gradient.local().mul_(step.gradient_scale);
     step.gradient_scale = 1;
   }
-  if (!shards_.empty()) optimizer_->update(shards_, step);
+  optimizer_->update(shards_, step);
   for (const ParameterShard& shard : shards_) {
     if (!fused && shard.compute_copy.defined()) shard.compute_copy.copy_(shard.weight.local());
   }

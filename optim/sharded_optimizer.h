@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -13,7 +14,9 @@ namespace meshtrain::optim {
 /// out.
 class ShardedOptimizer {
  public:
-  ShardedOptimizer(parallel::ShardedModel& model, std::unique_ptr<Optimizer> optimizer);
+  /// `mirrors` are the tied weights that an earlier pipeline rank holds too.
+  ShardedOptimizer(parallel::ShardedModel& model, std::unique_ptr<Optimizer> optimizer,
+                   const std::set<const nn::Parameter*>& mirrors = {});
 
   /// Call it once the gradients are finished. `step.gradient_scale` is applied to them, in place
   /// unless the optimizer is fused.

@@ -77,8 +77,8 @@ class PrecompiledHeaders:
         )
         shared = [flag for flag in flags if not flag.startswith("-D")]
         built = header.with_suffix(".pch")
-        options = ["-w", "-fpch-instantiate-templates", "-x", "c++-header"]
-        subprocess.run(["clang++", *shared, *options, str(header), "-o", str(built)], check=True)
+        options = ["-c", "-w", "-fpch-instantiate-templates", "-x", "c++-header"]
+        subprocess.run(["clang", *shared, *options, str(header), "-o", str(built)], check=True)
         return built
 
 

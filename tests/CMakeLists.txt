@@ -25,15 +25,14 @@ add_executable(meshtrain_tests
   apps/cluster_test.cpp apps/gpu_test.cpp apps/plan_test.cpp apps/train_test.cpp
   apps/check_test.cpp apps/fault_test.cpp apps/health_test.cpp apps/own_model_test.cpp)
 meshtrain_configure(meshtrain_tests)
-target_precompile_headers(meshtrain_tests REUSE_FROM meshtrain_precompiled)
+target_precompile_headers(meshtrain_tests PRIVATE ${meshtrain_heavy_headers} <gtest/gtest.h> <random>)
 set_source_files_properties(support/program.cpp PROPERTIES COMPILE_DEFINITIONS
   "MESHTRAIN_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\";MESHTRAIN_PROGRAM=\"$<TARGET_FILE:meshtrain>\";MESHTRAIN_OWN_MODEL=\"$<TARGET_FILE:own_model>\"")
 target_link_libraries(meshtrain_tests PRIVATE meshtrain_parsers GTest::gtest_main
   PkgConfig::zlib PkgConfig::zstd)
 add_dependencies(meshtrain_tests meshtrain own_model)
-# It compiles a third faster. Clang would refuse a precompiled header of another level.
-if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_BUILD_TYPE STREQUAL "Release")
-  target_compile_options(meshtrain_tests PRIVATE -Og)
+if(CMAKE_BUILD_TYPE STREQUAL "Release")
+  target_compile_options(meshtrain_tests PRIVATE -Og) # for the time that compiling takes
 endif()
 
 # Each process takes 0.3 s to load LibTorch, so the many short cases of these suites share one.

@@ -14,7 +14,7 @@ int training_loop(Run& run, const std::function<int()>& stop_signal) {
     const Stopwatch stopwatch;
     const StepTotals totals = run.engine().compute_gradients(run.samples(), stop_signal);
     const bool applied = run.guard().admits(step, totals);
-    if (applied) run.engine().update(step, totals);
+    if (applied) run.update(step, totals);
     const double seconds = stopwatch.seconds();
 
     run.end_step(totals, applied);

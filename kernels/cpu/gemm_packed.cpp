@@ -228,7 +228,7 @@ bool packed_gemm(const GemmShape& shape, void* out, void* a, void* b,
                  const AllocateScratch& allocate_scratch) {
   // With fewer rows, packing `b` costs more than it gains.
   constexpr int64_t kFewestRows = 24;
-  if (shape.a.bfloat16 || shape.out.bfloat16 || shape.out.column_stride != 1 ||
+  if (shape.a.bfloat16 || shape.b.bfloat16 || shape.out.bfloat16 || shape.out.column_stride != 1 ||
       shape.out.rows < kFewestRows) {
     return false;
   }

@@ -55,6 +55,7 @@ class Pipeline {
   [[nodiscard]] bool is_mirror(const nn::Parameter& parameter) const {
     return mirrors_.contains(&parameter);
   }
+  [[nodiscard]] const std::set<const nn::Parameter*>& mirrors() const { return mirrors_; }
 
  private:
   struct Pass;

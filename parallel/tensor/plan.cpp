@@ -6,6 +6,7 @@
 #include <set>
 
 #include "diagnostics/error.h"
+#include "nn/linear.h"
 
 namespace meshtrain::parallel {
 namespace {
@@ -14,6 +15,25 @@ bool matches(std::string pattern, std::string name) {
   std::ranges::replace(pattern, '.', '/');
   std::ranges::replace(name, '.', '/');
   return fnmatch(pattern.c_str(), name.c_str(), FNM_PATHNAME) == 0;
+}
+
+/// Tokens that are all-gathered on one mesh must be reduce-scattered on the same. On another of the
+/// same size, the shapes would match and the result would be wrong.
+void check_exchanges_pair_up(const std::vector<nn::Module*>& modules,
+                             const nn::ExchangeSlot& exchange) {
+  for (nn::Module* unit : modules) {
+    if (dynamic_cast<nn::Unit*>(unit) == nullptr) continue;
+    const nn::Linear* gathers = nullptr;
+    const nn::Linear* scatters = nullptr;
+    for (const nn::Module* module : unit->modules()) {
+      const auto* linear = dynamic_cast<const nn::Linear*>(module);
+      if (linear != nullptr && linear->strategy().input == exchange) gathers = linear;
+      if (linear != nullptr && linear->strategy().output == exchange) scatters = linear;
+    }
+    if ((gathers == nullptr) == (scatters == nullptr)) continue;
+    throw Error("the plan splits ", (gathers != nullptr ? gathers : scatters)->name(),
+                " on other axes alone. Give a colwise layer and its rowwise one the same roles");
+  }
 }
 
 }  // namespace
@@ -52,6 +72,9 @@ Layouts apply_plan(const Plan& plan, nn::Module& model, World& world, const Devi
       used = true;
     }
     if (!used) throw Error("the plan names ", pattern, ", and the model has no such module");
+  }
+  for (const auto& [other_mesh, exchange] : parallel.other_exchanges) {
+    if (!exchange.empty()) check_exchanges_pair_up(modules, exchange);
   }
   std::set<std::string> names;
   for (const nn::Variable* variable : model.variables()) {

@@ -37,6 +37,7 @@ struct TensorParallel {
   World* world = nullptr;
   TensorTraffic traffic = TensorTraffic::kWhole;
   std::optional<DeviceMesh> data_mesh;  ///< for the parameters that are placed
+  std::vector<std::pair<DeviceMesh, nn::ExchangeSlot>> other_exchanges;  ///< those of `on_axes`
 };
 
 /// Places a leaf's parameters and fills its strategy.

@@ -2,6 +2,8 @@
 
 #include <ATen/ops/stack.h>
 
+#include <algorithm>
+
 #include "diagnostics/error.h"
 #include "kernels/cross_entropy.h"
 #include "nn/embedding.h"
@@ -18,6 +20,28 @@ Style style_for(const char* kind, std::function<void(Leaf&, TensorParallel&)> ap
     if (leaf == nullptr) throw Error("the plan's style for ", module.name(), " needs ", kind);
     apply(*leaf, parallel);
   };
+}
+
+/// These two read the micro-batch's tokens or targets themselves, and take them to be those of
+/// all tensor-parallel ranks.
+void refuse_vocabulary_layers(nn::Module& module) {
+  for (const nn::Module* inner : module.modules()) {
+    const bool is_head = dynamic_cast<const nn::LmHead*>(inner) != nullptr;
+    if (!is_head && dynamic_cast<const nn::Embedding*>(inner) == nullptr) continue;
+    throw Error("the plan must split ", inner->name(), " over tp, with ",
+                is_head ? "vocabulary_parallel_loss" : "vocabulary_parallel_embedding");
+  }
+}
+
+/// Layers on one mesh share an exchange, so that they can run together.
+nn::ExchangeSlot exchange_for(TensorParallel& parallel) {
+  auto& known = parallel.other_exchanges;
+  const auto found =
+      std::ranges::find(known, parallel.mesh, [](const auto& one) { return one.first; });
+  if (found != known.end()) return found->second;
+  return known
+      .emplace_back(parallel.mesh, sequence_parallel_exchange(parallel.group, parallel.traffic))
+      .second;
 }
 
 int64_t heads_per_rank(const nn::AttentionCore::Heads& heads, const Group& group) {
@@ -80,7 +104,8 @@ Style split_heads() {
 }
 
 Style sequence_parallel() {
-  return [](const nn::Module& module, TensorParallel& parallel) {
+  return [](nn::Module& module, TensorParallel& parallel) {
+    if (parallel.group.size() > 1) refuse_vocabulary_layers(module);
     for (const nn::Parameter* parameter : module.parameters()) {
       parallel.place(*parameter, Replicate{}, /*partial_gradient=*/true);
     }
@@ -129,11 +154,13 @@ Style on_axes(AxisRoles roles, Style style) {
     own.layouts = std::move(placed);
     own.mesh = any.over_root_axes(roles.split, "split");
     own.group = group_of(*parallel.world, own.mesh, "tp");
-    own.tokens = sequence_parallel_exchange(own.group, parallel.traffic);
+    if (own.mesh.ranks_with(own.rank) != any.ranks_with(own.rank)) refuse_vocabulary_layers(module);
+    own.tokens = exchange_for(own);
     own.data_mesh = any.over_root_axes(roles.replicate, "replicate")
                         .then(any.over_root_axes(roles.shard, "shard"));
     style(module, own);
     parallel.layouts = std::move(own.layouts);
+    parallel.other_exchanges = std::move(own.other_exchanges);
   };
 }
 

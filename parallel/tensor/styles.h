@@ -18,8 +18,8 @@ Style rowwise();
 Style key_value_heads(nn::AttentionCore::Heads heads);
 /// An AttentionCore between such projections.
 Style split_heads();
-/// Any module whose whole weights see only this rank's tokens, or only its heads. Their gradients
-/// are all-reduced.
+/// Any module, but an Embedding or LmHead, whose whole weights see only this rank's tokens, or only
+/// its heads. Their gradients are all-reduced.
 Style sequence_parallel();
 /// An Embedding whose rows are split over the ranks.
 Style vocabulary_parallel_embedding();
@@ -35,7 +35,8 @@ struct AxisRoles {
   std::vector<std::string> split;      ///< the style splits over these, as it would over tp
 };
 
-/// Applies `style` on other meshes than the rest of the unit has, as experts need.
+/// Applies `style` on other meshes than the rest of the unit has, as experts need. A `colwise`
+/// layer and the `rowwise` one after it take the same roles.
 Style on_axes(AxisRoles roles, Style style);
 
 }  // namespace meshtrain::parallel

@@ -80,7 +80,13 @@ TEST_F(OwnModel, HasTheOtherAxesAndCommands) {
 }
 
 TEST_F(OwnModel, WhatCannotWorkIsRefusedByName) {
-  succeed(own("train", "run", "--training.steps=1"));
+  succeed(own(
+      "train", "run",
+      "--training.steps=1 --checkpoint.last_save_model_only --checkpoint.export_dtype=bfloat16"));
+  EXPECT_EQ(saved("run", 1, "model/mixer.experts").dtype(), at::kBFloat16);
+  EXPECT_EQ(saved("run", 1, "model/mixer.router").dtype(), at::kFloat);
+  EXPECT_EQ(saved("run", 1, "model/mixer.mean").dtype(), at::kFloat);
+  EXPECT_TRUE(ends_with_error(run(own("train", "run")), 2, {"holds only weights"}));
   EXPECT_TRUE(ends_with_error(run(own_model() + Arguments{"export", folder / "run", folder / "hf"}),
                               2, {"mixer", "Hugging Face name"}));
   EXPECT_TRUE(ends_with_error(run(own("train", "new", "--checkpoint.last_save_in_hf")), 2,

@@ -8,5 +8,6 @@ foreach(target cuda_double cuda_misuse)
   meshtrain_configure(${target})
   target_link_libraries(${target} PRIVATE meshtrain_torch meshtrain_cuda)
 endforeach()
+target_precompile_headers(cuda_double PRIVATE ${meshtrain_heavy_headers})
 # Its operators must be registered after LibTorch's, which they replace.
 target_link_options(cuda_double PRIVATE LINKER:--no-as-needed)

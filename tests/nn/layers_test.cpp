@@ -52,23 +52,24 @@ class SmallModel {
           return block.head.forward(tape, x);
         });
     const parallel::DeviceMesh mesh({{"fsdp", 1}, {"tp", 1}});
-    sharded.emplace(model,
-                    parallel::apply_plan({{"?*", parallel::sequence_parallel()}}, model, world_,
-                                         mesh.slice({"tp"}), true),
-                    world_, mesh.slice({"fsdp"}), std::vector{kUnits},
-                    parallel::FsdpOptions{.keep = [keep](int) { return keep; }});
+    sharded = std::make_unique<parallel::ShardedModel>(
+        model,
+        parallel::apply_plan({{"?*", parallel::sequence_parallel()}}, model, world_,
+                             mesh.slice({"tp"}), true),
+        world_, mesh.slice({"fsdp"}), std::vector{kUnits},
+        parallel::FsdpOptions{.keep = [keep](int) { return keep; }});
     sharded->initialize(0);
   }
 
   /// Returns the gradients.
   parallel::FullStateDict step(const std::function<void()>& between = [] {}) {
-    tape.emplace(
+    last_tape = std::make_unique<nn::Tape>(
         nn::MicroBatch{.tokens = at::arange(kTokens).view({1, kTokens}), .targets = targets},
         nn::Gradients::kOn);
     sharded->clear_gradients();
-    sharded->forward(kUnits, *tape, {});
+    sharded->forward(kUnits, *last_tape, {});
     between();
-    sharded->backward(kUnits, *tape, {}, parallel::Reduce::kShardsAndReplicas);
+    sharded->backward(kUnits, *last_tape, {}, parallel::Reduce::kShardsAndReplicas);
     sharded->finish_gradients();
     parallel::FullStateDict gradients;
     for (const parallel::ShardedParameter& one : sharded->parameters()) {
@@ -82,8 +83,8 @@ class SmallModel {
   Block* output;
   at::Tensor hidden;
   at::Tensor targets = at::arange(1, kTokens + 1).view({1, kTokens});
-  std::optional<parallel::ShardedModel> sharded;
-  std::optional<nn::Tape> tape;
+  std::unique_ptr<parallel::ShardedModel> sharded;
+  std::unique_ptr<nn::Tape> last_tape;
 
  private:
   static constexpr parallel::UnitRange kUnits{.begin = 0, .end = 4};
@@ -120,7 +121,7 @@ TEST(Layers, MaskedTargetsAddNothingToTheLossOrItsGradient) {
   const at::Tensor loss =
       at::cross_entropy_loss(small.hidden.mm(weight.t()), targets, {}, at::Reduction::Sum);
   loss.backward();
-  EXPECT_TRUE(close(small.tape->loss(), loss, 1e-6));
+  EXPECT_TRUE(close(small.last_tape->loss(), loss, 1e-6));
   EXPECT_TRUE(close(gradient, weight.grad(), 1e-5));
 }
 
@@ -193,17 +194,54 @@ TEST(Layers, InitialValuesOfAnyRankFollowTheIndexInTheWhole) {
       whole.view({3, 4, 5, 6}).narrow(0, 1, 2).narrow(1, 2, 2).narrow(2, 1, 3).narrow(3, 2, 4)));
 }
 
-TEST(Layers, APlanThatLeavesAnAxisWithoutARoleIsRefused) {
+/// Shards one Block on a mesh whose ranks never have to talk.
+void shard_with(const parallel::Plan& plan) {
   nn::Model model(kWidth);
   model.add_unit<Block>("only", project);
-  parallel::World world(0, 2, [](const std::string&, int, int) { return nullptr; });
-  const parallel::DeviceMesh mesh({{"fsdp", 2}, {"tp", 1}});
-  const parallel::Layouts layouts = parallel::apply_plan(
-      {{"only", parallel::on_axes({.split = {"tp"}}, parallel::sequence_parallel())}}, model, world,
-      mesh.slice({"tp"}), true);
-  EXPECT_TRUE(fails(
-      [&] { parallel::ShardedModel(model, layouts, world, mesh.slice({"fsdp"}), {{0, 1}}, {}); },
-      {"only.embedding.weight", "each axis"}));
+  parallel::World world(0, 4, [](const std::string&, int, int) { return nullptr; });
+  const parallel::DeviceMesh mesh({{"fsdp", 2}, {"tp", 2}});
+  const parallel::Layouts layouts =
+      parallel::apply_plan(plan, model, world, mesh.slice({"tp"}), true);
+  const parallel::ShardedModel sharded(model, layouts, world, mesh.slice({"fsdp"}), {{0, 1}}, {});
+}
+
+TEST(Layers, APlanThatWouldBeSilentlyWrongIsRefused) {
+  const auto with = [](const parallel::Style& linear, const parallel::Style& head) {
+    return [=] {
+      shard_with({{"only.embedding", parallel::vocabulary_parallel_embedding()},
+                  {"only.linear", linear},
+                  {"only.head", head}});
+    };
+  };
+  const parallel::Style whole = parallel::sequence_parallel();
+  const parallel::Style loss = parallel::vocabulary_parallel_loss();
+  const parallel::AxisRoles swapped{.shard = {"tp"}, .split = {"fsdp"}};
+  with(parallel::on_axes(swapped, whole), loss)();
+  EXPECT_TRUE(fails(with(parallel::on_axes({.split = {"tp"}}, whole), loss),
+                    {"only.linear.weight", "each axis"}));
+  EXPECT_TRUE(fails(with(parallel::on_axes(swapped, parallel::colwise()), loss),
+                    {"only.linear", "same roles"}));
+  EXPECT_TRUE(fails(with(whole, whole), {"only.head", "vocabulary_parallel_loss"}));
+  EXPECT_TRUE(fails(with(whole, parallel::on_axes(swapped, loss)), {"only.head", "over tp"}));
+}
+
+TEST(Layers, AnInputOfAnotherDtypeOrLengthIsAnError) {
+  SmallModel widened([](Block& block, nn::Tape& tape, const at::Tensor& stream) {
+    return project(block, tape, stream.to(at::kBFloat16));
+  });
+  EXPECT_TRUE(fails([&] { widened.step(); }, {"first.linear.weight", "Cast the input"}));
+  SmallModel shortened(
+      [](Block&, nn::Tape&, const at::Tensor& stream) { return stream.slice(0, 1); });
+  EXPECT_TRUE(fails([&] { shortened.step(); }, {"output.head has 6 rows for 8 targets"}));
+}
+
+TEST(Layers, ASecondHeadIsAnError) {
+  SmallModel small(project);
+  small.output->run = [](Block& block, nn::Tape& tape, const at::Tensor& stream) {
+    block.head.forward(tape, stream);
+    return block.head.forward(tape, stream);
+  };
+  EXPECT_TRUE(fails([&] { small.step(); }, {"one LmHead"}));
 }
 
 TEST(Checks, IdenticalSeesTheDtypeAndTheSignOfZero) {

@@ -1,10 +1,8 @@
 """Programs that were written against a release must build and run against today's install."""
 
-import io
 import json
 import re
 import subprocess
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -25,7 +23,8 @@ def run(*command, cwd=ROOT):
 
 def extract(commit, folder, *paths):
     archive = subprocess.run(["git", "archive", commit, *paths], cwd=ROOT, check=True, capture_output=True)
-    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(folder, filter="data")
+    folder.mkdir(exist_ok=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return folder
 
 

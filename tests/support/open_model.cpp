@@ -2,6 +2,8 @@
 
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/one_hot.h>
+#include <ATen/ops/zeros.h>
+#include <gtest/gtest.h>
 
 #include "nn/nn.h"
 #include "parallel/tensor/styles.h"
@@ -133,7 +135,8 @@ parallel::Plan plan(const ModelSizes& /*sizes*/) {
           {"output.head", parallel::vocabulary_parallel_loss()}};
 }
 
-/// Divides each gradient by one plus the sum of its norms so far.
+/// Divides each gradient by one plus the sum of its norms so far. Its steps are clipped, so the
+/// norm over the whole model must be 0.1.
 class Normed final : public optim::Optimizer {
  public:
   explicit Normed(const optim::Hyperparameters& /*keys*/) {}
@@ -141,6 +144,12 @@ class Normed final : public optim::Optimizer {
     return {{.name = "norms", .shape = parallel::Shape{}}};
   }
   void update(const std::vector<optim::ParameterShard>& shards, const optim::Step& step) override {
+    const at::Tensor squares = at::zeros({});
+    for (const optim::ParameterShard& shard : shards) {
+      if (shard.counts_here) squares.add_(shard.gradient.local().square().sum());
+    }
+    step.world->everyone("optimizer").all_reduce(squares)();
+    EXPECT_NEAR(squares.sqrt().item<double>(), 0.1, 1e-5);
     for (const optim::ParameterShard& shard : shards) {
       const at::Tensor& norms = shard.state[0].local();
       norms.add_(shard.gradient.full_tensor(*step.world).norm());

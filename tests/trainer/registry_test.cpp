@@ -1,5 +1,6 @@
 #include "trainer/setup/registry.h"
 
+#include "apps/train/compare/layout_runs.h"
 #include "tests/support/checks.h"
 #include "tests/support/open_model.h"
 #include "trainer/config/format.h"
@@ -36,6 +37,25 @@ TEST(Registry, AnOwnKeyComesFromTheUserThenTheFlavorOrCheckpointThenItsDefault) 
       .sizes = {.dim = 8, .n_layers = 1, .vocab_size = 20, .own = {{"count", 7}}}};
   EXPECT_EQ(resolved_keys(parse(""), stored).integer("count"), 7);
   EXPECT_EQ(resolved_keys(parse("model = {name = 'open', count = 3}"), stored).integer("count"), 3);
+}
+
+TEST(Registry, AResolvedFlavorWithoutHeadsCanBeReadBack) {
+  Config config = parse("model = {name = 'open', flavor = 'small'}");
+  trainer::resolve_sizes(config.model, std::nullopt, std::nullopt);
+  Config saved = parse(trainer::to_toml(config));
+  trainer::resolve_sizes(saved.model, std::nullopt, std::nullopt);
+  EXPECT_EQ(trainer::sizes_of(saved.model), trainer::sizes_of(config.model));
+}
+
+TEST(Registry, ComparedLayoutsKeepTheFlavorsOwnKeys) {
+  const TempFolder folder;
+  Config config =
+      parse("model = {name = 'open', flavor = 'small', vocab_size = 257}\ntraining.seq_len = 4");
+  config.job = {.dump_folder = folder / "runs", .device = "cpu"};
+  config.training.dataset_path = folder.write("text.txt", "a few words");
+  config.training.token_cache = folder / "tokens";
+  EXPECT_TRUE(contains(trainer::to_toml(app::configs_for_layouts(config, {"fsdp=1"}).at(0)),
+                       {"label = \"of the flavor\""}));
 }
 
 TEST(Registry, OwnKeysAreCheckedAsTheBuiltInOnesAre) {

@@ -226,8 +226,9 @@ template <class Section>
 void admit_unknown(Config& config, Section& section, const std::string& title,
                    const Settings& settings) {
   const auto named = settings.find(title + ".name");
-  if (named == settings.end() || !named->second.value) return;
-  const auto* name = std::get_if<std::string>(&*named->second.value);
+  if (named == settings.end()) return;
+  const Value given = named->second.value.value_or(Value());
+  const auto* name = std::get_if<std::string>(&given);
   if (name == nullptr) return;
   const bool is_known = KnownKeys(config).find(named->first)->set(*name);
   section.name = *name;

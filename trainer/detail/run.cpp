@@ -94,9 +94,17 @@ int64_t Run::begin_step() {
         std::chrono::seconds(std::max(comm.init_timeout_seconds, comm.train_timeout_seconds)));
   }
   // So dropout differs from rank to rank, and a resume on the same mesh draws the same masks.
-  nn::seed_generators(io::hash(concat(step, " ", world_->rank()), job_->config.debug.seed),
-                      hardware_.compute.device());
+  seed_generators(concat("step ", step, " on rank ", world_->rank()));
   return step;
+}
+
+void Run::seed_generators(const std::string& purpose) const {
+  nn::seed_generators(io::hash(purpose, job_->config.debug.seed), hardware_.compute.device());
+}
+
+void Run::update(int64_t step, const StepTotals& totals) {
+  seed_generators(concat("update ", step));
+  engine_.update(step, totals);
 }
 
 ReadSample Run::samples() {

@@ -27,6 +27,8 @@ class Run {
   int64_t begin_step();
   /// Reads the samples of the step that has begun.
   [[nodiscard]] ReadSample samples();
+  /// `Engine::update`, with the same random state on all ranks, so that replicas stay equal.
+  void update(int64_t step, const StepTotals& totals);
   /// Counts the step as done, writes its trace, and warns of a run that does not learn.
   void end_step(const StepTotals& totals, bool applied);
   /// Empty unless validation is due.
@@ -42,6 +44,7 @@ class Run {
 
  private:
   void open_dump_folder();
+  void seed_generators(const std::string& purpose) const;
   [[nodiscard]] bool validates(int64_t step) const;
   [[nodiscard]] bool traces(int64_t step) const;
   void write_trace();

@@ -45,8 +45,9 @@ bool gives_own_sizes(const Config::Model& model) {
 
 /// Sizes that are not given, and that followed from others in `base`, go on following them.
 void derive_missing(ModelSizes& sizes, const ModelSizes& base, const Config::Model& model) {
-  if (!model.n_kv_heads && base.n_kv_heads == base.n_heads) sizes.n_kv_heads = sizes.n_heads;
-  if (!model.head_dim && base.head_dim * base.n_heads == base.dim) {
+  if (!model.n_kv_heads && (base.n_kv_heads == 0 || base.n_kv_heads == base.n_heads))
+    sizes.n_kv_heads = sizes.n_heads;
+  if (!model.head_dim && (base.head_dim == 0 || base.head_dim * base.n_heads == base.dim)) {
     if (sizes.dim % sizes.n_heads != 0) {
       throw InputError("model.dim is ", sizes.dim, ", which model.n_heads = ", sizes.n_heads,
                        " does not divide. Change one of them, or set model.head_dim");

@@ -30,8 +30,11 @@ Progress load(const Job& job, const io::Path& path, const Engine& engine) {
   const checkpoint::RunState& run = reader.manifest().run;
   const bool whole = job.start.restores_progress();
   // An optimizer without state leaves none in a whole checkpoint either.
+  const bool is_rounded = std::ranges::any_of(reader.manifest().tensors, [](const auto& tensor) {
+    return tensor.second.dtype != at::kFloat;
+  });
   const bool lacks_state =
-      !has_optimizer(reader.manifest()) && keeps_state(job.config, engine.model());
+      !has_optimizer(reader.manifest()) && (is_rounded || keeps_state(job.config, engine.model()));
   if (whole && lacks_state && run.step < job.config.training.steps) {
     throw InputError(path.string(),
                      " holds only weights (checkpoint.last_save_model_only), so "

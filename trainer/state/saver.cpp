@@ -8,6 +8,20 @@
 #include "trainer/state/hugging_face.h"
 
 namespace meshtrain::trainer {
+namespace {
+
+/// The tensors that the model never sees rounded, by their names in a checkpoint.
+std::set<std::string> always_in_float32(const nn::Model& model) {
+  std::set<std::string> names;
+  for (const nn::Buffer* buffer : model.buffers()) names.insert(kModelPrefix + buffer->name());
+  for (const nn::Parameter* parameter : model.parameters()) {
+    if (parameter->dtype_for(at::kBFloat16) == at::kFloat)
+      names.insert(kModelPrefix + parameter->name());
+  }
+  return names;
+}
+
+}  // namespace
 
 Saver::Saver(const Job& job, const Engine& engine, parallel::Group everyone, Log log)
     : job_(&job), engine_(&engine), everyone_(std::move(everyone)), log_(std::move(log)) {
@@ -31,7 +45,10 @@ checkpoint::Snapshot Saver::snapshot_of(const Progress& progress, bool model_onl
       .attachments = job_->tokenizer};
   if (model_only) {
     const at::ScalarType dtype = checkpoint::parse_dtype(job_->config.checkpoint.export_dtype);
-    for (checkpoint::Part& part : snapshot.parts) part.values = part.values.to(dtype);
+    const std::set<std::string> exact = always_in_float32(engine_->model());
+    for (checkpoint::Part& part : snapshot.parts) {
+      if (!exact.contains(part.name)) part.values = part.values.to(dtype);
+    }
   }
   return snapshot;
 }

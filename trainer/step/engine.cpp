@@ -48,7 +48,7 @@ Engine::Engine(Parts parts, parallel::World& world)
       batches_(std::move(parts.batches)),
       pipeline_(std::move(parts.pipeline), *model_, sharded_, world, mesh_.slice({"pp"}),
                 mesh_.slice({"tp"}).size()),
-      optimizer_(sharded_, std::move(parts.optimizer)),
+      optimizer_(sharded_, std::move(parts.optimizer), pipeline_.mirrors()),
       schedule_(parts.schedule),
       max_norm_(parts.max_norm),
       everyone_(world.everyone("step totals")),

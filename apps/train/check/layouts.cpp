@@ -7,6 +7,7 @@
 #include "io/hash.h"
 #include "kernels/dispatch.h"
 #include "trainer/config/parse.h"
+#include "trainer/setup/layout.h"
 #include "trainer/setup/model_sizes.h"
 #include "trainer/setup/resolve_layout.h"
 #include "trainer/step/engine.h"

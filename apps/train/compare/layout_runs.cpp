@@ -52,8 +52,10 @@ std::vector<Config> configs_for_layouts(const Config& config,
     layout.write_to(own);
     try {
       fit_batch(own, layout);
-      trainer::prepare_job(
+      const trainer::Job job = trainer::prepare_job(
           own, {.total = layout.world_size(), .on_this_machine = layout.world_size()}, {});
+      // Written unresolved, a family's own keys would override its flavor with their defaults.
+      own.model.registered = job.config.model.registered;
     } catch (const InputError& error) {
       throw InputError("--layout ", text, ": ", error.what());
     }
