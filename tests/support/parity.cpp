@@ -25,22 +25,10 @@ optimizer = {lr = 0.5, eps = 1, weight_decay = 0.01}
 lr_scheduler = {warmup_steps = 0, decay_ratio = 0}
 activation_checkpoint = {mode = "none"})";
 
-at::Tensor own_part(const at::Tensor& whole, const parallel::DTensor& like) {
-  return parallel::view_of(whole, parallel::Box::whole(like.spec().shape()), like.box());
-}
-
 void expect_own_parts(Engine& engine, const FullStateDict& whole) {
   for (const auto& [name, weight] : engine.sharded().state_dict()) {
     EXPECT_TRUE(identical(weight.local(), own_part(whole.at(name), weight))) << name;
   }
-}
-
-FullStateDict initial_weights_of_one_rank(Config config) {
-  trainer::Layout().write_to(config);
-  parallel::World alone;
-  Engine engine(config, alone, at::kFloat);
-  engine.sharded().initialize(config.debug.seed);
-  return parallel::full_state_dict(alone, engine.sharded().state_dict());
 }
 
 void expect_first_update(const Config& config, const FullStateDict& before,
@@ -57,6 +45,18 @@ void expect_first_update(const Config& config, const FullStateDict& before,
 }
 
 }  // namespace
+
+at::Tensor own_part(const at::Tensor& whole, const parallel::DTensor& like) {
+  return parallel::view_of(whole, parallel::Box::whole(like.spec().shape()), like.box());
+}
+
+FullStateDict initial_weights_of_one_rank(Config config) {
+  trainer::Layout().write_to(config);
+  parallel::World alone;
+  Engine engine(config, alone, at::kFloat);
+  engine.sharded().initialize(config.debug.seed);
+  return parallel::full_state_dict(alone, engine.sharded().state_dict());
+}
 
 Config small_config(const std::string& layout, const std::string& flags,
                     const trainer::Registry& registry) {

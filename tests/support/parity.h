@@ -14,6 +14,10 @@ namespace meshtrain::test {
 trainer::Config small_config(const std::string& layout, const std::string& flags = "",
                              const trainer::Registry& registry = {});
 
+/// The view of `whole` on the box that `like` holds.
+at::Tensor own_part(const at::Tensor& whole, const parallel::DTensor& like);
+parallel::FullStateDict initial_weights_of_one_rank(trainer::Config config);
+
 /// A step's random samples, as [batch, seq + 1].
 at::Tensor random_samples(const trainer::Config& config, uint64_t seed);
 trainer::ReadSample reader_of(const at::Tensor& samples);

@@ -17,18 +17,6 @@ Config open_config(const std::string& layout, const std::string& flags = "") {
       open_registry());
 }
 
-at::Tensor own_part(const at::Tensor& whole, const parallel::DTensor& like) {
-  return parallel::view_of(whole, parallel::Box::whole(like.spec().shape()), like.box());
-}
-
-FullStateDict initial_state_of_one_rank(Config config) {
-  trainer::Layout().write_to(config);
-  parallel::World alone;
-  Engine engine(config, alone, at::kFloat);
-  engine.sharded().initialize(config.debug.seed);
-  return parallel::full_state_dict(alone, engine.sharded().state_dict());
-}
-
 /// With padding, so that samples and ranks have different numbers of targets.
 at::Tensor padded_samples(const Config& config, int64_t step) {
   const at::Tensor samples = random_samples(config, step);
@@ -61,7 +49,7 @@ void expect_gradients_of(Engine& engine, const OpenResult& plain) {
 void expect_open_parity(const Config& config, parallel::World& world) {
   Engine engine(config, world, at::kFloat);
   engine.sharded().initialize(config.debug.seed);
-  FullStateDict state = initial_state_of_one_rank(config);
+  FullStateDict state = initial_weights_of_one_rank(config);
   for (const auto& [name, own] : engine.sharded().state_dict()) {
     EXPECT_TRUE(identical(own.local(), own_part(state.at(name), own))) << name;
   }
