@@ -35,7 +35,7 @@ TEST(Checkpoint, ReadsOnlyTheBlocksThatItNeeds) {
   Reader reader(folder / "step-1");
   const at::Tensor part = at::empty({300, 5}, at::kDouble);
   reader.read("model/w", {.offset = {500, 7}, .size = {300, 5}}, part);
-  EXPECT_TRUE(identical(part, values.narrow(0, 500, 300).narrow(1, 7, 5)));
+  EXPECT_TRUE(identical(part, values.narrow(0, 500, 300).narrow(1, 7, 5).to(at::kDouble)));
   EXPECT_EQ(reader.bytes_read(), 3 << 20);
   EXPECT_TRUE(identical(reader.read_whole("model/w"), values));
   EXPECT_EQ(reader.attachments(), (std::map<std::string, std::string>{{"note.txt", "hello"}}));

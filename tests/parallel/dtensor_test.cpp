@@ -116,7 +116,8 @@ void expect_redistribution(parallel::World& world, const std::vector<DeviceMesh>
   Random random(2);
   for (int i = 0; i < 150; ++i) {
     const DeviceMesh mesh = random.pick(meshes);
-    const at::Tensor full = random.normal(draw_shape(random)).mul(100).round();
+    // Halves, because no sum of terms gives back a zero's sign.
+    const at::Tensor full = random.normal(draw_shape(random)).mul(100).round().add(0.5);
     const Placements from = draw_placements(random, mesh, static_cast<int>(full.dim()), true);
     const Placements to = draw_placements(random, mesh, static_cast<int>(full.dim()), true);
     SCOPED_TRACE(concat(mesh, " ", full.sizes(), " from [", join(from), "] to [", join(to), "]"));
