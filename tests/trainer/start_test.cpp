@@ -84,12 +84,14 @@ class CountingStore final : public c10d::PrefixStore {
 };
 
 int64_t store_bytes_of_a_group(const parallel::Meeting& meeting,
-                               const parallel::LaunchEnvironment& launch) {
+                               const parallel::LaunchEnvironment& launch, parallel::World& world) {
   const auto store = c10::make_intrusive<CountingStore>("counted", meeting.store->clone());
   const auto transport = parallel::gloo_backend(launch)({.store = store,
                                                          .rank = meeting.rank,
                                                          .size = meeting.size,
                                                          .timeout = std::chrono::seconds(60)});
+  // A rank that closed its sockets now would fail a neighbour that is still connecting.
+  world.control_group("start and end").barrier();
   return store->bytes;
 }
 
@@ -105,7 +107,7 @@ TEST_F(Start, ARanksOpenFilesAreBoundedAndItsTrafficAtMostLinearInTheRanks) {
       const Cost cost = count_descriptors(launch.master_port);
       std::ofstream(shared() / concat("cost-", meeting.size), std::ios::app)
           << concat(meeting.rank, " ", cost.open_files, " ", cost.peer_bytes, " ",
-                    store_bytes_of_a_group(meeting, launch), "\n");
+                    store_bytes_of_a_group(meeting, launch, world), "\n");
     });
     const auto manifest_bytes =
         std::ssize(checkpoint::read_index(step(concat("run-", ranks), 0)).to_json());
