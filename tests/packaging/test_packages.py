@@ -45,7 +45,7 @@ def environment(tmp_path):
 def assert_runs_alone(program, folder, allowed):
     """It gives the reference run and reads Parquet, with libraries only from the `allowed` folders."""
     # A toolkit on the user's path must not give a second copy of anything.
-    variables = {"LD_DEBUG": "libs", "LD_DEBUG_OUTPUT": str(folder / "loaded"), "HOME": str(folder / "nowhere")}
+    variables = {"LD_DEBUG": "files", "LD_DEBUG_OUTPUT": str(folder / "loaded"), "HOME": str(folder / "nowhere")}
     variables["LD_LIBRARY_PATH"] = "/usr/local/cuda/lib64"
     flags = [
         f"--job.dump_folder={folder}/run",
@@ -59,8 +59,8 @@ def assert_runs_alone(program, folder, allowed):
     succeed(program, "tokenize", "text.parquet", "--output=text.bin", cwd=folder, env=variables)
     assert b"t\0h\0r\0e\0e\0" in (folder / "text.bin").read_bytes()
 
-    # What comes before the program's own start is Python's.
-    logs = [path.read_text().rpartition("transferring control: /")[2] for path in folder.glob("loaded.*")]
+    # What a process loads before the program's first library is Python's.
+    logs = [re.split(r"needed by .*meshtrain \[", path.read_text(), maxsplit=1)[1] for path in folder.glob("loaded.*")]
     loaded = {Path(name).resolve() for log in logs for name in re.findall("calling init: (.+)", log)}
     assert any(path.name.startswith("libtorch_cpu") for path in loaded)
     foreign = [path for path in loaded if not any(path.is_relative_to(place.resolve()) for place in allowed)]
