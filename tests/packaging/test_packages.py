@@ -27,6 +27,8 @@ class Environment:
 
     def __init__(self, folder):
         succeed(sys.executable, "-m", "venv", folder)
+        # The one that Python 3.11 puts there would hide the newer one that PyTorch asks for.
+        succeed(folder / "bin/pip", "uninstall", "--yes", "setuptools")
         self.folder = folder
         self.packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
         self.torch = Path(succeed(os.environ["MESHTRAIN_TEST_PYTHON"], "-I", ROOT / "python/meshtrain/pytorch.py"))
