@@ -16,6 +16,7 @@ namespace meshtrain::parallel {
 /// its inputs must not change. It keeps both alive. On a GPU, what waits is the compute stream.
 using Wait = std::function<void()>;
 
+/// One tensor of a point-to-point exchange, with the rank that it goes to or comes from.
 struct Message {
   at::Tensor tensor;
   int peer;  ///< within the group
