@@ -4,6 +4,7 @@ project(meshtrain VERSION 0.1.0 LANGUAGES C CXX)
 option(MESHTRAIN_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(MESHTRAIN_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
 option(MESHTRAIN_PROGRAM_ONLY "Install no libraries, headers or manual, as for a wheel" OFF)
+option(MESHTRAIN_UNITY_BUILD "Compile the sources of each folder as one translation unit" ON)
 option(MESHTRAIN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)

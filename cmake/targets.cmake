@@ -31,6 +31,9 @@ function(meshtrain_configure target)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
     target_compile_options(${target} PRIVATE -Wno-restrict) # false alarms in std::string
   endif()
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND MESHTRAIN_UNITY_BUILD)
+    target_compile_options(${target} PRIVATE -Wno-subobject-linkage) # takes the sources for headers
+  endif()
   if(MESHTRAIN_WARNINGS_AS_ERRORS)
     target_compile_options(${target} PRIVATE -Werror)
   endif()
@@ -46,6 +49,21 @@ set(meshtrain_heavy_headers <ATen/core/Tensor.h> <ATen/ops/empty.h>
   <filesystem> <functional> <future> <map> <span> <sstream> <variant>)
 target_precompile_headers(meshtrain_precompiled PRIVATE ${meshtrain_heavy_headers})
 
+# Most of a short file's time goes to instantiating the templates that its neighbors need too, so a
+# unity build compiles each folder, with its detail/, at once. Sources added later compile alone.
+function(meshtrain_unity_build target)
+  # With relative paths in the generated sources, ccache serves every checkout.
+  set_target_properties(${target} PROPERTIES
+    UNITY_BUILD ${MESHTRAIN_UNITY_BUILD} UNITY_BUILD_MODE GROUP UNITY_BUILD_RELOCATABLE ON)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    string(REGEX REPLACE "/?detail$" "" folder "${folder}")
+    string(MAKE_C_IDENTIFIER "${target}/${folder}" group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
+
 # meshtrain_library(NAME [TORCH] SOURCES ... [USES folder ...] [LINKS library ...])
 # USES lists the folders that this one includes from, and LINKS the libraries that only it sees.
 function(meshtrain_library name)
@@ -55,6 +73,7 @@ function(meshtrain_library name)
   add_library(meshtrain::${name} ALIAS ${target})
   set_target_properties(${target} PROPERTIES EXPORT_NAME ${name})
   meshtrain_configure(${target})
+  meshtrain_unity_build(${target})
   list(TRANSFORM arg_USES PREPEND meshtrain_)
   target_link_libraries(${target} PUBLIC ${arg_USES} PRIVATE ${arg_LINKS})
   if(arg_TORCH)
@@ -69,6 +88,7 @@ function(meshtrain_cuda_sources name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "WITH;WITHOUT")
   if(NOT MESHTRAIN_WITH_CUDA)
     target_sources(meshtrain_${name} PRIVATE ${arg_WITHOUT})
+    meshtrain_unity_build(meshtrain_${name})
     return()
   endif()
   target_sources(meshtrain_${name} PRIVATE ${arg_WITH})

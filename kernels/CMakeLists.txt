@@ -1,6 +1,8 @@
 set(simd_sources
   cpu/adamw.cpp cpu/attention_backward.cpp cpu/attention_forward.cpp cpu/cross_entropy.cpp
   cpu/gemm_packed.cpp cpu/random.cpp cpu/rms_norm.cpp cpu/rope.cpp cpu/swiglu.cpp)
+# Highway includes each of these again for every instruction set.
+set_source_files_properties(${simd_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # Clang would refuse a precompiled header of another level.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT MESHTRAIN_SANITIZE)
   set_source_files_properties(${simd_sources} PROPERTIES COMPILE_OPTIONS -O3)

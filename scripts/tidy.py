@@ -13,7 +13,9 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -21,6 +23,9 @@ HEAVY_HEADERS = (
     *("ATen/core/Tensor.h", "ATen/ops/empty.h", "gtest/gtest.h", "nlohmann/json.hpp"),
     *("filesystem", "future", "random", "ranges", "span", "variant"),
 )
+# Walking LibTorch's declarations costs most checks seconds in each run, so they take a unity build's
+# translation unit at once. These need no such walk, and are right only for a source on its own.
+SINGLE_SOURCE_CHECKS = ("bugprone-suspicious-include", "misc-unused-alias-decls", "misc-unused-using-decls")
 
 
 def output_of(*command: str) -> str:
@@ -45,12 +50,15 @@ def compile_flags(command: str) -> list[str]:
     ]
 
 
-def with_includes(source: Path, found: set[Path]) -> set[Path]:
-    found.add(source)
-    for name in re.findall(r'^#include "(.+)"', source.read_text(), re.MULTILINE):
-        if ROOT / name not in found:
-            with_includes(ROOT / name, found)
-    return found
+def included_by(source: Path) -> list[Path]:
+    return [ROOT / name for name in re.findall(r'^#include "(.+)"', source.read_text(), re.MULTILINE)]
+
+
+def add_with_includes(source: Path, found: set[Path]) -> None:
+    if source not in found:
+        found.add(source)
+        for header in included_by(source):
+            add_with_includes(header, found)
 
 
 class PrecompiledHeaders:
@@ -82,13 +90,28 @@ class PrecompiledHeaders:
         return built
 
 
-def check(source: Path, flags: list[str], cache: Path, version: str, headers: PrecompiledHeaders) -> bool:
-    inputs = [ROOT / ".clang-tidy", ROOT / "tests/.clang-tidy", *sorted(with_includes(source, set()))]
-    key = json.dumps([version, flags, [path.read_text() for path in inputs]]).replace(str(ROOT), "")
+@dataclass(frozen=True)
+class Run:
+    """One call of clang-tidy, on a translation unit of one or more sources."""
+
+    sources: list[Path]
+    flags: list[str]
+    checks: tuple[str, ...] = ()  # applied after those of .clang-tidy
+
+
+def check(run: Run, cache: Path, version: str, headers: PrecompiledHeaders) -> bool:
+    files: set[Path] = set()
+    for source in run.sources:
+        add_with_includes(source, files)
+    texts = [path.read_text() for path in [ROOT / ".clang-tidy", ROOT / "tests/.clang-tidy", *sorted(files)]]
+    key = json.dumps([version, run.checks, run.flags, texts]).replace(str(ROOT), "")
     stamp = cache / hashlib.sha256(key.encode()).hexdigest()
     if stamp.exists():
         return True
-    command = ["clang-tidy", "--quiet", str(source), "--", *flags, *headers.flags_for(flags)]
+    # A real source is the main file, since its folder decides which .clang-tidy applies.
+    *others, last = run.sources
+    command = ["clang-tidy", "--quiet", f"--checks={','.join(run.checks)}", str(last), "--", *run.flags]
+    command += [*headers.flags_for(run.flags), *(f"--include={source}" for source in others)]
     result = subprocess.run(command, check=False, capture_output=True, text=True)
     if result.returncode != 0:
         print(result.stdout or result.stderr, flush=True)
@@ -97,38 +120,47 @@ def check(source: Path, flags: list[str], cache: Path, version: str, headers: Pr
     return True
 
 
+def translation_units(build: Path) -> Iterator[Run]:
+    database = build / "compile_commands.json"
+    for entry in json.loads(database.read_text()) if database.exists() else []:
+        file = Path(entry["file"]).resolve()
+        sources = included_by(file) if file.parent.name == "Unity" else [file]
+        yield Run(sources, compile_flags(entry["command"]))
+
+
+def planned_runs(build: Path) -> list[Run]:
+    folders = [path for path in ROOT.iterdir() if (path / "CMakeLists.txt").exists()]
+    left = {source for folder in [*folders, ROOT / "apps", ROOT / "examples"] for source in folder.rglob("*.cpp")}
+    runs = []
+    for unit in [*translation_units(build), *translation_units(build / "wheel-cuda")]:
+        if left.isdisjoint(unit.sources):
+            continue
+        left.difference_update(unit.sources)
+        if len(unit.sources) == 1:
+            runs.append(unit)
+            continue
+        runs.append(replace(unit, checks=tuple(f"-{name}" for name in SINGLE_SOURCE_CHECKS)))
+        # These also show that each source compiles without its neighbors.
+        runs += [Run([source], unit.flags, ("-*", *SINGLE_SOURCE_CHECKS)) for source in unit.sources]
+    for source in sorted(left):
+        if source.stem.endswith("_cuda") or source.parent.name == "cuda_double":
+            print(f"clang-tidy leaves out {source.relative_to(ROOT)}, which needs `make test-cuda-build` first")
+        else:
+            # A file that this build leaves out, such as a missing back end's, takes plain flags.
+            runs.append(Run([source], ["-std=c++20", f"-I{ROOT}"]))
+    return runs
+
+
 def main(build: Path, cache: Path, headers: PrecompiledHeaders) -> int:
     cache.mkdir(parents=True, exist_ok=True)
-
-    def entries_of(folder: Path) -> list[dict[str, str]]:
-        path = folder / "compile_commands.json"
-        return json.loads(path.read_text()) if path.exists() else []
-
-    entries = entries_of(build)
-    toolchain = toolchain_flags(shlex.split(entries[0]["command"])[0])
-    flags = {
-        Path(entry["file"]).resolve(): compile_flags(entry["command"])
-        for entry in entries_of(build / "wheel-cuda") + entries
-    }
-    folders = [path for path in ROOT.iterdir() if (path / "CMakeLists.txt").exists()] + [
-        ROOT / "apps",
-        ROOT / "examples",
-    ]
-    sources = sorted(source for folder in folders for source in folder.rglob("*.cpp"))
-    need_cuda = [path for path in sources if path.stem.endswith("_cuda") or path.parent.name == "cuda_double"]
-    for source in [path for path in need_cuda if path not in flags]:
-        print(f"clang-tidy leaves out {source.relative_to(ROOT)}, which needs `make test-cuda-build` first")
-        sources.remove(source)
+    compiler = shlex.split(json.loads((build / "compile_commands.json").read_text())[0]["command"])[0]
+    toolchain = toolchain_flags(compiler)
+    runs = [replace(run, flags=run.flags + toolchain) for run in planned_runs(build)]
     version = output_of("clang-tidy", "--version").splitlines()[1]
-
-    def check_source(source: Path) -> bool:
-        # A file that this build leaves out, such as a missing back end's, takes plain flags.
-        own = flags.get(source, ["-std=c++20", f"-I{ROOT}"])
-        return check(source, own + toolchain, cache, version, headers)
-
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        failed = list(pool.map(check_source, sources)).count(False)
-    print(f"clang-tidy: {failed} of {len(sources)} files have findings")
+        failed = list(pool.map(lambda run: check(run, cache, version, headers), runs)).count(False)
+    files = {source for run in runs for source in run.sources}
+    print(f"clang-tidy: {failed} of {len(runs)} runs over {len(files)} files have findings")
     return 1 if failed else 0
 
 

@@ -25,6 +25,7 @@ add_executable(meshtrain_tests
   apps/cluster_test.cpp apps/gpu_test.cpp apps/plan_test.cpp apps/train_test.cpp
   apps/check_test.cpp apps/fault_test.cpp apps/health_test.cpp apps/own_model_test.cpp)
 meshtrain_configure(meshtrain_tests)
+meshtrain_unity_build(meshtrain_tests)
 target_precompile_headers(meshtrain_tests PRIVATE ${meshtrain_heavy_headers} <gtest/gtest.h> <random>)
 set_source_files_properties(support/program.cpp PROPERTIES COMPILE_DEFINITIONS
   "MESHTRAIN_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\";MESHTRAIN_PROGRAM=\"$<TARGET_FILE:meshtrain>\";MESHTRAIN_OWN_MODEL=\"$<TARGET_FILE:own_model>\"")

@@ -12,7 +12,7 @@
 namespace meshtrain::app {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using OrderedJson = nlohmann::ordered_json;
 using trainer::Config;
 using trainer::Estimate;
 using trainer::Layout;
@@ -31,20 +31,20 @@ std::string flags_for(const Config& given, Config chosen) {
   return join(flags, " ");
 }
 
-Json as_json(const Estimate& estimate, const Machine& machine) {
+OrderedJson as_json(const Estimate& estimate, const Machine& machine) {
   const Layout layout = Layout::of(estimate.config);
-  Json json{{"parameters", estimate.counts.parameters},
-            {"flops_per_token", estimate.counts.flops_per_token},
-            {"layout",
-             {{"pp", layout.pp},
-              {"ddp", layout.ddp},
-              {"fsdp", layout.fsdp},
-              {"cp", layout.cp},
-              {"tp", layout.tp}}},
-            {"global_batch_size", estimate.config.training.global_batch_size},
-            {"device", machine.name},
-            {"memory_gib", gib(estimate.memory_bytes)},
-            {"fits", estimate.fits}};
+  OrderedJson json{{"parameters", estimate.counts.parameters},
+                   {"flops_per_token", estimate.counts.flops_per_token},
+                   {"layout",
+                    {{"pp", layout.pp},
+                     {"ddp", layout.ddp},
+                     {"fsdp", layout.fsdp},
+                     {"cp", layout.cp},
+                     {"tp", layout.tp}}},
+                   {"global_batch_size", estimate.config.training.global_batch_size},
+                   {"device", machine.name},
+                   {"memory_gib", gib(estimate.memory_bytes)},
+                   {"fits", estimate.fits}};
   for (size_t kind = 0; kind < trainer::kMemoryKinds; ++kind) {
     json["memory_gib_by_kind"][trainer::kMemoryKindNames.at(kind)] =
         gib(estimate.counts.fullest().at_peak.at(kind));
@@ -131,7 +131,7 @@ int search(const PlanOptions& options, const Config& config, const Machine& mach
               << "\n";
     return 0;
   }
-  Json json = as_json(ranking[0], machine);
+  OrderedJson json = as_json(ranking[0], machine);
   json["flags"] = flags;
   for (const Estimate& one : ranking) {
     json["candidates"].emplace_back(as_json(one, machine))["flags"] = flags_for(config, one.config);

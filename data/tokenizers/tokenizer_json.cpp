@@ -10,7 +10,7 @@
 namespace meshtrain::data {
 namespace {
 
-using Json = simdjson::dom::element;
+using Element = simdjson::dom::element;
 using Vocabulary = std::unordered_map<std::string_view, int>;
 
 constexpr int64_t kLargestId = (int64_t{1} << 24) - 1;
@@ -18,23 +18,23 @@ constexpr const char* kGpt2Words =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
 /// Returns a member of `object`, or nullopt if it is absent or null.
-std::optional<Json> member(Json object, std::string_view name) {
-  Json value;
+std::optional<Element> member(Element object, std::string_view name) {
+  Element value;
   const bool present = object[name].get(value) == simdjson::SUCCESS && !value.is_null();
   return present ? std::optional(value) : std::nullopt;
 }
 
-bool flag(Json object, std::string_view name, bool usual = false) {
+bool flag(Element object, std::string_view name, bool usual = false) {
   const auto value = member(object, name);
   return value ? static_cast<bool>(*value) : usual;
 }
 
-std::string_view text(Json object, std::string_view name) {
+std::string_view text(Element object, std::string_view name) {
   const auto value = member(object, name);
   return value ? std::string_view(*value) : "";
 }
 
-int id_of(Json value) {
+int id_of(Element value) {
   const int64_t id = value;
   if (id < 0 || id > kLargestId) throw UnsupportedTokenizer("the id ", id);
   return static_cast<int>(id);
@@ -42,43 +42,43 @@ int id_of(Json value) {
 
 /// Returns the steps of a stage, such as the normalizer, flattening each Sequence into the steps
 /// under its key `list`.
-std::vector<Json> steps_of(std::optional<Json> stage, std::string_view list) {
+std::vector<Element> steps_of(std::optional<Element> stage, std::string_view list) {
   if (!stage) return {};
   if (text(*stage, "type") != "Sequence") return {*stage};
-  std::vector<Json> steps;
-  for (const Json inner : simdjson::dom::array((*stage)[list])) {
+  std::vector<Element> steps;
+  for (const Element inner : simdjson::dom::array((*stage)[list])) {
     std::ranges::copy(steps_of(inner, list), std::back_inserter(steps));
   }
   return steps;
 }
 
-void read_normalizer(Json root, ByteLevelParts& parts) {
+void read_normalizer(Element root, ByteLevelParts& parts) {
   const std::map<std::string_view, NormalForm> forms{{"NFC", NormalForm::kNfc},
                                                      {"NFD", NormalForm::kNfd},
                                                      {"NFKC", NormalForm::kNfkc},
                                                      {"NFKD", NormalForm::kNfkd}};
-  for (const Json step : steps_of(member(root, "normalizer"), "normalizers")) {
+  for (const Element step : steps_of(member(root, "normalizer"), "normalizers")) {
     const auto form = forms.find(text(step, "type"));
     if (form == forms.end()) throw UnsupportedTokenizer("the normalizer ", text(step, "type"));
     parts.normal_forms.push_back(form->second);
   }
 }
 
-Pattern read_split(Json step) {
+Pattern read_split(Element step) {
   const std::string_view behavior = text(step, "behavior");
   const bool only_matches = behavior == "Removed" && flag(step, "invert");
   if (behavior != "Isolated" && !only_matches) {
     throw UnsupportedTokenizer("the pre_tokenizer Split with the behavior ", behavior);
   }
-  const Json pattern = step["pattern"];
+  const Element pattern = step["pattern"];
   return Pattern(member(pattern, "Regex") ? std::string(text(pattern, "Regex"))
                                           : Pattern::literal(std::string_view(pattern["String"])),
                  !only_matches);
 }
 
-void read_pre_tokenizer(Json root, ByteLevelParts& parts) {
+void read_pre_tokenizer(Element root, ByteLevelParts& parts) {
   bool in_bytes = false;
-  for (const Json step : steps_of(member(root, "pre_tokenizer"), "pretokenizers")) {
+  for (const Element step : steps_of(member(root, "pre_tokenizer"), "pretokenizers")) {
     const std::string_view type = text(step, "type");
     if (in_bytes) throw UnsupportedTokenizer("the pre_tokenizer ", type, " after ByteLevel");
     if (type == "Split") {
@@ -96,7 +96,7 @@ void read_pre_tokenizer(Json root, ByteLevelParts& parts) {
   if (!in_bytes) throw UnsupportedTokenizer("BPE without the pre_tokenizer ByteLevel");
 }
 
-void refuse_other_models(Json model) {
+void refuse_other_models(Element model) {
   // Old files give no type.
   const std::string_view type = text(model, "type");
   if (type != "BPE" && !(type.empty() && member(model, "merges"))) {
@@ -112,11 +112,11 @@ void refuse_other_models(Json model) {
   if (flag(model, "byte_fallback")) throw UnsupportedTokenizer("the model's byte_fallback");
 }
 
-void refuse_other_stages(Json root) {
+void refuse_other_stages(Element root) {
   for (const char* stage : {"truncation", "padding"}) {
     if (member(root, stage)) throw UnsupportedTokenizer("\"", stage, "\" other than null");
   }
-  for (const Json step : steps_of(member(root, "decoder"), "decoders")) {
+  for (const Element step : steps_of(member(root, "decoder"), "decoders")) {
     if (text(step, "type") != "ByteLevel") {
       throw UnsupportedTokenizer("the decoder ", text(step, "type"));
     }
@@ -140,7 +140,7 @@ std::optional<std::string> bytes_of(std::string_view token, const Vocabulary& by
   return bytes;
 }
 
-Vocabulary read_vocabulary(Json model, ByteLevelParts& parts) {
+Vocabulary read_vocabulary(Element model, ByteLevelParts& parts) {
   const std::array<std::string, 256> alphabet = byte_alphabet();
   Vocabulary byte_of_letter;
   for (int byte = 0; byte < 256; ++byte) byte_of_letter[alphabet.at(byte)] = byte;
@@ -164,7 +164,7 @@ Vocabulary read_vocabulary(Json model, ByteLevelParts& parts) {
   return vocabulary;
 }
 
-void read_merges(Json model, const Vocabulary& vocabulary, ByteLevelParts& parts) {
+void read_merges(Element model, const Vocabulary& vocabulary, ByteLevelParts& parts) {
   const auto find = [&](std::string_view token) {
     const auto found = vocabulary.find(token);
     if (found == vocabulary.end()) {
@@ -172,7 +172,7 @@ void read_merges(Json model, const Vocabulary& vocabulary, ByteLevelParts& parts
     }
     return found->second;
   };
-  for (const Json merge : simdjson::dom::array(model["merges"])) {
+  for (const Element merge : simdjson::dom::array(model["merges"])) {
     std::string_view left = merge.is_array() ? std::string_view(merge.at(0)) : merge;
     std::string_view right;
     if (merge.is_array()) {
@@ -189,10 +189,10 @@ void read_merges(Json model, const Vocabulary& vocabulary, ByteLevelParts& parts
 
 /// Special tokens are never matched in text, so a document that spells one is encoded as plain
 /// text.
-void read_added_tokens(Json root, Vocabulary& vocabulary, ByteLevelParts& parts) {
+void read_added_tokens(Element root, Vocabulary& vocabulary, ByteLevelParts& parts) {
   const auto tokens = member(root, "added_tokens");
   if (!tokens) return;
-  for (const Json token : simdjson::dom::array(*tokens)) {
+  for (const Element token : simdjson::dom::array(*tokens)) {
     const std::string content(text(token, "content"));
     const int id = vocabulary.try_emplace(text(token, "content"), id_of(token["id"])).first->second;
     if (flag(token, "special")) {
@@ -212,15 +212,15 @@ void read_added_tokens(Json root, Vocabulary& vocabulary, ByteLevelParts& parts)
   }
 }
 
-void read_template(Json step, ByteLevelParts& parts) {
+void read_template(Element step, ByteLevelParts& parts) {
   std::optional<int64_t>* marker = &parts.bos_id;
-  for (const Json piece : simdjson::dom::array(step["single"])) {
+  for (const Element piece : simdjson::dom::array(step["single"])) {
     const auto special = member(piece, "SpecialToken");
     if (!special) {
       marker = &parts.eos_id;
       continue;
     }
-    for (const Json id :
+    for (const Element id :
          simdjson::dom::array(step["special_tokens"][text(*special, "id")]["ids"])) {
       if (*marker) throw UnsupportedTokenizer("TemplateProcessing with two tokens on one side");
       *marker = id_of(id);
@@ -228,8 +228,8 @@ void read_template(Json step, ByteLevelParts& parts) {
   }
 }
 
-void read_post_processor(Json root, ByteLevelParts& parts) {
-  for (const Json step : steps_of(member(root, "post_processor"), "processors")) {
+void read_post_processor(Element root, ByteLevelParts& parts) {
+  for (const Element step : steps_of(member(root, "post_processor"), "processors")) {
     const std::string_view type = text(step, "type");
     if (type == "TemplateProcessing") {
       read_template(step, parts);
@@ -251,7 +251,7 @@ std::vector<std::string> end_token_names(const TokenizerFiles& files) {
   simdjson::dom::parser parser;
   for (const char* file : {"tokenizer_config.json", "special_tokens_map.json"}) {
     if (!files.contains(file)) continue;
-    Json root;
+    Element root;
     if (parser.parse(std::string(io::without_byte_order_mark(files.at(file)))).get(root) !=
         simdjson::SUCCESS) {
       throw InputError(file, " beside it is not valid JSON");
@@ -267,8 +267,8 @@ std::vector<std::string> end_token_names(const TokenizerFiles& files) {
 ByteLevelParts parse(const TokenizerFiles& files) {
   simdjson::dom::parser parser;
   const simdjson::padded_string contents(io::without_byte_order_mark(files.at(kTokenizerJson)));
-  const Json root = parser.parse(contents);
-  const Json model = root["model"];
+  const Element root = parser.parse(contents);
+  const Element model = root["model"];
   ByteLevelParts parts;
   refuse_other_models(model);
   read_normalizer(root, parts);

@@ -7,7 +7,7 @@
 namespace meshtrain::app {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using OrderedJson = nlohmann::ordered_json;
 
 std::optional<double> last_loss(const RunSummary& run) {
   return run.log.steps.empty() ? std::nullopt : run.log.steps.back().loss;
@@ -38,8 +38,8 @@ std::string aligned(const Table& table) {
 }
 
 template <class T>
-Json or_null(const std::optional<T>& value) {
-  return value ? Json(*value) : Json();
+OrderedJson or_null(const std::optional<T>& value) {
+  return value ? OrderedJson(*value) : OrderedJson();
 }
 
 }  // namespace
@@ -78,26 +78,27 @@ std::string as_text(const Comparison& comparison) {
 }
 
 std::string as_json(const Comparison& comparison) {
-  Json json{{"pass", comparison.passes()},
-            {"tolerance", comparison.tolerance},
-            {"runs", Json::array()},
-            {"differing_keys", Json::object()}};
+  OrderedJson json{{"pass", comparison.passes()},
+                   {"tolerance", comparison.tolerance},
+                   {"runs", OrderedJson::array()},
+                   {"differing_keys", OrderedJson::object()}};
   for (const RunSummary& run : comparison.runs) {
-    json["runs"].push_back({{"run", run.log.name},
-                            {"layout", run.log.layout.empty() ? Json() : Json(run.log.layout)},
-                            {"pass", run.passes()},
-                            {"steps", run.log.steps.size()},
-                            {"common_steps", run.loss_differences.size()},
-                            {"last_loss", or_null(last_loss(run))},
-                            {"worst_loss_difference", or_null(run.worst_loss_difference)},
-                            {"worst_grad_norm_difference", or_null(run.worst_grad_norm_difference)},
-                            {"first_step_beyond", or_null(run.first_step_beyond)},
-                            {"wps", or_null(run.wps)},
-                            {"mfu", or_null(run.mfu)},
-                            {"memory_gib", or_null(run.memory_gib)}});
+    json["runs"].push_back(
+        {{"run", run.log.name},
+         {"layout", run.log.layout.empty() ? OrderedJson() : OrderedJson(run.log.layout)},
+         {"pass", run.passes()},
+         {"steps", run.log.steps.size()},
+         {"common_steps", run.loss_differences.size()},
+         {"last_loss", or_null(last_loss(run))},
+         {"worst_loss_difference", or_null(run.worst_loss_difference)},
+         {"worst_grad_norm_difference", or_null(run.worst_grad_norm_difference)},
+         {"first_step_beyond", or_null(run.first_step_beyond)},
+         {"wps", or_null(run.wps)},
+         {"mfu", or_null(run.mfu)},
+         {"memory_gib", or_null(run.memory_gib)}});
   }
   for (const auto& [key, values] : comparison.differing_keys) json["differing_keys"][key] = values;
-  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+  return json.dump(2, ' ', false, OrderedJson::error_handler_t::replace) + "\n";
 }
 
 }  // namespace meshtrain::app
