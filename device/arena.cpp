@@ -74,6 +74,10 @@ void Arena::release(void* address) {
   }
 }
 
+bool Arena::contains(const void* address) const {
+  return reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(base_) < capacity_;
+}
+
 size_t Arena::high_water() const {
   const std::scoped_lock lock(mutex_);
   return writable_;

@@ -24,6 +24,7 @@ class Arena {
   /// Returns null if the address range or the machine's memory is exhausted.
   void* allocate(size_t bytes);
   void release(void* address);
+  [[nodiscard]] bool contains(const void* address) const;
   /// Returns how many bytes of the range have ever been in use, rounded up to huge pages.
   [[nodiscard]] size_t high_water() const;
 

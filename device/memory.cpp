@@ -26,16 +26,27 @@ class ArenaAllocator final : public c10::Allocator {
 
   c10::DataPtr allocate(size_t bytes) override {
     void* address = bytes < kSmallestInArena ? nullptr : arena_.allocate(bytes);
-    if (address == nullptr) return c10::GetDefaultCPUAllocator()->allocate(bytes);
-    const auto release = [](void* freed) { instance().arena_.release(freed); };
+    if (address == nullptr) address = c10::GetDefaultCPUAllocator()->raw_allocate(bytes);
     return {address, address, release, c10::Device(c10::kCPU)};
   }
+
+  // LibTorch's oneDNN operators, such as a bfloat16 GEMM on AVX-512, free by the address alone.
+  [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override { return release; }
 
   void copy_data(void* to, const void* from, size_t bytes) const override {
     default_copy_data(to, from, bytes);
   }
 
  private:
+  static void release(void* address) {
+    Arena& arena = instance().arena_;
+    if (arena.contains(address)) {
+      arena.release(address);
+    } else {
+      c10::GetDefaultCPUAllocator()->raw_deallocate(address);
+    }
+  }
+
   // Smaller tensors would only fragment the arena.
   static constexpr size_t kSmallestInArena = 16 << 10;
   Arena arena_{2 * static_cast<size_t>(total_memory_bytes())};

@@ -1,7 +1,10 @@
 #include "device/arena.h"
 
+#include <c10/core/CPUAllocator.h>
+
 #include <cstring>
 
+#include "device/memory.h"
 #include "tests/support/checks.h"
 
 namespace meshtrain::test {
@@ -51,6 +54,17 @@ TEST(Arena, ARepeatedPatternTakesNoNewMemory) {
   const size_t first = step();
   EXPECT_GT(first, 0);
   EXPECT_EQ(step(), first);
+}
+
+TEST(Arena, LibTorchCanFreeABlockOfAnySizeByItsAddress) {
+  device::reuse_freed_memory();
+  c10::Allocator* const allocator = c10::GetCPUAllocator();
+  c10::SetCPUAllocator(c10::GetDefaultCPUAllocator(), 1);  // for the tests that follow
+  EXPECT_NO_THROW(allocator->raw_deallocate(allocator->raw_allocate(0)));
+  EXPECT_NO_THROW(allocator->raw_deallocate(allocator->raw_allocate(100)));
+  void* const large = allocator->raw_allocate(1 << 20);
+  allocator->raw_deallocate(large);
+  EXPECT_EQ(allocator->allocate(1 << 20).get(), large);
 }
 
 }  // namespace
