@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
+from experts import experts, experts_memory
 from harness import (
     PROGRAM,
     ROOT,
@@ -207,7 +208,10 @@ def checkpoints(dtype_flag: str, rounds: int) -> None:
 def main() -> None:
     sections = {
         section.__name__: section
-        for section in (speed, shapes, layouts, growth, memory, planner, checkpoints, muon, tokenizing)
+        for section in (
+            *(speed, shapes, layouts, growth, memory, planner, checkpoints),
+            *(muon, experts, experts_memory, tokenizing),
+        )
     }
     cpu = Path("/proc/cpuinfo").read_text()
     parser = argparse.ArgumentParser(description=__doc__)

@@ -19,6 +19,9 @@ class SafetensorsReader {
 
   [[nodiscard]] bool has(const std::string& name) const { return entries_.contains(name); }
   [[nodiscard]] std::vector<std::string> names() const;
+  [[nodiscard]] bool is_empty(const std::string& name) const {
+    return entries_.at(name).begin == entries_.at(name).end;
+  }
   /// Throws InputError unless the tensor exists with this shape and a supported dtype.
   void expect(const std::string& name, const parallel::Shape& shape) const;
   /// Returns a read-only view into the memory-mapped file. Only the pages that are used get read.

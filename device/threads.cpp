@@ -70,7 +70,7 @@ void pin_threads(std::span<const int> cores) {
                    [&](int64_t, int64_t) { sched_setaffinity(0, sizeof(set), &set); });
 }
 
-int thread_count() { return at::get_num_threads(); }
+int thread_count() { return at::in_parallel_region() ? 1 : at::get_num_threads(); }
 int thread_index() { return at::get_thread_num(); }
 
 void parallel_for(int64_t count, int64_t grain, c10::function_ref<void(int64_t, int64_t)> body) {

@@ -12,6 +12,7 @@ namespace meshtrain::device {
 void start_thread_runtime();
 /// Sets the number of threads for LibTorch, oneDNN and our own kernels.
 void set_thread_count(int threads);
+/// Returns 1 inside a `parallel_for` that has several threads, where another one runs serially.
 int thread_count();
 /// Pins the OpenMP threads, and any that the calling thread starts later, to `cores`.
 void pin_threads(std::span<const int> cores);

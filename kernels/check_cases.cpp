@@ -75,6 +75,39 @@ Tensors check_swiglu(Inputs& make, int64_t rows, int64_t width) {
   return {swiglu_forward(in[0], in[1]), swiglu_backward(in[2], in[0], in[1])};
 }
 
+Tensors check_weighted_swiglu(Inputs& make, int64_t rows, int64_t width) {
+  const Tensors in = make({3, rows, width}).unbind();
+  const at::Tensor weights = make.wide({rows});
+  const WeightedSwigluGradients back = weighted_swiglu_backward(in[2], in[0], in[1], weights);
+  return {weighted_swiglu_forward(in[0], in[1], weights), back.gate, back.up, back.weights};
+}
+
+/// Numbers below `end`, in no order.
+at::Tensor scattered(int64_t count, int64_t end, const at::Tensor& like) {
+  return at::arange(count, at::kLong).mul(61).remainder(end).to(like.device());
+}
+
+Tensors check_sum_rows(Inputs& make, int64_t tokens, int64_t width) {
+  const at::Tensor rows = make({2 * tokens, width});
+  const at::Tensor slots = scattered(3 * tokens, 3 * tokens, rows).sub(tokens).view({tokens, 3});
+  return {sum_rows(rows, slots, make({tokens, width})), sum_rows(rows, slots, {})};
+}
+
+/// The GEMMs of a layer of experts, of which two have no token and one has a single one.
+Tensors check_grouped_matmul(Inputs& make, int64_t largest_group, int64_t dim, int64_t hidden) {
+  const RowGroups groups{{0, 1, 1, 1 + largest_group, 38 + largest_group}};
+  const at::Tensor tokens = make({groups.rows() / 2, dim});
+  const GatheredRows x{tokens, scattered(groups.rows(), tokens.size(0), tokens)};
+  const Tensors stacks = make({2, groups.count(), hidden, dim}).unbind();
+  const Tensors grads = make({2, groups.rows(), hidden}).unbind();
+  const Tensors sums = make.wide({2, groups.count(), hidden, dim}).unbind();
+  grouped_weight_gradients(
+      {{sums[0], Write::kOverwrite, {grads[0]}}, {sums[1], Write::kAccumulate, {grads[1]}}}, x,
+      groups);
+  const Tensors forward = grouped_matmul(x, {stacks[0].mT(), stacks[1].mT()}, groups);
+  return {forward[0], forward[1], grouped_matmul_sum(grads, stacks, groups), sums[0], sums[1]};
+}
+
 Tensors attend(Inputs& make, const AttentionMask& mask) {
   const auto qkv = [&] {
     return Qkv{.q = make({2, mask.query_positions.size(0), 4, 64}),
@@ -264,6 +297,10 @@ std::vector<KernelCheck> kernel_checks(const at::TensorOptions& options) {
   list.add(Operation::kGradientNorm, "", check_gradient_norm, 70001);
   list.add(Operation::kInitialValues, "", check_initial_values, kRows, kWidth);
   list.add(Operation::kCopies, "", check_copies, kWidth);
+  list.add(Operation::kGroupedMatmul, "", check_grouped_matmul, 27, 64, 40);
+  list.add(Operation::kWeightedSwiglu, "", check_weighted_swiglu, kRows, kWidth);
+  list.add(Operation::kWeightedSwiglu, "narrow rows", check_weighted_swiglu, kRows, 100);
+  list.add(Operation::kSumRows, "", check_sum_rows, kRows, kWidth);
   return list.checks;
 }
 
@@ -297,6 +334,9 @@ std::vector<KernelCheck> full_size_kernel_checks(const at::TensorOptions& option
   list.add(Operation::kGradientNorm, "4194305 values", check_gradient_norm, 4194305);
   list.add(Operation::kInitialValues, "257 rows of 4096", check_initial_values, 257, 4096);
   list.add(Operation::kCopies, "rows of 1048577", check_copies, 1048577);
+  list.add(Operation::kGroupedMatmul, "1031 tokens", check_grouped_matmul, 1031, 512, 384);
+  list.add(Operation::kWeightedSwiglu, "1031 rows of 768", check_weighted_swiglu, 1031, 768);
+  list.add(Operation::kSumRows, "257 rows of 7168", check_sum_rows, 257, 7168);
   const auto all = [](int64_t length) { return at::arange(length, at::kLong); };
   const Tensors quarters = all(4096).split(1024);
   const at::Tensor on_a_ring = at::cat({quarters[0], quarters[3]});

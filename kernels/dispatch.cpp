@@ -62,6 +62,39 @@ at::Tensor swiglu_backward(const at::Tensor& grad, const at::Tensor& gate, const
   return MESHTRAIN_VARIANT(kSwiglu, gate, swiglu_backward)(grad, gate, up);
 }
 
+at::Tensor weighted_swiglu_forward(const at::Tensor& gate, const at::Tensor& up,
+                                   const at::Tensor& weights) {
+  return MESHTRAIN_VARIANT(kWeightedSwiglu, gate, weighted_swiglu_forward)(gate, up, weights);
+}
+
+WeightedSwigluGradients weighted_swiglu_backward(const at::Tensor& grad, const at::Tensor& gate,
+                                                 const at::Tensor& up, const at::Tensor& weights) {
+  const auto kernel = MESHTRAIN_VARIANT(kWeightedSwiglu, gate, weighted_swiglu_backward);
+  return kernel(grad, gate, up, weights);
+}
+
+std::vector<at::Tensor> grouped_matmul(const GatheredRows& rows,
+                                       const std::vector<at::Tensor>& stacks,
+                                       const RowGroups& groups) {
+  return MESHTRAIN_VARIANT(kGroupedMatmul, rows.matrix, grouped_matmul)(rows, stacks, groups);
+}
+
+at::Tensor grouped_matmul_sum(const std::vector<at::Tensor>& inputs,
+                              const std::vector<at::Tensor>& stacks, const RowGroups& groups) {
+  const auto kernel = MESHTRAIN_VARIANT(kGroupedMatmul, inputs.at(0), grouped_matmul_sum);
+  return kernel(inputs, stacks, groups);
+}
+
+void grouped_weight_gradients(const std::vector<StackGradient>& targets, const GatheredRows& x,
+                              const RowGroups& groups) {
+  if (targets.empty()) return;
+  MESHTRAIN_VARIANT(kGroupedMatmul, x.matrix, grouped_weight_gradients)(targets, x, groups);
+}
+
+at::Tensor sum_rows(const at::Tensor& rows, const at::Tensor& slots, const at::Tensor& base) {
+  return MESHTRAIN_VARIANT(kSumRows, rows, sum_rows)(rows, slots, base);
+}
+
 AttentionOutput attention_forward(const Qkv& inputs, const AttentionMask& mask, HeadGroups groups) {
   return MESHTRAIN_VARIANT(kAttention, inputs.q, attention_forward)(inputs, mask, groups);
 }

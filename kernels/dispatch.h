@@ -20,6 +20,9 @@ enum class Operation : uint8_t {
   kGradientNorm,
   kInitialValues,
   kCopies,
+  kGroupedMatmul,
+  kWeightedSwiglu,
+  kSumRows,
   kCount,
 };
 

@@ -30,6 +30,22 @@ inline void check_alike(const at::Tensor& model, std::initializer_list<at::Tenso
   }
 }
 
+/// Returns the data of `values`, which must have one element for each row of `matrix`.
+template <class T>
+T* one_per_row(const at::Tensor& values, const at::Tensor& matrix) {
+  TORCH_CHECK(values.is_contiguous() && values.numel() == matrix.size(0) &&
+              values.device() == matrix.device());
+  return values.data_ptr<T>();
+}
+
+/// Throws unless these are the arguments of `sum_rows`, and `out` its result.
+inline void check_row_sum(const at::Tensor& out, const at::Tensor& rows, const at::Tensor& slots,
+                          const at::Tensor& base) {
+  check_alike(out, {base});
+  check_alike(rows, {rows});
+  TORCH_CHECK(slots.is_contiguous() && slots.device() == rows.device());
+}
+
 inline void check_product(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b) {
   TORCH_CHECK(a.size(1) == b.size(0) && out.size(0) == a.size(0) && out.size(1) == b.size(1),
               "cannot multiply ", a.sizes(), " by ", b.sizes(), " into ", out.sizes());

@@ -26,6 +26,37 @@ at::Tensor swiglu_backward(const at::Tensor& /*grad*/, const at::Tensor& gate,
   return gate.new_empty({gate.size(0), 2 * gate.size(1)});
 }
 
+at::Tensor weighted_swiglu_forward(const at::Tensor& gate, const at::Tensor& /*up*/,
+                                   const at::Tensor& /*weights*/) {
+  return gate.new_empty(gate.sizes());
+}
+
+WeightedSwigluGradients weighted_swiglu_backward(const at::Tensor& /*grad*/, const at::Tensor& gate,
+                                                 const at::Tensor& up, const at::Tensor& weights) {
+  return {.gate = gate.new_empty(gate.sizes()),
+          .up = up.new_empty(up.sizes()),
+          .weights = weights.new_empty(weights.sizes())};
+}
+
+std::vector<at::Tensor> grouped_matmul(const GatheredRows& rows,
+                                       const std::vector<at::Tensor>& stacks,
+                                       const RowGroups& groups) {
+  std::vector<at::Tensor> results;
+  results.reserve(stacks.size());
+  for (const at::Tensor& stack : stacks)
+    results.push_back(rows.matrix.new_empty({groups.rows(), stack.size(2)}));
+  return results;
+}
+
+at::Tensor grouped_matmul_sum(const std::vector<at::Tensor>& inputs,
+                              const std::vector<at::Tensor>& stacks, const RowGroups& groups) {
+  return inputs.at(0).new_empty({groups.rows(), stacks.at(0).size(2)});
+}
+
+at::Tensor sum_rows(const at::Tensor& rows, const at::Tensor& slots, const at::Tensor& /*base*/) {
+  return rows.new_empty({slots.size(0), rows.size(1)});
+}
+
 AttentionOutput attention_forward(const Qkv& inputs, const AttentionMask& /*mask*/,
                                   HeadGroups /*groups*/) {
   const at::Tensor& q = inputs.q;
@@ -43,6 +74,8 @@ at::Tensor sum_of_squares(const std::vector<at::Tensor>& tensors) {
 }
 
 void matmul(const at::Tensor&, const at::Tensor&, const at::Tensor&, Write) {}
+void grouped_weight_gradients(const std::vector<StackGradient>&, const GatheredRows&,
+                              const RowGroups&) {}
 void rope(const at::Tensor&, const at::Tensor&, const at::Tensor&, Rotation) {}
 void attention_backward(const Qkv&, const at::Tensor&, const Qkv&, const AttentionOutput&,
                         const AttentionMask&, HeadGroups) {}

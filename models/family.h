@@ -2,12 +2,14 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "models/hf/names.h"
 #include "models/sizes.h"
 #include "nn/attention_core.h"
+#include "nn/mixture_of_experts.h"
 #include "nn/model.h"
 #include "parallel/tensor/plan.h"
 
@@ -19,11 +21,21 @@ struct Flavor {
   ModelSizes sizes;
 };
 
+/// A model class of `transformers`, as in the fields of Family with these names.
+struct HfClass {
+  std::string model_type;
+  std::string architecture;
+  std::string defaults;
+};
+
 /// A model architecture, with all that the trainer knows of it. `name`, `build` and `plan` are
 /// enough to train. A program adds its own through a `trainer::Registry`.
 struct Family {
   /// An InputError if the family has no name for that tensor.
   [[nodiscard]] HfName hf_name(const std::string& parameter) const;
+  [[nodiscard]] std::optional<HfName> find_hf_name(const std::string& parameter) const;
+  /// Returns a copy whose `hf_` fields are those for a model with experts.
+  [[nodiscard]] Family with_hf_experts() const;
 
   std::string name;  ///< as in `model.name`
   std::vector<Flavor> flavors;
@@ -47,8 +59,17 @@ struct Family {
   std::function<at::Tensor(const ModelSizes&, const at::Tensor& inputs, const at::Tensor& targets)>
       mask_targets;
   /// A JSON object of what `transformers` takes for the keys that a config.json leaves out. The
-  /// keys for biases and sliding windows are read and written only if they are listed here.
+  /// keys for biases, sliding windows, experts and latent attention are read and written only if
+  /// they are listed here.
   std::string hf_defaults = "{}";
+  /// Where `transformers` has another class for the models of the family that have experts.
+  std::optional<HfClass> hf_with_experts;
+
+  /// What the keys that are not given take, without a flavor or stored weights. A family has latent
+  /// attention if these do.
+  ModelSizes usual_sizes{.route_norm = true};
+  /// The defaults of `[moe]`, from its published recipe.
+  nn::Balancing balancing{.loss = 1e-3};
 };
 
 /// The built-in ones.

@@ -23,6 +23,7 @@ class LossTerm final : public Module {
 
   [[nodiscard]] const std::string& field() const { return field_; }
   [[nodiscard]] double weight() const { return weight_; }
+  void set_weight(double weight) { weight_ = weight; }
 
  private:
   std::string field_;

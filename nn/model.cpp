@@ -16,6 +16,12 @@ int64_t Model::parameter_count() const {
   return count;
 }
 
+int64_t Model::active_parameter_count() const {
+  int64_t count = 0;
+  for (const Parameter* parameter : parameters()) count += parameter->active_numel();
+  return count;
+}
+
 int64_t Model::flops_per_token(int64_t seq_len) const {
   int64_t flops = 0;
   for (const auto& unit : units_) flops += unit->flops_per_token(seq_len);
@@ -25,7 +31,7 @@ int64_t Model::flops_per_token(int64_t seq_len) const {
 int64_t weight_flops_per_token(const Module& module) {
   int64_t flops = 0;
   for (const Parameter* parameter : module.parameters()) {
-    flops += (parameter->is_frozen() ? 4 : 6) * parameter->numel();
+    flops += (parameter->is_frozen() ? 4 : 6) * parameter->active_numel();
   }
   return flops;
 }

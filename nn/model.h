@@ -51,6 +51,8 @@ class Model final : public Module {
   /// The unit's name, or its role if it has none.
   [[nodiscard]] std::string label_of(int index) const;
   [[nodiscard]] int64_t parameter_count() const;
+  /// Without the experts that a token does not go to.
+  [[nodiscard]] int64_t active_parameter_count() const;
   [[nodiscard]] int64_t flops_per_token(int64_t seq_len) const;
 
  private:
@@ -58,7 +60,8 @@ class Model final : public Module {
   std::vector<std::unique_ptr<Unit>> units_;
 };
 
-/// Six for each element of the module's parameters (Kaplan et al. 2020), and four if it is frozen.
+/// Six for each active element of the module's parameters (Kaplan et al. 2020), and four if it is
+/// frozen.
 int64_t weight_flops_per_token(const Module& module);
 
 }  // namespace meshtrain::nn

@@ -8,6 +8,7 @@
 #include "nn/linear.h"
 #include "nn/lm_head.h"
 #include "nn/loss_term.h"
+#include "nn/mixture_of_experts.h"
 #include "nn/model.h"
 #include "nn/rms_norm.h"
 #include "nn/swiglu.h"

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "kernels/matmul.h"
 #include "nn/variable.h"
 
@@ -23,6 +25,10 @@ class Parameter : public Variable {
   /// Gathers it in float32 under mixed precision too, as routers need.
   void keep_in_float32() { float32_ = true; }
 
+  /// For a weight of which a token uses only that many elements, such as a stack of experts.
+  void set_active_numel(int64_t count) { active_numel_ = count; }
+  [[nodiscard]] int64_t active_numel() const { return active_numel_.value_or(numel()); }
+
   [[nodiscard]] bool is_frozen() const { return frozen_; }
   /// The dtype of `value()` in a run that computes in `compute`.
   [[nodiscard]] at::ScalarType dtype_for(at::ScalarType compute) const {
@@ -39,6 +45,7 @@ class Parameter : public Variable {
  private:
   bool frozen_ = false;
   bool float32_ = false;
+  std::optional<int64_t> active_numel_;
   at::Tensor gradient_;
   bool gradient_written_ = false;
 };

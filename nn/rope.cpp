@@ -38,7 +38,7 @@ double unscaled_share(const RopeScaling& scaling, double pair, double head_dim, 
 }  // namespace
 
 Rope::Rope(int64_t head_dim, double theta, RopeScaling scaling)
-    : attention_factor_(scaling.attention_factor) {
+    : gains_((head_dim + 1) / 2, scaling.attention_factor) {
   const auto dim = static_cast<double>(head_dim);
   for (int64_t i = 0; i < head_dim; i += 2) {
     const double frequency = std::pow(theta, -static_cast<double>(i) / dim);
@@ -48,6 +48,17 @@ Rope::Rope(int64_t head_dim, double theta, RopeScaling scaling)
   }
 }
 
+Rope Rope::behind(int64_t unrotated, double gain) const {
+  Rope wider(0, 1, {});
+  wider.frequencies_.assign(unrotated / 2, 0);
+  wider.gains_.assign(unrotated / 2, gain);
+  for (size_t pair = 0; pair < frequencies_.size(); ++pair) {
+    wider.frequencies_.push_back(frequencies_[pair]);
+    wider.gains_.push_back(gain * gains_[pair]);
+  }
+  return wider;
+}
+
 at::Tensor Rope::angles(const at::Tensor& positions, c10::Device device) {
   if (device.is_meta()) return positions.new_empty({0}, at::TensorOptions(device));
   if (!positions.is_same(positions_)) {
@@ -55,7 +66,8 @@ at::Tensor Rope::angles(const at::Tensor& positions, c10::Device device) {
     const at::Tensor frequencies =
         at::from_blob(frequencies_.data(), {std::ssize(frequencies_)}, at::kFloat);
     const at::Tensor radians = positions.to(at::kFloat).outer(frequencies).to(at::kDouble);
-    const at::Tensor table = at::stack({radians.cos(), radians.sin()}, -1).mul_(attention_factor_);
+    const at::Tensor gains = at::from_blob(gains_.data(), {std::ssize(gains_), 1}, at::kDouble);
+    const at::Tensor table = at::stack({radians.cos(), radians.sin()}, -1).mul_(gains);
     angles_ = device::upload(table.flatten(1).to(at::kFloat), device);
     positions_ = positions;
   }

@@ -34,12 +34,16 @@ class Rope {
  public:
   Rope(int64_t head_dim, double theta, RopeScaling scaling);
 
+  /// Returns the table of a head that has `unrotated` values before these, as in latent attention.
+  /// It multiplies all values by `gain`.
+  [[nodiscard]] Rope behind(int64_t unrotated, double gain) const;
+
   /// Returns the table for `kernels::rope`. It is cached while `positions` is the same tensor.
   at::Tensor angles(const at::Tensor& positions, c10::Device device);
 
  private:
   std::vector<float> frequencies_;
-  double attention_factor_;
+  std::vector<double> gains_;  ///< of each pair
   at::Tensor positions_;
   at::Tensor angles_;
 };

@@ -192,6 +192,15 @@ Tensors Tape::costly(c10::function_ref<Tensors()> compute) {
   return result;
 }
 
+std::any Tape::keep_decision(c10::function_ref<std::any()> decide) {
+  if (phase_ == Phase::kPlain) return decide();
+  std::deque<std::any>& decisions = runs_.back().decisions;
+  if (phase_ == Phase::kBeforeRecomputation) return decisions.emplace_back(decide());
+  std::any first = std::move(decisions.at(0));
+  decisions.pop_front();
+  return first;
+}
+
 void Tape::set_loss(at::Tensor loss, const at::Tensor& hidden, at::Tensor grad_hidden) {
   if (grad_of_hidden_.defined())
     throw Error("a model has one LmHead. Make any other loss a LossTerm");

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <any>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -64,6 +65,13 @@ class Tape {
   /// validation add nothing.
   void accumulate(const Buffer& buffer, const at::Tensor& statistics) const;
 
+  /// Returns `decide()`, and in a recomputation what that returned the first time. It is for
+  /// discrete choices, such as routing, which another rounding could turn.
+  template <class Decision>
+  Decision decide_once(c10::function_ref<Decision()> decide) {
+    return std::any_cast<Decision>(keep_decision([&] { return std::any(decide()); }));
+  }
+
   // For leaves.
 
   /// `apply_leaf`, under the eyes of a probe that looks for an overflow. `owners` name it: one for
@@ -95,12 +103,14 @@ class Tape {
     Tensors weighted_terms;
     std::deque<CostlyResult> costly;
     std::optional<RandomState> random_state;  ///< before its first forward
+    std::deque<std::any> decisions;
   };
   enum class Phase : uint8_t { kPlain, kBeforeRecomputation, kRecomputation };
 
   at::Tensor run_with_autograd(UnitRun& run);
   at::Tensor run_for_recomputation(UnitRun& run);
   void recompute(UnitRun& run);
+  std::any keep_decision(c10::function_ref<std::any()> decide);
 
   MicroBatch batch_;
   Gradients gradients_;

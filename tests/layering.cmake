@@ -19,9 +19,9 @@ set(uses_apps ${uses_inference} inference/)
 
 # Inside a folder: pairs of a pattern for files, and one for what those may not include.
 set(kept_apart
-  "^parallel/(comm|launch)/" "^parallel/(dtensor|tensor|fsdp|pipeline|context)/"
+  "^parallel/(comm|launch)/" "^parallel/(dtensor|tensor|fsdp|pipeline|context|expert)/"
   "^parallel/comm/" "^parallel/launch/(launcher|rendezvous|watch|detail)"
-  "^models/common/" "^models/(family|hf/|llama3/|mistral/|qwen2/|qwen3/)"
+  "^models/common/" "^models/(family|hf/|deepseek_v3/|llama3/|mistral/|mixtral/|qwen2/|qwen3/)"
   "^trainer/config/" "^(trainer/(setup|step|state|report|planning)|models|optim|parallel|nn)/"
   "^trainer/step/(engine|batches|totals|detail)" "^(trainer/(config|setup)|models)/"
   "^trainer/step/" "^trainer/(state|report|planning)/"
@@ -60,8 +60,8 @@ foreach(folder diagnostics io device data kernels nn parallel models optim check
   foreach(source IN LISTS sources)
     set(allowed ${folder}/ ${uses_${folder}})
     # A model knows nothing of parallelism. Its plan does, and the family that names the plan.
-    if(source MATCHES "^models/(.*/plan\\.cpp|family\\.h)$")
-      list(APPEND allowed parallel/tensor/)
+    if(source MATCHES "^models/(.*/plan\\.(cpp|h)|family\\.h)$")
+      list(APPEND allowed parallel/tensor/ parallel/expert/)
     endif()
     cmake_path(REMOVE_EXTENSION source OUTPUT_VARIABLE file)
     list(APPEND files "${file}")

@@ -6,7 +6,7 @@ meshtrain_library(config
 
 meshtrain_library(trainer TORCH
   SOURCES optimizer.cpp train.cpp detail/run.cpp detail/sample_feed.cpp
-    setup/agreement.cpp setup/course.cpp setup/datasets.cpp setup/hardware.cpp setup/job.cpp
+    setup/agreement.cpp setup/course.cpp setup/datasets.cpp setup/experts.cpp setup/detail/sparse_sizes.cpp setup/hardware.cpp setup/job.cpp
     setup/layout.cpp setup/model_sizes.cpp setup/options.cpp setup/parallelize.cpp
     setup/registry.cpp setup/resolve_layout.cpp setup/stage_samples.cpp setup/stages.cpp
     setup/trained_model.cpp

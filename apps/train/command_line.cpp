@@ -169,7 +169,9 @@ class CommandLine {
             run_plan, plan_);
     command->option_defaults()->always_capture_default();
     command->add_option("config", plan_.config, "A TOML file")->required();
-    command->add_option("--world-size,--world_size", plan_.world_size, "The number of ranks")
+    command
+        ->add_option("--world-size,--world_size", plan_.world_size,
+                     "The number of ranks; by default the fewest that the config's degrees allow")
         ->check(CLI::Range(1, 1 << 20));
     command->add_option(
         "--device", plan_.device,

@@ -65,7 +65,7 @@ int run_compare(const CompareOptions& options);
 struct PlanOptions : WithRegistry {
   std::string config;
   std::vector<trainer::Override> overrides;
-  int world_size = 1;
+  std::optional<int> world_size;
   std::string device = "auto";
   int gpus_per_machine = 8;
   bool search = false;

@@ -6,6 +6,7 @@
 #include "checkpoint/manifest.h"
 #include "trainer/config/format.h"
 #include "trainer/planning/estimate.h"
+#include "trainer/setup/experts.h"
 #include "trainer/setup/job.h"
 #include "trainer/setup/resolve_layout.h"
 
@@ -34,6 +35,7 @@ std::string flags_for(const Config& given, Config chosen) {
 OrderedJson as_json(const Estimate& estimate, const Machine& machine) {
   const Layout layout = Layout::of(estimate.config);
   OrderedJson json{{"parameters", estimate.counts.parameters},
+                   {"active_parameters", estimate.counts.active_parameters},
                    {"flops_per_token", estimate.counts.flops_per_token},
                    {"layout",
                     {{"pp", layout.pp},
@@ -45,12 +47,16 @@ OrderedJson as_json(const Estimate& estimate, const Machine& machine) {
                    {"device", machine.name},
                    {"memory_gib", gib(estimate.memory_bytes)},
                    {"fits", estimate.fits}};
+  // A script may multiply a dense layout's degrees to get its ranks, or compare them as a whole.
+  if (trainer::has_experts(estimate.config.model))
+    json["layout"].update({{"ep", layout.ep}, {"etp", layout.etp}});
   for (size_t kind = 0; kind < trainer::kMemoryKinds; ++kind) {
     json["memory_gib_by_kind"][trainer::kMemoryKindNames.at(kind)] =
         gib(estimate.counts.fullest().at_peak.at(kind));
   }
   json["memory_gib_by_kind"]["runtime"] = gib(estimate.runtime_bytes);
   for (size_t axis = 0; axis < trainer::kAxisCount; ++axis) {
+    if (axis == trainer::kEp && !json["layout"].contains("ep")) continue;
     json["bytes_sent"][trainer::kAxes.at(axis).name] = estimate.counts.most_sent().at(axis);
   }
   json.update({{"pipeline_bubble", estimate.counts.bubble},
@@ -70,9 +76,13 @@ void print(const Estimate& estimate, const Machine& machine) {
   const trainer::StepCounts& counts = estimate.counts;
   std::cout << concat(
       "model: ", config.model.name, config.model.flavor.empty() ? "" : " ", config.model.flavor,
-      ", ", with_commas(counts.parameters), " parameters, ", with_commas(counts.flops_per_token),
-      " FLOPs per token\n", "layout: ", Layout::of(config).describe(), " on ", machine.name,
-      ", in ", checkpoint::dtype_name(machine.dtype), "; ",
+      ", ", with_commas(counts.parameters), " parameters, ",
+      counts.active_parameters < counts.parameters
+          ? with_commas(counts.active_parameters) + " of them active, "
+          : "",
+      with_commas(counts.flops_per_token), " FLOPs per token\n",
+      "layout: ", Layout::of(config).describe(), " on ", machine.name, ", in ",
+      checkpoint::dtype_name(machine.dtype), "; ",
       counted(config.training.global_batch_size, "sample"), " of ", config.training.seq_len,
       " tokens a step\n",
       "estimated peak memory over the ranks: ", fixed(gib(estimate.memory_bytes), 2), " GiB of ",
@@ -114,12 +124,12 @@ void print_ranking(const std::vector<Estimate>& ranking) {
   }
 }
 
-int search(const PlanOptions& options, const Config& config, const Machine& machine) {
-  const std::vector<Estimate> ranking =
-      trainer::search_layouts(config, options.world_size, machine);
+int search(const PlanOptions& options, const Config& config, int world_size,
+           const Machine& machine) {
+  const std::vector<Estimate> ranking = trainer::search_layouts(config, world_size, machine);
   if (ranking.empty()) {
     throw InputError(
-        "no layout of ", options.world_size, " ranks suits these sizes and fits in the ",
+        "no layout of ", world_size, " ranks suits these sizes and fits in the ",
         fixed(gib(machine.memory_bytes), 1),
         " GiB of each. Raise --world-size, or lower training.local_batch_size or training.seq_len");
   }
@@ -127,8 +137,7 @@ int search(const PlanOptions& options, const Config& config, const Machine& mach
   if (!options.json) {
     print(ranking[0], machine);
     print_ranking(ranking);
-    std::cout << "\nFor the first, on " << options.world_size << " ranks, add:\n  " << flags
-              << "\n";
+    std::cout << "\nFor the first, on " << world_size << " ranks, add:\n  " << flags << "\n";
     return 0;
   }
   OrderedJson json = as_json(ranking[0], machine);
@@ -146,10 +155,12 @@ int run_plan(const PlanOptions& options) {
   const Log log = Log::console(true);
   Config config = options.load_config(options.config, options.overrides, log);
   trainer::resolve_model_without_data(config);
+  trainer::resolve_experts(config, log);
+  const int world_size = options.world_size.value_or(trainer::fewest_ranks(config.parallelism));
   const Machine machine =
-      Machine::named(options.device, config, options.world_size, options.gpus_per_machine);
-  if (options.search) return search(options, config, machine);
-  trainer::resolve_layout(config, options.world_size);
+      Machine::named(options.device, config, world_size, options.gpus_per_machine);
+  if (options.search) return search(options, config, world_size, machine);
+  trainer::resolve_layout(config, world_size);
   const Estimate estimate = Estimate::of(config, machine);
   if (options.json) {
     std::cout << as_json(estimate, machine) << "\n";

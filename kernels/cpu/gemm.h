@@ -27,6 +27,12 @@ using AllocateScratch = std::function<void*(size_t)>;
 // Each GEMM returns false, with nothing written, if it has no kernel for this shape on this CPU.
 // There is no autotuning, so runs on one machine are bitwise reproducible.
 
+/// With fewer rows of output, packing costs `packed_gemm` more than it gains, and it declines.
+constexpr int64_t kFewestPackedRows = 24;
+
+/// Whether `packed_gemm` takes that dtype on this CPU.
+bool has_packed_gemm(bool bfloat16);
+
 /// Runs our own GEMM, for float32 on AVX2, where it is faster than the libraries.
 bool packed_gemm(const GemmShape& shape, void* out, void* a, void* b,
                  const AllocateScratch& allocate_scratch);

@@ -18,6 +18,8 @@ HWY_BEFORE_NAMESPACE();
 namespace meshtrain::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
+bool is_packed_target() { return HWY_TARGET == HWY_AVX2; }
+
 #if HWY_TARGET == HWY_AVX2
 
 // The micro-kernel's tile: 12 accumulators, 2 vectors of `b` and a broadcast element of `a` use 15
@@ -222,14 +224,17 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace meshtrain::kernels::cpu {
 
+HWY_EXPORT(is_packed_target);
 HWY_EXPORT(multiply_packed);
+
+bool has_packed_gemm(bool bfloat16) {
+  return !bfloat16 && HWY_DYNAMIC_DISPATCH(is_packed_target)();
+}
 
 bool packed_gemm(const GemmShape& shape, void* out, void* a, void* b,
                  const AllocateScratch& allocate_scratch) {
-  // With fewer rows, packing `b` costs more than it gains.
-  constexpr int64_t kFewestRows = 24;
   if (shape.a.bfloat16 || shape.b.bfloat16 || shape.out.bfloat16 || shape.out.column_stride != 1 ||
-      shape.out.rows < kFewestRows) {
+      shape.out.rows < kFewestPackedRows) {
     return false;
   }
   return HWY_DYNAMIC_DISPATCH(multiply_packed)(shape, out, a, b, allocate_scratch);

@@ -20,40 +20,51 @@ HWY_INLINE Vec sigmoid(Vec x) {
 }
 
 template <class T>
-void activate(const at::Tensor& out, const at::Tensor& gate, const at::Tensor& up, int64_t begin,
-              int64_t end) {
+void activate(const at::Tensor& out, const at::Tensor& gate, const at::Tensor& up,
+              const float* weights, int64_t begin, int64_t end) {
   const int64_t width = gate.size(1);
   const Rows<T> outs(out);
   const Rows<T> gates(gate);
   const Rows<T> ups(up);
   for (int64_t row = begin; row < end; ++row) {
+    const Vec weight = splat(weights == nullptr ? 1 : weights[row]);
     for (int64_t i = 0; i < width; i += kLanes) {
       const int64_t left = width - i;
       const Vec g = load(gates[row] + i, left);
-      store(hn::Mul(hn::Mul(g, sigmoid<T>(g)), load(ups[row] + i, left)), outs[row] + i, left);
+      const Vec weighted_up = hn::Mul(load(ups[row] + i, left), weight);
+      store(hn::Mul(hn::Mul(g, sigmoid<T>(g)), weighted_up), outs[row] + i, left);
     }
   }
 }
 
 template <class T>
-void differentiate(const at::Tensor& result, const at::Tensor& grad, const at::Tensor& gate,
-                   const at::Tensor& up, int64_t begin, int64_t end) {
+void differentiate(const WeightedSwigluGradients& result, const at::Tensor& grad,
+                   const at::Tensor& gate, const at::Tensor& up, const float* weights,
+                   int64_t begin, int64_t end) {
   const int64_t width = gate.size(1);
-  const Rows<T> results(result);
+  const Rows<T> grad_gates(result.gate);
+  const Rows<T> grad_ups(result.up);
+  const Rows<float> grad_weights(result.weights);
   const Rows<T> grads(grad);
   const Rows<T> gates(gate);
   const Rows<T> ups(up);
   for (int64_t row = begin; row < end; ++row) {
+    const Vec weight = splat(weights == nullptr ? 1 : weights[row]);
+    Vec grad_weight = splat(0);
     for (int64_t i = 0; i < width; i += kLanes) {
       const int64_t left = width - i;
       const Vec g = load(gates[row] + i, left);
-      const Vec incoming = load(grads[row] + i, left);
+      const Vec u = load(ups[row] + i, left);
+      const Vec unweighted = load(grads[row] + i, left);
+      const Vec incoming = hn::Mul(unweighted, weight);
       const Vec s = sigmoid<T>(g);
       const Vec silu = hn::Mul(g, s);
       const Vec slope = hn::MulAdd(silu, hn::Sub(splat(1), s), s);
-      store(hn::Mul(hn::Mul(incoming, slope), load(ups[row] + i, left)), results[row] + i, left);
-      store(hn::Mul(incoming, silu), results[row] + width + i, left);
+      store(hn::Mul(hn::Mul(incoming, slope), u), grad_gates[row] + i, left);
+      store(hn::Mul(incoming, silu), grad_ups[row] + i, left);
+      grad_weight = hn::MulAdd(hn::Mul(unweighted, silu), u, grad_weight);
     }
+    if (weights != nullptr) *grad_weights[row] = sum_of_lanes(grad_weight);
   }
 }
 
@@ -70,22 +81,50 @@ namespace meshtrain::kernels::cpu {
 HWY_EXPORT(pick_activate);
 HWY_EXPORT(pick_differentiate);
 
-at::Tensor swiglu_forward(const at::Tensor& gate, const at::Tensor& up) {
+namespace {
+
+at::Tensor run_forward(const at::Tensor& gate, const at::Tensor& up, const float* weights) {
   check_alike(gate, {gate, up});
   at::Tensor out = gate.new_empty(gate.sizes());
   const auto activate = HWY_DYNAMIC_DISPATCH(pick_activate)(gate);
-  device::parallel_for(gate.size(0), rows_per_task(gate.size(1)),
-                       [&](int64_t begin, int64_t end) { activate(out, gate, up, begin, end); });
+  device::parallel_for(gate.size(0), rows_per_task(gate.size(1)), [&](int64_t begin, int64_t end) {
+    activate(out, gate, up, weights, begin, end);
+  });
   return out;
 }
 
-at::Tensor swiglu_backward(const at::Tensor& grad, const at::Tensor& gate, const at::Tensor& up) {
+void run_backward(const WeightedSwigluGradients& result, const at::Tensor& grad,
+                  const at::Tensor& gate, const at::Tensor& up, const float* weights) {
   check_alike(gate, {gate, up, grad});
-  at::Tensor result = gate.new_empty({gate.size(0), 2 * gate.size(1)});
   const auto differentiate = HWY_DYNAMIC_DISPATCH(pick_differentiate)(gate);
   device::parallel_for(gate.size(0), rows_per_task(gate.size(1)), [&](int64_t begin, int64_t end) {
-    differentiate(result, grad, gate, up, begin, end);
+    differentiate(result, grad, gate, up, weights, begin, end);
   });
+}
+
+}  // namespace
+
+at::Tensor swiglu_forward(const at::Tensor& gate, const at::Tensor& up) {
+  return run_forward(gate, up, nullptr);
+}
+
+at::Tensor swiglu_backward(const at::Tensor& grad, const at::Tensor& gate, const at::Tensor& up) {
+  const int64_t width = gate.size(1);
+  at::Tensor both = shapes::swiglu_backward(grad, gate, up);
+  run_backward({.gate = both.narrow(1, 0, width), .up = both.narrow(1, width, width)}, grad, gate,
+               up, nullptr);
+  return both;
+}
+
+at::Tensor weighted_swiglu_forward(const at::Tensor& gate, const at::Tensor& up,
+                                   const at::Tensor& weights) {
+  return run_forward(gate, up, one_per_row<float>(weights, gate));
+}
+
+WeightedSwigluGradients weighted_swiglu_backward(const at::Tensor& grad, const at::Tensor& gate,
+                                                 const at::Tensor& up, const at::Tensor& weights) {
+  WeightedSwigluGradients result = shapes::weighted_swiglu_backward(grad, gate, up, weights);
+  run_backward(result, grad, gate, up, one_per_row<float>(weights, gate));
   return result;
 }
 

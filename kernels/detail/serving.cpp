@@ -15,14 +15,16 @@ std::string cpu_kernel(Operation operation, at::ScalarType dtype) {
   const device::InstructionSet instructions = device::instruction_set();
   if (operation == Operation::kCudnnAttention) return "";
   if (operation == Operation::kCopies) return "LibTorch";
-  const bool packs = instructions == device::InstructionSet::kAvx2 && dtype == at::kFloat;
-  if (operation != Operation::kMatmul || packs) return "ours, " + device::name_of(instructions);
+  const bool is_gemm = operation == Operation::kMatmul || operation == Operation::kGroupedMatmul;
+  if (!is_gemm || cpu::has_packed_gemm(dtype == at::kBFloat16))
+    return "ours, " + device::name_of(instructions);
   return cpu::gemm_library().empty() ? "LibTorch" : cpu::gemm_library();
 }
 
 std::string gpu_kernel(Operation operation, const at::Tensor& heads) {
   const bool has_flash = gpu::has_flash_kernel(heads);
   if (operation == Operation::kMatmul) return "cuBLASLt";
+  if (operation == Operation::kGroupedMatmul) return "CUTLASS where PyTorch has it, or cuBLASLt";
   if (operation == Operation::kAttention) return has_flash ? "FlashAttention-2" : "the reference";
   if (operation != Operation::kCudnnAttention) return "ours, CUDA";
   return has_flash && gpu::suits_cudnn({heads, heads, heads}, {.causal = true})
@@ -34,8 +36,20 @@ std::string gpu_kernel(Operation operation, const at::Tensor& heads) {
 
 std::string name_of(Operation operation) {
   constexpr std::array<const char*, static_cast<size_t>(Operation::kCount)> kNames{
-      "GEMM",          "RMSNorm", "RoPE",          "SwiGLU",         "attention", "cuDNN attention",
-      "cross-entropy", "AdamW",   "gradient norm", "initial values", "FSDP copy"};
+      "GEMM",
+      "RMSNorm",
+      "RoPE",
+      "SwiGLU",
+      "attention",
+      "cuDNN attention",
+      "cross-entropy",
+      "AdamW",
+      "gradient norm",
+      "initial values",
+      "FSDP copy",
+      "grouped GEMM",
+      "weighted SwiGLU",
+      "row sum"};
   return kNames.at(static_cast<size_t>(operation));
 }
 

@@ -32,13 +32,6 @@ Teams teams_for(const at::Tensor& matrix) {
   return {.size = team_size_for(matrix.size(1)), .rows = matrix.size(0)};
 }
 
-template <class T>
-T* one_per_row(const at::Tensor& values, const at::Tensor& matrix) {
-  TORCH_CHECK(values.is_contiguous() && values.numel() == matrix.size(0) &&
-              values.device() == matrix.device());
-  return values.data_ptr<T>();
-}
-
 void launch(const Kernel& kernel, int64_t blocks, const at::Tensor& where) {
   TORCH_CHECK(blocks <= std::numeric_limits<int32_t>::max());
   if (blocks == 0) return;
@@ -150,6 +143,51 @@ at::Tensor swiglu_backward(const at::Tensor& grad, const at::Tensor& gate, const
                         .out = matrix_of(out),
                         .width = gate.size(1)},
          gate.size(0), gate);
+  return out;
+}
+
+at::Tensor weighted_swiglu_forward(const at::Tensor& gate, const at::Tensor& up,
+                                   const at::Tensor& weights) {
+  check_alike(gate, {up});
+  const at::Tensor out = shapes::weighted_swiglu_forward(gate, up, weights);
+  launch(WeightedSwigluForward{.gate = matrix_of(gate),
+                               .up = matrix_of(up),
+                               .weights = one_per_row<float>(weights, gate),
+                               .out = matrix_of(out),
+                               .width = gate.size(1),
+                               .teams = teams_for(gate)},
+         teams_for(gate).blocks(), gate);
+  return out;
+}
+
+WeightedSwigluGradients weighted_swiglu_backward(const at::Tensor& grad, const at::Tensor& gate,
+                                                 const at::Tensor& up, const at::Tensor& weights) {
+  check_alike(gate, {grad, up});
+  WeightedSwigluGradients result = shapes::weighted_swiglu_backward(grad, gate, up, weights);
+  launch(WeightedSwigluBackward{.grad = matrix_of(grad),
+                                .gate = matrix_of(gate),
+                                .up = matrix_of(up),
+                                .weights = one_per_row<float>(weights, gate),
+                                .grad_gate = matrix_of(result.gate),
+                                .grad_up = matrix_of(result.up),
+                                .grad_weights = result.weights.data_ptr<float>(),
+                                .width = gate.size(1),
+                                .teams = teams_for(gate)},
+         teams_for(gate).blocks(), gate);
+  return result;
+}
+
+at::Tensor sum_rows(const at::Tensor& rows, const at::Tensor& slots, const at::Tensor& base) {
+  const at::Tensor out = shapes::sum_rows(rows, slots, base);
+  check_row_sum(out, rows, slots, base);
+  launch(SumRows{.rows = matrix_of(rows),
+                 .slots = slots.const_data_ptr<int64_t>(),
+                 .base = matrix_of(base),
+                 .out = matrix_of(out),
+                 .terms = slots.size(1),
+                 .width = out.size(1),
+                 .teams = teams_for(out)},
+         teams_for(out).blocks(), out);
   return out;
 }
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <variant>
 
+#include "kernels/gpu/expert_kernels.h"
 #include "kernels/gpu/list_kernels.h"
 #include "kernels/gpu/row_kernels.h"
 
@@ -12,7 +13,8 @@ namespace meshtrain::kernels::gpu {
 
 using Kernel = std::variant<RmsNormForward, RmsNormBackward, RmsNormWeightGradient, Rope,
                             SwigluForward, SwigluBackward, CrossEntropyStatistics,
-                            CrossEntropyGradient, FillNormal, AdamW, SumOfSquares, CopyMatrices>;
+                            CrossEntropyGradient, FillNormal, AdamW, SumOfSquares, CopyMatrices,
+                            WeightedSwigluForward, WeightedSwigluBackward, SumRows>;
 
 /// `stream` is a cudaStream_t of the current GPU.
 void launch_on_gpu(const Kernel& kernel, int64_t blocks, void* stream);

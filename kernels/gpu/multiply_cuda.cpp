@@ -97,6 +97,9 @@ bool multiply_on_gpu(const BlasProduct& product, const void* a, const void* b, v
                      void* workspace, void* stream) {
   // Never destroyed, since the driver may be gone by then.
   thread_local auto* const library = new Library;
+  // Experts bring new shapes at every step.
+  constexpr size_t kMostRoutines = 4096;
+  if (library->routines.size() >= kMostRoutines) library->routines.clear();
   const Routine& routine =
       library->routines.try_emplace(product, library->handle.get(), product).first->second;
   return routine.run(library->handle.get(), a, b, c, beta, workspace,

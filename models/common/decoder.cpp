@@ -3,67 +3,42 @@
 #include <cmath>
 
 #include "diagnostics/text.h"
+#include "models/common/feed_forward.h"
 #include "nn/embedding.h"
 #include "nn/lm_head.h"
 #include "nn/rms_norm.h"
-#include "nn/swiglu.h"
 
 namespace meshtrain::models::common {
 namespace {
-
-constexpr double kBlockStd = 0.02;
-
-nn::Init block_init(double std = kBlockStd) { return nn::Init::truncated_normal(std, 2); }
 
 nn::Init head_init(const ModelSizes& sizes) {
   const double std = 1 / std::sqrt(static_cast<double>(sizes.dim));
   return nn::Init::truncated_normal(std, 3 * std);
 }
 
-class FeedForward final : public WithBiases {
- public:
-  FeedForward(nn::Module& parent, const ModelSizes& sizes, nn::Init output_init)
-      : WithBiases(parent, "feed_forward"),
-        w1_(*this, "w1", sizes.dim, sizes.ffn_hidden_dim, block_init()),
-        w3_(*this, "w3", sizes.dim, sizes.ffn_hidden_dim, output_init),
-        w2_(*this, "w2", sizes.ffn_hidden_dim, sizes.dim, output_init) {
-    if (sizes.mlp_bias) add_biases({&w1_, &w3_, &w2_});
-  }
-
-  at::Tensor forward(nn::Tape& tape, const at::Tensor& x, const at::Tensor& residual) {
-    const nn::Tensors gate_and_up = nn::Linear::forward_together(tape, x, {&w1_, &w3_});
-    return w2_.forward(tape, nn::swiglu(gate_and_up[0], gate_and_up[1]), residual);
-  }
-
- private:
-  nn::Linear w1_;
-  nn::Linear w3_;
-  nn::Linear w2_;
-};
-
 class Block final : public nn::Unit {
  public:
   Block(nn::Module& parent, int64_t index, const BlockSettings& settings,
-        const MakeAttention& make_attention)
+        const MakeSelfAttention& make_attention)
       : Unit(parent, concat("layers.", index)),
         attention_(make_attention(*this, settings)),
-        feed_forward_(*this, settings.sizes, settings.output_init),
+        feed_forward_(make_feed_forward(*this, settings.sizes, index, settings.output_init)),
         attention_norm_(*this, "attention_norm", settings.sizes.dim, settings.sizes.norm_eps),
         ffn_norm_(*this, "ffn_norm", settings.sizes.dim, settings.sizes.norm_eps) {}
 
   at::Tensor forward(nn::Tape& tape, const at::Tensor& stream) override {
     const at::Tensor attended = attention_->forward(tape, attention_norm_.forward(tape, stream));
     const auto [sum, normed] = ffn_norm_.add_and_forward(tape, stream, attended);
-    return feed_forward_.forward(tape, normed, sum);
+    return feed_forward_->forward(tape, normed, sum);
   }
 
   [[nodiscard]] int64_t flops_per_token(int64_t seq_len) const override {
-    return nn::weight_flops_per_token(*this) + attention_->core().flops_per_token(seq_len);
+    return nn::weight_flops_per_token(*this) + attention_->flops_per_token(seq_len);
   }
 
  private:
-  std::unique_ptr<Attention> attention_;
-  FeedForward feed_forward_;
+  std::unique_ptr<SelfAttention> attention_;
+  std::unique_ptr<FeedForward> feed_forward_;
   nn::RMSNorm attention_norm_;
   nn::RMSNorm ffn_norm_;
 };
@@ -129,23 +104,17 @@ std::shared_ptr<nn::Rope> rope_of(const ModelSizes& sizes) {
   if (settled.rope_type == "yarn") {
     scaling.type = nn::RopeScaling::Type::kYarn;
     scaling.rounds_ramp = !settled.rope_smooth_ramp;
-    scaling.attention_factor = settled.rope_attention_factor != 0
-                                   ? settled.rope_attention_factor
-                                   : yarn_attention_factor(scaling.factor);
+    // With an mscale, the factor is on the whole head instead.
+    const double usual = settled.rope_mscale != 0 ? 1 : yarn_attention_factor(scaling.factor);
+    scaling.attention_factor =
+        settled.rope_attention_factor != 0 ? settled.rope_attention_factor : usual;
   }
-  return std::make_shared<nn::Rope>(sizes.head_dim, sizes.rope_theta, scaling);
-}
-
-void WithBiases::add_biases(std::initializer_list<nn::Linear*> layers) {
-  for (nn::Linear* layer : layers) {
-    const std::string child = layer->name().substr(layer->name().rfind('.') + 1);
-    layer->set_bias(
-        add_parameter(child + ".bias", {layer->weight().shape()[0]}, nn::Init::zeros()));
-  }
+  const int64_t rotated = sizes.has_latent_attention() ? sizes.qk_rope_head_dim : sizes.head_dim;
+  return std::make_shared<nn::Rope>(rotated, sizes.rope_theta, scaling);
 }
 
 Attention::Attention(nn::Module& parent, const BlockSettings& settings)
-    : WithBiases(parent, "attention"),
+    : SelfAttention(parent),
       wq_(*this, "wq", settings.sizes.dim, settings.sizes.n_heads * settings.sizes.head_dim,
           block_init()),
       wk_(*this, "wk", settings.sizes.dim, settings.sizes.n_kv_heads * settings.sizes.head_dim,
@@ -167,11 +136,16 @@ at::Tensor Attention::forward(nn::Tape& tape, const at::Tensor& x) {
 
 std::unique_ptr<nn::Model> build_with(const MakeAttention& make_attention, const ModelSizes& sizes,
                                       nn::AttentionBackend backend) {
+  return build_decoder(make_attention, sizes, backend);
+}
+
+std::unique_ptr<nn::Model> build_decoder(const MakeSelfAttention& make_attention,
+                                         const ModelSizes& sizes, nn::AttentionBackend backend) {
   auto model = std::make_unique<nn::Model>(sizes.dim);
   const Input& input = model->add_unit<Input>(sizes);
   const auto rope = rope_of(sizes);
   for (int64_t layer = 0; layer < sizes.n_layers; ++layer) {
-    const double std = kBlockStd / std::sqrt(2 * static_cast<double>(layer + 1));
+    const double std = block_init().std / std::sqrt(2 * static_cast<double>(layer + 1));
     const BlockSettings settings{.sizes = sizes,
                                  .output_init = block_init(std),
                                  .rope = rope,

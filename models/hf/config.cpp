@@ -5,68 +5,13 @@
 #include "diagnostics/error.h"
 #include "io/json.h"
 #include "models/common/decoder.h"
+#include "models/hf/detail/fields.h"
+#include "models/hf/detail/sparse_config.h"
 
 namespace meshtrain::models {
 namespace {
 
 using io::Json;
-
-/// Reads the fields of one object, where null means the same as absent.
-class Fields {
- public:
-  Fields(Json object, std::string origin) : object_(std::move(object)), origin_(std::move(origin)) {
-    if (!object_.is_object()) throw InputError(origin_, " does not hold a JSON object");
-  }
-
-  [[nodiscard]] Json raw(const char* key) const { return object_.value(key, Json()); }
-  [[nodiscard]] bool has(const char* key) const { return !raw(key).is_null(); }
-  [[nodiscard]] Fields child(const char* key) const {
-    if (has(key) && !object_[key].is_object()) refuse(key, "an object");
-    return {has(key) ? object_[key] : Json::object(), origin_};
-  }
-  /// A key that is absent takes its default. One that is null stays null.
-  [[nodiscard]] Fields with_defaults(Json defaults) const {
-    defaults.update(object_);
-    return {std::move(defaults), origin_};
-  }
-
-  template <class T>
-  [[nodiscard]] T get(const char* key, std::optional<T> fallback = std::nullopt) const {
-    if (!has(key)) {
-      if (fallback) return *fallback;
-      throw InputError(origin_, " has no \"", key, "\"");
-    }
-    const Json& value = object_[key];
-    if constexpr (std::is_same_v<T, bool>) {
-      if (!value.is_boolean()) refuse(key, "true or false");
-    } else if constexpr (std::is_same_v<T, std::string>) {
-      if (!value.is_string()) refuse(key, "a string");
-    } else if (!value.is_number() || value <= 0 || value > 1e15) {
-      refuse(key, "a positive number");
-    } else if (std::is_integral_v<T> && value != value.get<int64_t>()) {
-      refuse(key, "a whole number");
-    }
-    return value.get<T>();
-  }
-  /// A number that is 0 if it is absent.
-  template <class T>
-  [[nodiscard]] T get_or_zero(const char* key) const {
-    return raw(key) == 0 ? 0 : get<T>(key, 0);
-  }
-
-  void expect(const char* key, const Json& supported) const {
-    if (has(key) && object_[key] != supported) refuse(key, supported.dump());
-  }
-
-  [[noreturn]] void refuse(const char* key, const std::string& supported) const {
-    throw InputError(origin_, ": \"", key, "\" is ", raw(key).dump(), "; meshtrain needs ",
-                     supported);
-  }
-
- private:
-  Json object_;
-  std::string origin_;
-};
 
 void read_yarn(const Fields& rope, ModelSizes& sizes) {
   sizes.rope_slow_turns = rope.get_or_zero<double>("beta_slow");
@@ -77,8 +22,11 @@ void read_yarn(const Fields& rope, ModelSizes& sizes) {
   if (numerator != 0 && denominator != 0) {
     sizes.rope_attention_factor = common::yarn_attention_factor(sizes.rope_scaling, numerator) /
                                   common::yarn_attention_factor(sizes.rope_scaling, denominator);
+  } else if (sizes.rope_mscale != 0) {
+    sizes.rope_attention_factor = common::yarn_attention_factor(sizes.rope_scaling);
   }
   sizes.rope_attention_factor = rope.get<double>("attention_factor", sizes.rope_attention_factor);
+  if (sizes.rope_mscale != 0 && sizes.rope_attention_factor == 1) sizes.rope_attention_factor = 0;
 }
 
 /// Version 4 has `rope_theta` and `rope_scaling`, and version 5 has both in `rope_parameters`.
@@ -104,6 +52,7 @@ void read_rope(const Fields& config, int64_t context_length, ModelSizes& sizes) 
       type == "yarn" && !rope.has("factor") && context_length > 0
           ? static_cast<double>(context_length) / static_cast<double>(sizes.rope_original_context)
           : rope.get<double>("factor");
+  if (sizes.has_latent_attention()) sizes.rope_mscale = rope.get_or_zero<double>("mscale_all_dim");
   if (type == "yarn") {
     read_yarn(rope, sizes);
   } else {
@@ -113,11 +62,13 @@ void read_rope(const Fields& config, int64_t context_length, ModelSizes& sizes) 
 }
 
 /// Mistral has a window in every layer, and Qwen from `max_window_layers` on, if it is switched on.
-/// `layer_types` overrides both.
-void read_windows(const Fields& config, bool has_switch, ModelSizes& sizes) {
+/// `layer_types` overrides both. The classes with experts have it in all layers or in none.
+void read_windows(const Fields& config, const Json& defaults, ModelSizes& sizes) {
+  const bool has_switch = defaults.contains("use_sliding_window");
   const bool is_on = !has_switch || config.get<bool>("use_sliding_window", false);
   const int64_t window = is_on ? config.get<int64_t>("sliding_window", 0) : 0;
-  if (window == 0) return;
+  if (has_experts(defaults)) sizes.sliding_window = window;
+  if (window == 0 || has_experts(defaults)) return;
   std::string pattern;
   if (config.has("layer_types")) {
     for (const Json& type : config.raw("layer_types")) {
@@ -139,12 +90,14 @@ void read_windows(const Fields& config, bool has_switch, ModelSizes& sizes) {
   if (pattern.find('F') != std::string::npos) sizes.window_pattern = pattern;
 }
 
-const Family& read_family(const Fields& config, const std::vector<Family>& known) {
+Family read_family(const Fields& config, const std::vector<Family>& known) {
   std::vector<std::string> types;
   for (const Family& family : known) {
     if (family.hf_model_type.empty()) continue;
-    if (family.hf_model_type == config.get<std::string>("model_type")) return family;
-    types.push_back(family.hf_model_type);
+    const auto type = config.get<std::string>("model_type");
+    if (types.emplace_back(family.hf_model_type) == type) return family;
+    if (family.hf_with_experts && types.emplace_back(family.hf_with_experts->model_type) == type)
+      return family.with_hf_experts();
   }
   config.refuse("model_type", join(types, " or "));
 }
@@ -152,7 +105,11 @@ const Family& read_family(const Fields& config, const std::vector<Family>& known
 void refuse_other_functions(const Fields& config) {
   if (config.raw("hidden_act") != "swish") config.expect("hidden_act", "silu");
   config.expect("is_causal", true);
-  config.expect("quantization_config", nullptr);
+  if (config.has("quantization_config")) {
+    config.refuse("quantization_config",
+                  "null. It cannot train weights in FP8 or another quantized format: convert them "
+                  "to bfloat16");
+  }
   if (!config.raw("per_layer_config").empty()) config.refuse("per_layer_config", "null");
 }
 
@@ -162,6 +119,11 @@ std::vector<std::string> warnings_for(const Fields& config, const std::string& o
     warnings.push_back(concat(origin, ": \"attention_dropout\" is ",
                               config.raw("attention_dropout"),
                               ", but meshtrain trains without dropout"));
+  }
+  if (config.get_or_zero<double>("router_jitter_noise") != 0) {
+    warnings.push_back(concat(origin, ": \"router_jitter_noise\" is ",
+                              config.raw("router_jitter_noise"),
+                              ", but meshtrain routes without noise"));
   }
   if (config.raw("auto_map").contains("AutoModelForCausalLM")) {
     warnings.push_back(concat(origin, ": \"auto_map\" names code of the model's own, which ",
@@ -193,7 +155,7 @@ HfModel parse_hf_config(std::string_view text, const std::string& origin,
                         const std::vector<Family>& known) {
   io::refuse_utf16(text, origin);
   const Fields given(io::parse_json_or_null(text), origin);
-  const Family& family = read_family(given, known);
+  const Family family = read_family(given, known);
   const Json defaults = io::parse_json(family.hf_defaults);
   const Fields config = given.with_defaults(defaults);
   refuse_other_functions(config);
@@ -208,8 +170,15 @@ HfModel parse_hf_config(std::string_view text, const std::string& origin,
   sizes.n_heads = config.get<int64_t>("num_attention_heads");
   sizes.n_kv_heads = config.get<int64_t>("num_key_value_heads", sizes.n_heads);
   const int64_t usual_head_dim = family.hf_default_head_dim;
-  sizes.head_dim = config.get<int64_t>(
-      "head_dim", usual_head_dim > 0 ? usual_head_dim : sizes.dim / sizes.n_heads);
+  if (defaults.contains("kv_lora_rank")) {
+    read_latent_attention(config, sizes);
+    // As in `transformers`, null is false.
+    model.pairs_rotary_halves =
+        !given.with_defaults({{"rope_interleave", true}}).get<bool>("rope_interleave", false);
+  } else {
+    sizes.head_dim = config.get<int64_t>(
+        "head_dim", usual_head_dim > 0 ? usual_head_dim : sizes.dim / sizes.n_heads);
+  }
   sizes.ffn_hidden_dim = config.get<int64_t>("intermediate_size");
   sizes.vocab_size = config.get<int64_t>("vocab_size");
   sizes.norm_eps = config.get<double>("rms_norm_eps", 1e-6);
@@ -221,10 +190,13 @@ HfModel parse_hf_config(std::string_view text, const std::string& origin,
   sizes.attention_bias = flag("attention_bias");
   sizes.mlp_bias = flag("mlp_bias");
   if (defaults.contains("sliding_window")) {
-    read_windows(config, defaults.contains("use_sliding_window"), sizes);
+    read_windows(config, defaults, sizes);
   } else {
     config.expect("use_sliding_window", false);
   }
+  if (has_experts(defaults)) read_experts(given, defaults, sizes);
+  model.prediction_layers = std::max(config.get_or_zero<int64_t>("num_nextn_predict_layers"),
+                                     config.get_or_zero<int64_t>("num_mtp_layers"));
   read_rope(config, model.context_length, sizes);
   sizes.settle_rope();
   std::erase_if(model.eos_ids, [&](int64_t id) { return id >= sizes.vocab_size; });

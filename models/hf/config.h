@@ -18,6 +18,9 @@ struct HfModel {
   std::vector<int64_t> eos_ids;
   int64_t context_length = 0;         ///< 0 if it is not known
   std::vector<std::string> warnings;  ///< of settings that training leaves out
+  int64_t prediction_layers = 0;      ///< for multi-token prediction, stored after the others
+  /// Whether latent attention's rotary rows are stored as a Llama's (`rope_interleave` is false).
+  bool pairs_rotary_halves = false;
 };
 
 /// Reads the spellings of `transformers` 4 and 5, with their defaults. A setting that would change

@@ -6,6 +6,7 @@
 #include "diagnostics/error.h"
 #include "io/json.h"
 #include "models/hf/config.h"
+#include "models/hf/detail/sparse_config.h"
 
 namespace meshtrain::models {
 namespace {
@@ -37,8 +38,10 @@ void add_windows(const ModelSizes& sizes, bool has_switch, Json& config) {
 }
 
 /// The keys that decide what the model computes.
-Json function_of(const Family& family, ModelSizes sizes) {
+Json function_of(const Family& of_any_size, ModelSizes sizes) {
   sizes.settle_rope();
+  sizes.settle_experts();
+  const Family family = sizes.num_experts > 0 ? of_any_size.with_hf_experts() : of_any_size;
   const Json defaults = io::parse_json(family.hf_defaults);
   Json config{{"architectures", {family.hf_architecture}},
               {"model_type", family.hf_model_type},
@@ -55,11 +58,8 @@ Json function_of(const Family& family, ModelSizes sizes) {
               {"rope_theta", sizes.rope_theta}};
   if (!sizes.rope_type.empty()) config["rope_scaling"] = rope_scaling_of(sizes);
   const auto has_key = [&](const char* key, bool is_used) {
-    if (defaults.contains(key) || !is_used) return defaults.contains(key);
-    throw InputError("model.", key, " is set, but the ", family.hf_model_type,
-                     " of `transformers` ",
-                     "has no such setting, so the model cannot be exported. Unset it, or choose ",
-                     "another model.name");
+    if (is_used && !defaults.contains(key)) refuse_export(family, key);
+    return defaults.contains(key);
   };
   if (has_key("attention_bias", sizes.attention_bias))
     config["attention_bias"] = sizes.attention_bias;
@@ -67,6 +67,14 @@ Json function_of(const Family& family, ModelSizes sizes) {
   if (has_key("sliding_window", sizes.sliding_window > 0)) {
     add_windows(sizes, defaults.contains("use_sliding_window"), config);
   }
+  if (has_experts(defaults)) {
+    if (sizes.sliding_window > 0 && sizes.window_pattern.find('F') != std::string::npos)
+      refuse_export(family, "window_pattern");
+    config.erase("layer_types");
+    config.erase("max_window_layers");
+  }
+  write_experts(family, sizes, config);
+  if (has_key("kv_lora_rank", sizes.has_latent_attention())) write_latent_attention(sizes, config);
   return config;
 }
 
@@ -132,6 +140,11 @@ std::string update_hf_config(std::string_view imported, const Family& family,
   }
   // Left as it was, a list of full layers would hide a window that was switched on.
   if (changed("sliding_window") && !now.contains("layer_types")) config.erase("layer_types");
+  // The import has reordered the rotary rows, and has left the prediction layers out.
+  if (source.pairs_rotary_halves) config["rope_interleave"] = true;
+  for (const char* key : {"num_nextn_predict_layers", "num_mtp_layers"}) {
+    if (config.contains(key)) config[key] = 0;
+  }
   config["torch_dtype"] = extras.dtype;
   if (config.contains("dtype")) config["dtype"] = extras.dtype;
   return config.dump(2) + "\n";

@@ -4,7 +4,7 @@
 
 namespace meshtrain::models::qwen3 {
 
-/// Dense Qwen3: a Llama with an RMSNorm on each head's queries and keys.
+/// Qwen3: a Llama with an RMSNorm on each head's queries and keys.
 std::unique_ptr<nn::Model> build(const ModelSizes& sizes, nn::AttentionBackend backend);
 
 }  // namespace meshtrain::models::qwen3

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -165,6 +166,27 @@ Wait Group::all_reduce(const at::Tensor& values) const {
 
 Wait Group::exchange(const std::vector<Message>& sends,
                      const std::vector<Message>& receives) const {
+  return transfer("transfer", sends, receives);
+}
+
+// Made of sends, as NCCL's own is.
+Wait Group::all_to_all(std::vector<Message> sends, std::vector<Message> receives) const {
+  const auto take_own = [&](std::vector<Message>& messages) {
+    const auto own = std::ranges::stable_partition(
+        messages, [&](const Message& one) { return one.peer != rank(); });
+    std::vector<Message> taken(own.begin(), own.end());
+    messages.erase(own.begin(), own.end());
+    return taken;
+  };
+  const std::vector<Message> from = take_own(sends);
+  const std::vector<Message> to = take_own(receives);
+  Wait wait = transfer("all-to-all", sends, receives);
+  for (size_t i = 0; i < to.size(); ++i) to[i].tensor.copy_(from.at(i).tensor);
+  return wait;
+}
+
+Wait Group::transfer(const char* name, const std::vector<Message>& sends,
+                     const std::vector<Message>& receives) const {
   const auto flattened = [&](const std::vector<Message>& messages) {
     std::vector<Message> result;
     for (const auto& [tensor, peer] : messages) {
@@ -182,7 +204,7 @@ Wait Group::exchange(const std::vector<Message>& sends,
     state_->traffic.bytes_exchanged += bytes_of(message.tensor);
   }
   for (const Message& message : incoming) accesses.writes.push_back(message.tensor);
-  return start({.name = "transfer"}, std::move(accesses),
+  return start({.name = name}, std::move(accesses),
                [&](Transport& via) { return via.exchange(outgoing, incoming); });
 }
 

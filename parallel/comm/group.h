@@ -62,6 +62,10 @@ class Group {
   [[nodiscard]] Wait exchange(const std::vector<Message>& sends,
                               const std::vector<Message>& receives) const;
 
+  /// An all-to-all with uneven counts. Each list has some tensors for each rank, this one included,
+  /// and those of two ranks are matched in order.
+  [[nodiscard]] Wait all_to_all(std::vector<Message> sends, std::vector<Message> receives) const;
+
   /// All-gathers `own` along a new first dimension, and waits for the result.
   [[nodiscard]] at::Tensor stack(const at::Tensor& own) const;
 
@@ -94,6 +98,8 @@ class Group {
   Wait start(const Operation& operation, device::Accesses accesses,
              const std::function<Wait(Transport&)>& begin, const StreamWork& before = {},
              const StreamWork& after = {}) const;
+  [[nodiscard]] Wait transfer(const char* name, const std::vector<Message>& sends,
+                              const std::vector<Message>& receives) const;
   void send_text(const std::string& text, int to) const;
   [[nodiscard]] std::string receive_text(int from) const;
   /// On rank 0, all ranks' texts end to end, in no particular order.

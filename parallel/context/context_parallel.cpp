@@ -6,6 +6,7 @@
 
 #include "device/transfer.h"
 #include "nn/attention_core.h"
+#include "nn/router.h"
 
 namespace meshtrain::parallel {
 namespace {
@@ -162,6 +163,8 @@ void apply_context_parallel(nn::Module& model, const Group& group, ContextMethod
   const auto gathered = std::make_shared<GatheredKeys>(group);
   const auto ring = std::make_shared<RingKeys>(group);
   for (nn::Module* module : model.modules()) {
+    if (auto* router = dynamic_cast<nn::Router*>(module))
+      router->add_sample_split([group](const at::Tensor& counts) { group.all_reduce(counts)(); });
     auto* core = dynamic_cast<nn::AttentionCore*>(module);
     if (core == nullptr) continue;
     // FlashAttention measures a window in keys, so it needs them without the gaps of a ring's.

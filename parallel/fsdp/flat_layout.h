@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/accumulate.h>
+
 #include <cstdint>
 #include <vector>
 
@@ -7,8 +9,9 @@
 
 namespace meshtrain::parallel {
 
-/// Where a group's parameters lie in its flat buffers, in elements. Each is split by rows, and a
-/// rank's rows are padded so that they can be sent as they are.
+/// Where a group's parameters lie in its flat buffers, in elements. Each is split by rows, or
+/// along its layout's `shard_dim`, and a rank's part is padded so that they can be sent as they
+/// are.
 struct FlatLayout {
   struct Slot {
     Shape shape;  ///< of the tensor-parallel piece, which is what is gathered
@@ -16,6 +19,8 @@ struct FlatLayout {
     int64_t whole_offset;
     int64_t padded_shard_numel;
     int64_t shard_offset;
+    /// The product of the dimensions before the one that is split. A shard has a run from each.
+    int64_t stacked = 1;
   };
 
   FlatLayout(const std::vector<nn::Parameter*>& parameters, const Layouts& layouts, int rank,
@@ -23,20 +28,25 @@ struct FlatLayout {
       : degree(shard_degree) {
     for (const nn::Parameter* parameter : parameters) {
       const Box piece = layouts.at(parameter).spec.box_of(rank);
+      const int dim = layouts.at(parameter).shard_dim;
       Box padded_shard = piece;
-      padded_shard.size[0] = (piece.size[0] + degree - 1) / degree;
-      slots.push_back({.shape = piece.size,
-                       .numel = piece.numel(),
-                       .whole_offset = whole_numel,
-                       .padded_shard_numel = padded_shard.numel(),
-                       .shard_offset = shard_numel});
+      padded_shard.size.at(dim) = (piece.size.at(dim) + degree - 1) / degree;
+      slots.push_back(
+          {.shape = piece.size,
+           .numel = piece.numel(),
+           .whole_offset = whole_numel,
+           .padded_shard_numel = padded_shard.numel(),
+           .shard_offset = shard_numel,
+           .stacked = c10::multiply_integers(piece.size.begin(), piece.size.begin() + dim)});
       whole_numel += piece.numel();
       shard_numel += padded_shard.numel();
     }
   }
 
   /// Whether the shards, laid end to end, already are the whole parameters.
-  [[nodiscard]] bool shards_line_up() const { return degree == 1 || slots.size() == 1; }
+  [[nodiscard]] bool shards_line_up() const {
+    return degree == 1 || (slots.size() == 1 && slots[0].stacked == 1);
+  }
 
   int64_t degree;
   std::vector<Slot> slots;

@@ -8,20 +8,22 @@
 namespace meshtrain::parallel {
 namespace {
 
-/// Puts the data-parallel dimensions in front of a spec. FSDP splits the rows of the piece that
-/// the existing placements leave, so it comes after any of them that split rows too.
-DTensorSpec shard_rows(const DeviceMesh& data_mesh, const DTensorSpec& inner) {
-  int row_pieces = 1;
+/// Puts the data-parallel dimensions in front of a layout's spec. FSDP splits the piece that the
+/// existing placements leave, so it comes after any of them that split the same dimension.
+DTensorSpec sharded_spec(const DeviceMesh& data_mesh, const ParameterLayout& layout) {
+  const DTensorSpec& inner = layout.spec;
+  const int split = layout.shard_dim;
+  int pieces = 1;
   for (int dim = 0; dim < inner.mesh().ndim(); ++dim) {
     const Placement& placement = inner.placements()[dim];
     const auto* strided = std::get_if<StridedShard>(&placement);
-    if (placement == Placement(Shard{0}) || (strided != nullptr && strided->dim == 0)) {
-      row_pieces *= inner.mesh().size(dim);
+    if (placement == Placement(Shard{split}) || (strided != nullptr && strided->dim == split)) {
+      pieces *= inner.mesh().size(dim);
     }
   }
   Placements placements(data_mesh.ndim(), Replicate{});
   placements.back() =
-      row_pieces == 1 ? Placement(Shard{0}) : StridedShard{.dim = 0, .split_factor = row_pieces};
+      pieces == 1 ? Placement(Shard{split}) : StridedShard{.dim = split, .split_factor = pieces};
   std::ranges::copy(inner.placements(), std::back_inserter(placements));
   return {data_mesh.then(inner.mesh()), placements, inner.shape()};
 }
@@ -67,7 +69,7 @@ ParamGroup::ParamGroup(const std::vector<nn::Parameter*>& parameters, const Layo
 
   for (size_t i = 0; i < parameters.size(); ++i) {
     const ParameterLayout& layout = layouts.at(parameters[i]);
-    const DTensorSpec spec = shard_rows(parallel_.mesh, layout.spec);
+    const DTensorSpec spec = sharded_spec(parallel_.mesh, layout);
     const Box own = spec.box_of(parallel_.rank);
     const auto own_part = [&](const at::Tensor& flat) {
       return flat.narrow(0, flat_.slots[i].shard_offset, own.numel()).view(own.size);
@@ -105,6 +107,17 @@ void ParamGroup::rearrange(const at::Tensor& whole, const at::Tensor& shards,
     const int64_t length = slot.padded_shard_numel;
     const at::Tensor rows = whole.narrow(0, slot.whole_offset, slot.numel);
     const at::Tensor pieces = shards.narrow(1, slot.shard_offset, length);
+    if (slot.stacked > 1) {
+      const at::Tensor stack = rows.view({slot.stacked, -1});
+      const int64_t run = length / slot.stacked;
+      for (int64_t rank = 0; rank < degree(); ++rank) {
+        const at::Tensor part = stack.slice(1, rank * run, (rank + 1) * run);
+        copy(part, pieces[rank].narrow(0, 0, part.numel()).view(part.sizes()));
+        if (direction == Copy::kToShards && part.numel() < length)
+          copies.push_back({.to = pieces.narrow(0, rank, 1).slice(1, part.numel())});
+      }
+      continue;
+    }
     const int64_t full = slot.numel / length;
     const int64_t rest = slot.numel % length;
     copy(rows.narrow(0, 0, full * length).view({full, length}), pieces.narrow(0, 0, full));

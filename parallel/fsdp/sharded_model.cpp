@@ -127,6 +127,8 @@ void ShardedModel::clear_gradients() {
   past_the_head_.clear();
 }
 
+void ShardedModel::sum_statistics() { buffers_->sum_statistics(); }
+
 void ShardedModel::update_buffers(int64_t tokens) { buffers_->update(tokens); }
 
 Trace::Span ShardedModel::span(const char* work, int unit) const {

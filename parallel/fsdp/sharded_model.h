@@ -42,6 +42,8 @@ class ShardedModel {
   void backward_weights(UnitRange units, nn::Tape& tape, Reduce reduce);
   /// Call it after the step's last backward. Each gradient is then the sum over the step's tokens.
   void finish_gradients();
+  /// All-reduces the buffers' statistics, for a caller that reads them before `update_buffers`.
+  void sum_statistics();
   /// Applies the buffers' update rules, after a step of that many tokens.
   void update_buffers(int64_t tokens);
 
@@ -65,7 +67,7 @@ class ShardedModel {
   std::vector<std::unique_ptr<ParamGroup>> groups_;
   std::vector<ShardedParameter> parameters_;
   std::vector<PartialGradients> partial_;
-  std::shared_ptr<const ReplicatedBuffers> buffers_;
+  std::shared_ptr<ReplicatedBuffers> buffers_;
   std::set<const nn::Tape*> past_the_head_;  ///< since the gradients were cleared
   UnitOrder order_;                          // last, since its constructor fills `groups_`
 };

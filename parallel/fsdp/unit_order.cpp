@@ -143,16 +143,17 @@ void UnitOrder::backward_weights(UnitRange units, Reduce reduce, Run run) {
 
 void UnitOrder::reduce_gradients(int unit, Reduce reduce) {
   if (reduce == Reduce::kLater) return;
-  for (ShardedGroup* group : units_.at(unit).completed) {
-    // One reduction is in flight at a time, which bounds the memory of whole gradients.
-    finish_reductions();
+  const std::vector<ShardedGroup*>& completed = units_.at(unit).completed;
+  if (completed.empty()) return;
+  // One unit's reductions are in flight at a time, which bounds the memory of whole gradients.
+  finish_reductions();
+  for (ShardedGroup* group : completed)
     group->start_reduction(reduce == Reduce::kShardsAndReplicas);
-    reducing_ = group;
-  }
+  reducing_ = completed;
 }
 
 void UnitOrder::finish_reductions() {
-  if (reducing_ != nullptr) std::exchange(reducing_, nullptr)->finish_reduction();
+  for (ShardedGroup* group : std::exchange(reducing_, {})) group->finish_reduction();
 }
 
 }  // namespace meshtrain::parallel

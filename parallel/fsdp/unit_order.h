@@ -109,7 +109,7 @@ class UnitOrder {
   const nn::Model* model_;
   FsdpOptions options_;
   std::map<int, UnitGroups> units_;
-  ShardedGroup* reducing_ = nullptr;
+  std::vector<ShardedGroup*> reducing_;
 };
 
 }  // namespace meshtrain::parallel

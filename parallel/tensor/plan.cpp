@@ -55,13 +55,15 @@ Box TensorParallel::place(const nn::Parameter& parameter, Placement placement,
 }
 
 Layouts apply_plan(const Plan& plan, nn::Module& model, World& world, const DeviceMesh& mesh,
-                   bool loss_parallel, TensorTraffic traffic) {
+                   bool loss_parallel, TensorTraffic traffic,
+                   std::optional<DeviceMesh> expert_mesh) {
   TensorParallel parallel{.mesh = mesh,
                           .rank = world.rank(),
                           .group = group_of(world, mesh, "tp"),
                           .loss_parallel = loss_parallel,
                           .world = &world,
-                          .traffic = traffic};
+                          .traffic = traffic,
+                          .expert_mesh = std::move(expert_mesh)};
   parallel.tokens = sequence_parallel_exchange(parallel.group, traffic);
   const std::vector<nn::Module*> modules = model.modules();
   for (const auto& [pattern, style] : plan) {

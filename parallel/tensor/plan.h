@@ -20,6 +20,7 @@ struct ParameterLayout {
   /// FSDP's mesh for this parameter, if that is not the model's. Together with the mesh of `spec`
   /// it must cover the same ranks as the model's two.
   std::optional<DeviceMesh> data_mesh;
+  int shard_dim = 0;  ///< the dimension that FSDP splits
 };
 using Layouts = std::map<const nn::Parameter*, ParameterLayout>;
 
@@ -38,6 +39,9 @@ struct TensorParallel {
   TensorTraffic traffic = TensorTraffic::kWhole;
   std::optional<DeviceMesh> data_mesh;  ///< for the parameters that are placed
   std::vector<std::pair<DeviceMesh, nn::ExchangeSlot>> other_exchanges;  ///< those of `on_axes`
+  /// The same ranks as (dp_replicate, efsdp, ep, etp), for `expert_parallel`. Without it, experts
+  /// are sharded as all else is.
+  std::optional<DeviceMesh> expert_mesh;
 };
 
 /// Places a leaf's parameters and fills its strategy.
@@ -50,6 +54,7 @@ using Plan = std::vector<std::pair<std::string, Style>>;
 /// `mesh` has one dimension. Every line of the plan must match a module, and every parameter must
 /// be placed: one that was forgotten would silently miss the sum of its gradient.
 Layouts apply_plan(const Plan& plan, nn::Module& model, World& world, const DeviceMesh& mesh,
-                   bool loss_parallel, TensorTraffic traffic = TensorTraffic::kWhole);
+                   bool loss_parallel, TensorTraffic traffic = TensorTraffic::kWhole,
+                   std::optional<DeviceMesh> expert_mesh = std::nullopt);
 
 }  // namespace meshtrain::parallel

@@ -118,6 +118,8 @@ Style sequence_parallel() {
     for (const nn::Parameter* parameter : module.parameters()) {
       parallel.place(*parameter, Replicate{}, /*partial_gradient=*/true);
     }
+    // Its bias is its parent's parameter.
+    if (const auto* linear = dynamic_cast<nn::Linear*>(&module)) replicate_bias(*linear, parallel);
   };
 }
 

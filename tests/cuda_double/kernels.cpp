@@ -41,6 +41,11 @@ struct Pointers {
   void take(Rope& k) { all(k.out.values, k.x.values, k.angles); }
   void take(SwigluForward& k) { all(k.gate, k.up, k.out); }
   void take(SwigluBackward& k) { all(k.grad, k.gate, k.up, k.out); }
+  void take(WeightedSwigluForward& k) { all(k.gate, k.up, k.weights, k.out); }
+  void take(WeightedSwigluBackward& k) {
+    all(k.grad, k.gate, k.up, k.weights, k.grad_gate, k.grad_up, k.grad_weights);
+  }
+  void take(SumRows& k) { all(k.rows, k.slots, k.base, k.out); }
   void take(CrossEntropyStatistics& k) { all(k.logits, k.targets, k.statistics); }
   void take(CrossEntropyGradient& k) { all(k.logits, k.targets, k.log_sum_exp); }
   void take(FillNormal& k) { all(k.out); }

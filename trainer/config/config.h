@@ -21,7 +21,7 @@
   KEY(Text, device, "auto", one_of({"auto", "cpu", "cuda"}), "auto takes the local rank's GPU if the build and the machine have one")
 
 #define MESHTRAIN_KEYS_model(KEY) \
-  KEY(Text, name, "llama3", nonempty(), "The family, by default that of imported weights: llama3, mistral, qwen2 or qwen3") \
+  KEY(Text, name, "llama3", nonempty(), "The family, by default that of imported weights: llama3, mistral, mixtral, qwen2, qwen3 or deepseek_v3") \
   KEY(Text, flavor, "", any(), "A named set of sizes, such as debugmodel or 8B. Sizes beside it override it") \
   KEY(Text, hf_assets_path, "", any(), "A Hugging Face folder with the tokenizer's files") \
   KEY(Text, tokenizer_path, "", any(), "A sentencepiece model, a tokenizer.json, or a folder with one. Text without one is read as bytes") \
@@ -50,7 +50,24 @@
   KEY(MaybeInt, context_length, {}, at_least(1), "The context that an export states, if it is above seq_len; by default that of the starting weights") \
   KEY(MaybeBool, attention_bias, {}, any(), "The four projections of attention have biases; by default false") \
   KEY(MaybeBool, mlp_bias, {}, any(), "The three projections of the feed-forward have biases; by default false") \
-  KEY(MaybeReal, init_std, {}, positive(), "Draw every matrix and embedding from a normal distribution of this deviation; by default each has the family's own")
+  KEY(MaybeReal, init_std, {}, positive(), "Draw every matrix and embedding from a normal distribution of this deviation; by default each has the family's own") \
+  KEY(MaybeInt, num_experts, {}, between(0, 1 << 16), "The routed experts of a sparse layer; 0 is a dense model. By default 8 for mixtral and deepseek_v3, and else 0") \
+  KEY(MaybeInt, top_k, {}, count(), "The experts that a token goes to; by default 2") \
+  KEY(MaybeInt, moe_inter_dim, {}, between(1, 1 << 22), "An expert's feed-forward width; by default ffn_hidden_dim") \
+  KEY(MaybeInt, num_shared_experts, {}, between(0, 1 << 8), "Further experts that take every token; by default 1 for deepseek_v3, and else 0") \
+  KEY(MaybeInt, n_dense_layers, {}, between(0, 1 << 30), "The first layers, which have no experts; by default 0") \
+  KEY(MaybeText, moe_pattern, {}, any(), "M for a layer with experts and D for a dense one, repeated over the layers; by default all have them") \
+  KEY(MaybeText, score_func, {}, one_of({"softmax", "sigmoid"}), "The router's scores; by default sigmoid for deepseek_v3, and else softmax") \
+  KEY(MaybeBool, route_norm, {}, any(), "Normalise the scores of a token's experts to a sum of 1; by default true") \
+  KEY(MaybeReal, route_scale, {}, positive(), "The factor on the routed experts' sum; by default 2.5 for deepseek_v3, and else 1") \
+  KEY(MaybeInt, num_expert_groups, {}, count(), "The groups of group-limited routing; by default 1") \
+  KEY(MaybeInt, num_limited_groups, {}, count(), "The groups that a token's experts may come from; by default all") \
+  KEY(MaybeInt, q_lora_rank, {}, between(0, 1 << 22), "Latent attention: the width that queries pass through; 0 is none, which is the default") \
+  KEY(MaybeInt, kv_lora_rank, {}, between(1, 1 << 22), "Latent attention: the width that keys and values pass through; by default 512") \
+  KEY(MaybeInt, qk_nope_head_dim, {}, between(0, 1 << 22), "Latent attention: the part of a query or key that RoPE leaves; by default 128") \
+  KEY(MaybeInt, qk_rope_head_dim, {}, between(2, 1 << 22), "Latent attention: the part that RoPE rotates; by default 64") \
+  KEY(MaybeInt, v_head_dim, {}, between(1, 1 << 22), "Latent attention: the width of a value; by default 128") \
+  KEY(MaybeReal, rope_mscale, {}, at_least(0), "Latent attention: its logits grow by (1 + 0.1 rope_mscale ln(rope_scaling))^2, in place of rope_attention_factor (mscale_all_dim); by default 1 with yarn")
 
 #define MESHTRAIN_KEYS_training(KEY) \
   KEY(Text, dataset_path, "", any(), "A file, a folder or a glob of documents or of token files") \
@@ -108,7 +125,9 @@
   KEY(MaybeInt, pipeline_parallel_layers_per_stage, {}, count(), "Sets the number of stages; the embedding and the head count as a layer each") \
   KEY(int64_t, context_parallel_degree, 1, count(), "cp: the ranks that split each sample") \
   KEY(Text, context_parallel_rotate_method, "allgather", one_of({"allgather", "alltoall"}), "All-gather the keys and values, or pass them round a ring (ring attention)") \
-  KEY(bool, enable_async_tensor_parallel, false, any(), "Send tp's all-gathers and reduce-scatters in pieces, overlapped with the GEMMs that use them")
+  KEY(bool, enable_async_tensor_parallel, false, any(), "Send tp's all-gathers and reduce-scatters in pieces, overlapped with the GEMMs that use them") \
+  KEY(int64_t, expert_parallel_degree, 1, count(), "ep: the ranks that each layer's experts are dealt out to. It adds no ranks, and must divide fsdp x cp x tp / etp") \
+  KEY(int64_t, expert_tensor_parallel_degree, 1, count(), "etp: the ranks that split each routed expert's matrices; 1, or tensor_parallel_degree")
 
 #define MESHTRAIN_KEYS_activation_checkpoint(KEY) \
   KEY(Text, mode, "selective", one_of({"selective", "full", "none"}), "Which blocks use activation checkpointing, and so are recomputed in backward") \
@@ -162,6 +181,10 @@
   KEY(Text, cpu_instructions, "auto", one_of({"auto", "avx512", "avx2", "portable"}), "The most that the fused kernels may use") \
   KEY(Text, cpu_bfloat16, "auto", one_of({"auto", "on", "off"}), "Whether bfloat16 is computed in; auto does so if the CPU has the instructions")
 
+#define MESHTRAIN_KEYS_moe(KEY) \
+  KEY(MaybeReal, balance_loss, {}, at_least(0), "The weight of each layer's sequence-wise balance loss; by default 0.0001 for deepseek_v3, 0.02 for mixtral, and else 0.001") \
+  KEY(MaybeReal, bias_update_rate, {}, at_least(0), "How far each step moves the bias that balances the experts without a loss; by default 0.001 for deepseek_v3, and else 0")
+
 #define MESHTRAIN_SECTIONS(SECTION) \
   SECTION(Job, job) \
   SECTION(Model, model) \
@@ -178,7 +201,8 @@
   SECTION(Metrics, metrics) \
   SECTION(Profiling, profiling) \
   SECTION(Comm, comm) \
-  SECTION(Debug, debug)
+  SECTION(Debug, debug) \
+  SECTION(Moe, moe)
 
 // clang-format on
 

@@ -19,8 +19,7 @@ constexpr const char* kTable = R"(
 [parallelism] module_fqns_per_model_part=[]
     pipeline_parallel_first_stage_less_layers=1 pipeline_parallel_last_stage_less_layers=1
     pipeline_parallel_schedule_csv="" pipeline_parallel_expert_parallel_overlap?
-    context_parallel_load_balancer="headtail" expert_parallel_degree=1
-    expert_tensor_parallel_degree=1 expert_parallel_comm_backend
+    context_parallel_load_balancer="headtail" expert_parallel_comm_backend
 [checkpoint] enable_ft_dataloader_checkpoints? initial_load_in_hf_quantized=false
     exclude_from_loading=[] enable_first_step_checkpoint=false create_seed_checkpoint=false
     load_only=false

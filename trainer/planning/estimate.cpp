@@ -37,6 +37,15 @@ double whole_matrix_seconds(const RankStep& rank, const Layout& layout, const Ma
   return machine.is_gpu ? std::max(computing, sending) : computing + sending;
 }
 
+/// Unlike a ring's, each byte for another machine goes through the rank's own network port.
+double all_to_all_seconds(const RankStep& rank, const Layout& layout, const Machine& machine) {
+  if (layout.ep == 1) return 0;
+  const auto bytes = static_cast<double>(rank.sent[kEp]);
+  const int near = std::clamp(machine.ranks_per_machine / layout.etp, 1, layout.ep);
+  return std::max(bytes / machine.link_rate,
+                  bytes * (layout.ep - near) / (layout.ep - 1) / machine.network_rate);
+}
+
 double seconds_of(const RankStep& rank, double bubble, const Layout& layout,
                   const Machine& machine) {
   const auto sending = [&](AxisIndex axis, int size, int stride) {
@@ -53,7 +62,8 @@ double seconds_of(const RankStep& rank, double bubble, const Layout& layout,
                rank.product_flops / machine.product_flops * kShareOfGemmsBesideTp *
                    (layout.tp - 1) / layout.tp);
   const double in_line = computing + sending(kTp, layout.tp, 1) - (machine.is_gpu ? hidden : 0) +
-                         sending(kCp, layout.cp, layout.tp);
+                         sending(kCp, layout.cp, layout.tp) +
+                         all_to_all_seconds(rank, layout, machine);
   const double beside =
       (2 * static_cast<double>(rank.fsdp_bytes_copied) / machine.memory_rate) +
       sending(kFsdp, shards, layout.tp) + sending(kDdp, layout.ddp, shards * layout.tp) +
@@ -69,15 +79,22 @@ double seconds_of(const RankStep& rank, double bubble, const Layout& layout,
 }
 
 /// As an Engine makes them.
-int most_groups(const Layout& layout, const parallel::PipelinePlan& pipeline,
-                const nn::Model& model) {
+int most_groups(const Layout& layout, const parallel::PipelinePlan& pipeline, nn::Model& model) {
   const auto for_degree = [](int degree, int groups) { return degree > 1 ? groups : 0; };
   // Activations and gradients, to the stage before and to the one after.
   const int channels = pipeline.schedule.stages() == 2 ? 2 : 4;
   const bool ties = std::ranges::any_of(pipeline.holders(model),
                                         [](const auto& held) { return held.second.size() > 1; });
-  return for_degree(layout.world_size(), 1) + for_degree(layout.fsdp * layout.cp, 2) +
-         for_degree(layout.ddp, 1) + for_degree(layout.cp, 1) + for_degree(layout.tp, 1) +
+  const int stage = layout.fsdp * layout.cp * layout.tp;
+  const int expert_shards = stage / layout.ep / layout.etp;
+  const bool shards_experts_apart = layout.ep > 1 || layout.etp != layout.tp;
+  // For the dispatch, for the experts' FSDP, and to sum the routers' counts.
+  const int for_experts = for_degree(layout.ep, 1) +
+                          for_degree(expert_shards, shards_experts_apart ? 2 : 0) +
+                          for_degree(stage * layout.ddp, 1);
+  return (nn::expert_layers(model).empty() ? 0 : for_experts) + for_degree(layout.world_size(), 1) +
+         for_degree(layout.fsdp * layout.cp, 2) + for_degree(layout.ddp, 1) +
+         for_degree(layout.cp, 1) + for_degree(layout.tp, 1) +
          for_degree(layout.pp, channels + (ties ? 1 : 0));
 }
 
@@ -104,6 +121,23 @@ std::vector<Layout> candidates(int world_size, const Machine& machine) {
           layouts.push_back({.pp = pp, .ddp = rest / fsdp, .fsdp = fsdp, .cp = cp, .tp = tp});
         }
       }
+    }
+  }
+  return layouts;
+}
+
+/// Each layout with each `ep` that deals the experts out evenly.
+std::vector<Layout> with_expert_degrees(const std::vector<Layout>& dense, const Config& config) {
+  const auto model = build_model(config.model);
+  const std::vector<nn::MixtureOfExperts*> layers = nn::expert_layers(*model);
+  if (layers.empty()) return dense;
+  const int64_t experts = layers.front()->router().rule().experts;
+  std::vector<Layout> layouts;
+  for (Layout layout : dense) {
+    const int stage = layout.fsdp * layout.cp * layout.tp;
+    for (const int ep : divisors(stage, stage)) {
+      layout.ep = ep;
+      if (experts % ep == 0) layouts.push_back(layout);
     }
   }
   return layouts;
@@ -142,7 +176,8 @@ StepCounts count_step(const Config& config, c10::ScalarType dtype, bool rehearse
   StepCounts counts{.parameters = model->parameter_count(),
                     .flops_per_token = model->flops_per_token(config.training.seq_len),
                     .bubble = parallel::simulate(pipeline.schedule).bubble,
-                    .groups = most_groups(layout, pipeline, *model)};
+                    .groups = most_groups(layout, pipeline, *model),
+                    .active_parameters = model->active_parameter_count()};
   int64_t most_passes = 0;
   for (const Config::Stage& stage : config.training.stages) {
     most_passes =
@@ -239,7 +274,7 @@ Estimate Estimate::of(const Config& config, const Machine& machine) {
 
 std::vector<Estimate> search_layouts(const Config& config, int world_size, const Machine& machine) {
   std::vector<Estimate> fitting;
-  for (const Layout& layout : candidates(world_size, machine)) {
+  for (const Layout& layout : with_expert_degrees(candidates(world_size, machine), config)) {
     Config candidate = config;
     layout.write_to(candidate);
     try {

@@ -31,6 +31,7 @@ struct StepCounts {
   /// The kinds of unit that could not be priced, and why. Their activations and their tensor- and
   /// context-parallel traffic are missing from the counts.
   std::map<std::string, std::string> unpriced;
+  int64_t active_parameters = 0;  ///< those that a token uses
 };
 
 /// The activations of a rank that validates on a set of that many samples, at their peak.

@@ -66,6 +66,7 @@ bool Metrics::record(const Progress& progress, const StepTotals& totals, double 
                  {kTimestampField, now.count()}};
   for (const auto& [name, loss] : totals.source_losses) row.emplace_back("loss/" + name, loss);
   for (const auto& [field, value] : totals.loss_terms) row.emplace_back(field, value);
+  if (totals.expert_load) row.emplace_back("expert_load", totals.expert_load->worst);
   for (size_t axis = 0; axis < kAxes.size(); ++axis) {
     const int64_t bytes = totals.bytes_sent.at(axis);
     if (bytes > 0) row.emplace_back(concat("bytes_sent/", kAxes.at(axis).name), bytes);
@@ -88,6 +89,7 @@ void Metrics::print(const Progress& progress, const StepTotals& totals, const Sp
   for (const auto& [field, value] : totals.loss_terms) {
     terms += concat("  ", field, ": ", fixed(value, 4));
   }
+  if (totals.expert_load) terms += "  expert_load: " + fixed(totals.expert_load->worst, 2);
   const double memory_share = totals.memory_bytes / static_cast<double>(scale_.memory_bytes);
   log_.info("step: ", step, "  ", log_.highlighted("loss: " + fixed(totals.loss, 4)), terms,
             "  grad_norm: ", fixed(totals.grad_norm, 4),

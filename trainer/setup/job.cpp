@@ -3,10 +3,13 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 
+#include "device/gpu.h"
 #include "trainer/config/format.h"
 #include "trainer/planning/memory_check.h"
 #include "trainer/setup/detail/tokenizer_choice.h"
+#include "trainer/setup/experts.h"
 #include "trainer/setup/hardware.h"
 #include "trainer/setup/layout.h"
 #include "trainer/setup/resolve_layout.h"
@@ -73,7 +76,18 @@ void resolve_model(Config& config, const StartingPoint& start, const data::Token
   if (start.opened && start.model) {
     check_tensors(*start.opened, *build_model(config.model), start.model->sizes.vocab_size);
   }
-  if (config.checkpoint.enable && config.checkpoint.last_save_in_hf) check_export(config.model);
+  resolve_experts(config, log);
+  if (config.checkpoint.enable && config.checkpoint.last_save_in_hf) check_export(config);
+}
+
+/// CUDA loads a kernel at its first launch, and waits there for the transfers in flight, on which a
+/// pipeline can deadlock. Its warm-up cannot launch all those of experts, whose shapes follow the
+/// data. CUDA reads this when the GPUs are first counted.
+void load_gpu_kernels_at_start_if_needed(const Config& config) {
+  if (device::built_with_cuda() && config.parallelism.pipeline_parallel_degree > 1 &&
+      has_experts(config.model)) {
+    ::setenv("CUDA_MODULE_LOADING", "EAGER", /*overwrite=*/0);
+  }
 }
 
 void check_same_optimizer(const Config& config, const StartingPoint& start) {
@@ -161,7 +175,6 @@ int64_t batch_size_to_keep(const Config::Training& training, const Config::Train
 }  // namespace
 
 Job prepare_job(Config config, RankCount ranks, const Log& log) {
-  config.job.device = resolve_device(config.job.device);
   std::vector<DatasetFiles> training_files = find_training_data(config);
   const std::vector<DatasetFiles> validation_files = find_validation_data(config);
   hold_out(validation_files, training_files, log);
@@ -173,6 +186,8 @@ Job prepare_job(Config config, RankCount ranks, const Log& log) {
   if (!config.model.eos_id)
     config.model.eos_id = choose_eos_id(tokenizer, opener.tokenizer(), start, training_files, log);
   resolve_model(config, start, opener.tokenizer(), log);
+  load_gpu_kernels_at_start_if_needed(config);
+  config.job.device = resolve_device(config.job.device);
   check_same_optimizer(config, start);
   check_optimizer_fits(config, log);
   if (!config.model.tokenizer_path.empty()) opener.check_tokenizer_fits(config);

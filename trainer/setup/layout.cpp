@@ -11,7 +11,7 @@ namespace {
 
 struct Degree {
   const char* name;
-  const char* mesh_dimension;
+  const char* mesh_dimension;  ///< null if it adds no ranks
   const char* key;
   int Layout::* in_layout;
   int64_t Config::Parallelism::* in_config;
@@ -25,6 +25,8 @@ constexpr std::array kDegrees{
     MESHTRAIN_DEGREE(fsdp, "dp_shard", data_parallel_shard_degree),
     MESHTRAIN_DEGREE(cp, "cp", context_parallel_degree),
     MESHTRAIN_DEGREE(tp, "tp", tensor_parallel_degree),
+    MESHTRAIN_DEGREE(ep, nullptr, expert_parallel_degree),
+    MESHTRAIN_DEGREE(etp, nullptr, expert_tensor_parallel_degree),
 };
 constexpr int64_t kMostRanks = 1 << 20;
 
@@ -32,8 +34,9 @@ constexpr int64_t kMostRanks = 1 << 20;
 
 Layout Layout::parse(const std::string& text) {
   const auto refusal = [&] {
-    return InputError("the layout \"", text,
-                      "\" must name degrees of pp, ddp, fsdp, cp and tp, as in fsdp=2,tp=2");
+    return InputError(
+        "the layout \"", text,
+        "\" must name degrees of pp, ddp, fsdp, cp, tp, ep and etp, as in fsdp=2,tp=2");
   };
   Layout layout;
   std::string plain = lowercase(text);
@@ -46,7 +49,9 @@ Layout Layout::parse(const std::string& text) {
     std::from_chars(item.data() + std::min(item.size(), name.size() + 1), item.data() + item.size(),
                     value);
     if (degree == kDegrees.end() || value < 1 || item != concat(name, "=", value) ||
-        layout.*degree->in_layout != 1 || int64_t{value} * layout.world_size() > kMostRanks) {
+        layout.*degree->in_layout != 1 ||
+        int64_t{value} * (degree->mesh_dimension == nullptr ? 1 : layout.world_size()) >
+            kMostRanks) {
       throw refusal();
     }
     layout.*degree->in_layout = value;
@@ -72,9 +77,18 @@ parallel::DeviceMesh Layout::mesh() const {
   std::vector<parallel::DeviceMesh::Axis> axes;
   axes.reserve(kDegrees.size());
   for (const Degree& degree : kDegrees) {
+    if (degree.mesh_dimension == nullptr) continue;
     axes.push_back({.name = degree.mesh_dimension, .size = this->*degree.in_layout});
   }
   return parallel::DeviceMesh(axes);
+}
+
+parallel::DeviceMesh Layout::expert_mesh() const {
+  return parallel::DeviceMesh({{"pp", pp},
+                               {"dp_replicate", ddp},
+                               {"efsdp", fsdp * cp * tp / ep / etp},
+                               {"ep", ep},
+                               {"etp", etp}});
 }
 
 std::string Layout::describe() const {
@@ -91,7 +105,7 @@ void resolve_shard_degree(Config::Parallelism& degrees, int world_size) {
   std::vector<std::string> given;
   for (const Degree& degree : kDegrees) {
     const int64_t value = degrees.*degree.in_config;
-    if (value <= 1) continue;
+    if (value <= 1 || degree.mesh_dimension == nullptr) continue;
     product = std::min(product * value, kMostRanks + 1);
     given.push_back(concat("parallelism.", degree.key, " = ", value));
   }
@@ -103,6 +117,17 @@ void resolve_shard_degree(Config::Parallelism& degrees, int world_size) {
         ". Use --nproc ", product, ", or change the degrees");
   }
   if (fills) degrees.data_parallel_shard_degree = world_size / product;
+}
+
+int fewest_ranks(const Config::Parallelism& degrees) {
+  const auto times = [](int64_t a, int64_t b) { return std::min(a * b, kMostRanks); };
+  int64_t stage = times(degrees.context_parallel_degree, degrees.tensor_parallel_degree);
+  stage = degrees.data_parallel_shard_degree == -1
+              ? std::lcm(stage, times(degrees.expert_parallel_degree,
+                                      degrees.expert_tensor_parallel_degree))
+              : times(stage, degrees.data_parallel_shard_degree);
+  return static_cast<int>(times(times(stage, 1), times(degrees.pipeline_parallel_degree,
+                                                       degrees.data_parallel_replicate_degree)));
 }
 
 void fit_batch(Config& config, const Layout& layout) {

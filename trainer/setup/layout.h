@@ -20,6 +20,8 @@ struct Layout {
   [[nodiscard]] int data_parallel() const { return ddp * fsdp; }
   /// With the dimensions pp, dp_replicate, dp_shard, cp and tp.
   [[nodiscard]] parallel::DeviceMesh mesh() const;
+  /// The same ranks as pp, dp_replicate, efsdp, ep and etp. FSDP shards the experts over efsdp.
+  [[nodiscard]] parallel::DeviceMesh expert_mesh() const;
   /// As `parse` takes it, or "1 rank".
   [[nodiscard]] std::string describe() const;
   void write_to(Config& config) const;
@@ -29,10 +31,16 @@ struct Layout {
   int fsdp = 1;
   int cp = 1;
   int tp = 1;
+  // These two add no ranks. They regroup those of fsdp, cp and tp for the experts.
+  int ep = 1;
+  int etp = 1;
 };
 
 /// Fills in a shard degree of -1, and refuses degrees that do not multiply to `world_size`.
 void resolve_shard_degree(Config::Parallelism& degrees, int world_size);
+
+/// The smallest run that has those degrees.
+int fewest_ranks(const Config::Parallelism& degrees);
 
 /// Lowers the local batch and the micro-batch until they divide the global batch, which is set, and
 /// those of the stages.

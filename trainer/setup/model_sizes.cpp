@@ -2,6 +2,7 @@
 
 #include "diagnostics/error.h"
 #include "trainer/config/keys.h"
+#include "trainer/setup/detail/sparse_sizes.h"
 #include "trainer/setup/registry.h"
 
 namespace meshtrain::trainer {
@@ -12,7 +13,12 @@ using models::ModelSizes;
 ModelSizes flavor_sizes(const Config::Model& model) {
   std::vector<std::string> names;
   for (const auto& [name, sizes] : family_of(model).flavors) {
-    if (lowercase(name) == lowercase(model.flavor)) return sizes;
+    if (lowercase(name) == lowercase(model.flavor)) {
+      ModelSizes found = sizes;
+      // So that a dense flavor that is given experts routes as its family does.
+      if (found.num_experts == 0) found.route_norm = family_of(model).usual_sizes.route_norm;
+      return found;
+    }
     names.push_back(name);
   }
   throw InputError("model.flavor is \"", model.flavor, "\"; for ", model.name,
@@ -43,7 +49,10 @@ void resolve_own_keys(Config::Model& model, const io::Settings& base) {
 ModelSizes base_sizes(const Config::Model& model, const std::optional<StoredModel>& stored,
                       std::optional<int64_t> tokenizer_size) {
   if (model.flavor.empty()) {
-    return stored ? stored->sizes : ModelSizes{.vocab_size = tokenizer_size.value_or(0)};
+    if (stored) return stored->sizes;
+    ModelSizes usual = family_of(model).usual_sizes;
+    usual.vocab_size = tokenizer_size.value_or(0);
+    return usual;
   }
   ModelSizes base = flavor_sizes(model);
   if (!stored) return base;
@@ -90,14 +99,23 @@ void write_back(const ModelSizes& sizes, Config::Model& model) {
     ((keys = keys == T() ? std::nullopt : keys), ...);
   };
   unset_if_empty(model.rope_type, model.rope_original_context, model.rope_slow_turns,
-                 model.rope_fast_turns, model.rope_attention_factor, model.window_pattern);
+                 model.rope_fast_turns, model.rope_attention_factor, model.window_pattern,
+                 model.moe_pattern);
+#define MESHTRAIN_UNSET(key) model.key.reset();
+  if (sizes.num_experts == 0) {
+    MESHTRAIN_EXPERT_SIZES(MESHTRAIN_UNSET)
+  }
+  if (!sizes.has_latent_attention()) {
+    MESHTRAIN_LATENT_SIZES(MESHTRAIN_UNSET)
+  }
 }
 
 /// Sizes that are not given, and that followed from others in `base`, go on following them.
 void derive_missing(ModelSizes& sizes, const ModelSizes& base, const Config::Model& model) {
   if (!model.n_kv_heads && (base.n_kv_heads == 0 || base.n_kv_heads == base.n_heads))
     sizes.n_kv_heads = sizes.n_heads;
-  if (!model.head_dim && (base.head_dim == 0 || base.head_dim * base.n_heads == base.dim)) {
+  if (!model.head_dim && !sizes.has_latent_attention() &&
+      (base.head_dim == 0 || base.head_dim * base.n_heads == base.dim)) {
     if (sizes.dim % sizes.n_heads != 0) {
       throw InputError("model.dim is ", sizes.dim, ", which model.n_heads = ", sizes.n_heads,
                        " does not divide. Change one of them, or set model.head_dim");
@@ -185,9 +203,11 @@ void resolve_sizes(Config::Model& model, const std::optional<StoredModel>& store
                      join(missing));
   }
   derive_missing(sizes, base, model);
+  resolve_latent_sizes(sizes, base, model, family.usual_sizes.has_latent_attention());
   if (family.has_attention) check_heads(sizes);
   resolve_rope(sizes, base, model, stored ? stored->context_length : 0);
   check(sizes);
+  resolve_expert_sizes(sizes, base, model);
   write_back(sizes, model);
 }
 
@@ -213,7 +233,9 @@ void check_fits(const Config::Model& model, const StoredModel& stored, const Log
     if (ours != theirs) misfits.push_back(difference(key, ours, theirs));
   };
   compare("name", model.name, stored.family);
-  const ModelSizes sizes = sizes_of(model);
+  ModelSizes sizes = sizes_of(model);
+  // Without dense layers no tensor has this width, and a Mixtral's config.json does not keep it.
+  if (sizes.sparse_layers() == sizes.n_layers) sizes.ffn_hidden_dim = stored.sizes.ffn_hidden_dim;
 #define MESHTRAIN_COMPARE(key) compare(#key, sizes.key, stored.sizes.key);
   MESHTRAIN_MODEL_SHAPES(MESHTRAIN_COMPARE)
   for (const std::string& setting : differing_settings(sizes, stored.sizes)) {
@@ -240,6 +262,7 @@ void warn_of_overruled_flavor(const Config::Model& model, const StoredModel& sto
   if (model.flavor.empty()) return;
   ModelSizes flavor = flavor_sizes(model);
   flavor.settle_rope();
+  flavor.settle_experts();
   const ModelSizes run = sizes_of(model);
   // A setting in which the run differs from what is stored was given, and is named on its own.
 #define MESHTRAIN_IGNORE_GIVEN(key) \

@@ -65,7 +65,8 @@ parallel::Layouts split_units(nn::Model& model, const Config& config, parallel::
       family_of(config.model).plan(sizes_of(config.model)), model, world, mesh.slice({"tp"}),
       !config.parallelism.disable_loss_parallel,
       config.parallelism.enable_async_tensor_parallel ? parallel::TensorTraffic::kOverlapped
-                                                      : parallel::TensorTraffic::kWhole);
+                                                      : parallel::TensorTraffic::kWhole,
+      Layout::of(config).expert_mesh());
   parallel::apply_context_parallel(model, parallel::group_of(world, mesh.slice({"cp"}), "cp"),
                                    config.parallelism.context_parallel_rotate_method == "alltoall"
                                        ? parallel::ContextMethod::kRing

@@ -38,6 +38,19 @@ void check_sequence_and_heads(const Config& config, const Layout& layout, int64_
                    ". These degrees would work: ", join(working));
 }
 
+void check_expert_degrees(const Layout& layout) {
+  if (layout.etp != 1 && layout.etp != layout.tp) {
+    throw InputError("parallelism.expert_tensor_parallel_degree is ", layout.etp,
+                     "; it must be 1, or parallelism.tensor_parallel_degree = ", layout.tp);
+  }
+  const int ranks = layout.fsdp * layout.cp * layout.tp / layout.etp;
+  if (ranks % layout.ep == 0) return;
+  throw InputError("parallelism.expert_parallel_degree is ", layout.ep,
+                   ". It adds no ranks, so it must divide fsdp x cp x tp",
+                   layout.etp > 1 ? " / etp" : "", " = ", ranks,
+                   ". Lower it, or run on more ranks, as in fsdp=", layout.ep, ",ep=", layout.ep);
+}
+
 /// A rank holds the ids of two steps, and a pipeline's schedule lists every micro-batch.
 void check_batch_limits(const Config& config, const Layout& layout) {
   constexpr int64_t kMostSamples = int64_t{1} << 17;
@@ -103,6 +116,7 @@ void check_stage_batches(const Config& config, const Layout& layout) {
 void resolve_layout(Config& config, int world_size) {
   resolve_shard_degree(config.parallelism, world_size);
   const Layout layout = Layout::of(config);
+  check_expert_degrees(layout);
   check_sequence_and_heads(config, layout, config.training.seq_len, "training.seq_len");
   if (config.validation.enable) {
     check_sequence_and_heads(config, layout, config.validation.seq_len, "validation.seq_len");

@@ -5,6 +5,7 @@
 #include "diagnostics/error.h"
 #include "nn/lm_head.h"
 #include "optim/muon.h"
+#include "trainer/setup/experts.h"
 #include "trainer/setup/model_sizes.h"
 #include "trainer/setup/registry.h"
 
@@ -79,6 +80,9 @@ std::unique_ptr<nn::Model> build_trained_model(const Config& config) {
     if (optim::group_of(groups, parameter->name()).frozen) parameter->freeze();
   }
   if (config.training.z_loss > 0) add_z_loss(*model, config);
+  const std::vector<nn::MixtureOfExperts*> sparse = nn::expert_layers(*model);
+  const nn::Balancing balancing = balancing_of(config);
+  for (nn::MixtureOfExperts* layer : sparse) layer->set_balancing(balancing, std::ssize(sparse));
   return model;
 }
 

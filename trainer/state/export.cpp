@@ -7,6 +7,7 @@
 #include "checkpoint/safetensors.h"
 #include "io/json.h"
 #include "models/hf/config.h"
+#include "trainer/setup/experts.h"
 #include "trainer/state/attachments.h"
 #include "trainer/state/hugging_face.h"
 #include "trainer/state/starting_point.h"
@@ -83,15 +84,46 @@ void check_alike(const Readers& readers, const Config& first, const Registry& re
   }
 }
 
+[[noreturn]] void refuse_balancing_bias(const std::string& cause, const models::Family& family) {
+  throw InputError(cause, ", but the ", family.with_hf_experts().hf_model_type,
+                   " of `transformers` has no balancing bias, so the model cannot be exported. ",
+                   "Train it with moe.bias_update_rate = 0");
+}
+
+/// The stack is read for its first expert, and freed after its last.
+void add_each_expert(const Readers& readers, const models::HfName& name,
+                     const parallel::Shape& shape,
+                     std::vector<checkpoint::TensorToWrite>& tensors) {
+  const auto stack = std::make_shared<at::Tensor>();
+  for (int64_t expert = 0; expert < shape[0]; ++expert) {
+    const auto values = [&readers, stack, expert, ours = kModelPrefix + name.ours] {
+      if (!stack->defined()) *stack = mean_of(readers, ours);
+      return (expert + 1 < stack->size(0) ? *stack : std::exchange(*stack, {}))[expert];
+    };
+    tensors.push_back({.name = name.of_expert(expert),
+                       .shape = {shape.begin() + 1, shape.end()},
+                       .values = values});
+  }
+}
+
 std::vector<checkpoint::TensorToWrite> tensors_of(const Readers& readers,
                                                   const Config::Model& config) {
   const models::Family family = family_of(config);
   const auto model = build_model(config);
   std::vector<checkpoint::TensorToWrite> tensors;
   for (const nn::Variable* variable : model->variables()) {
-    const models::HfName name = family.hf_name(variable->name());
     for (const checkpoint::Reader* reader : readers)
-      reader->expect(kModelPrefix + name.ours, variable->shape());
+      reader->expect(kModelPrefix + variable->name(), variable->shape());
+    if (is_left_out_of_hf(family, variable->name())) {
+      if (mean_of(readers, kModelPrefix + variable->name()).any().item<bool>())
+        refuse_balancing_bias(variable->name() + " is not zero", family);
+      continue;
+    }
+    const models::HfName name = family.hf_name(variable->name());
+    if (name.is_stack()) {
+      add_each_expert(readers, name, variable->shape(), tensors);
+      continue;
+    }
     const auto values = [&readers, head_dim = sizes_of(config).head_dim, name] {
       const at::Tensor ours = mean_of(readers, kModelPrefix + name.ours);
       if (!name.rotary) return ours;
@@ -174,10 +206,22 @@ void clear_stale_files(const io::Path& folder, const data::TokenizerFiles& files
 void check_export(const Config::Model& model) {
   const models::Family family = family_of(model);
   const auto built = build_model(model);
-  for (const nn::Variable* variable : built->variables()) {
-    std::ignore = family.hf_name(variable->name());
-  }
   std::ignore = models::format_hf_config(family, sizes_of(model), {});
+  for (const nn::Variable* variable : built->variables()) {
+    if (!is_left_out_of_hf(family, variable->name()))
+      std::ignore = family.hf_name(variable->name());
+  }
+}
+
+void check_export(const Config& config) {
+  check_export(config.model);
+  const models::Family family = family_of(config.model);
+  const auto model = build_model(config.model);
+  const double rate = balancing_of(config).bias_rate;
+  for (const nn::MixtureOfExperts* layer : nn::expert_layers(*model)) {
+    if (rate > 0 && is_left_out_of_hf(family, layer->bias().name()))
+      refuse_balancing_bias(concat("moe.bias_update_rate is ", rate), family);
+  }
 }
 
 void export_checkpoint(checkpoint::Reader& reader, const io::Path& folder, ExportSettings settings,

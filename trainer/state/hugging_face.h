@@ -11,6 +11,10 @@
 // Imports and exports weights as a folder that `transformers` loads.
 namespace meshtrain::trainer {
 
+/// Whether it is a balancing bias of a family that has none there. An import sets it to zero, and
+/// an export needs it to be zero.
+bool is_left_out_of_hf(const models::Family& family, const std::string& tensor);
+
 /// Refuses a folder that does not hold this model. It reads only headers.
 void check_import(const io::Path& folder, const Config::Model& model, const Log& log);
 /// Each rank reads only its own part of each weight. `weights` go by the parameters' names.
@@ -19,6 +23,8 @@ void import_weights(const io::Path& folder, const Config::Model& model,
 
 /// Refuses a model that has no Hugging Face names, or settings that its config.json cannot hold.
 void check_export(const Config::Model& model);
+/// The same for a run, which may move a balancing bias that the model's class lacks.
+void check_export(const Config& config);
 
 /// How an export stores the weights.
 struct ExportSettings {

@@ -36,6 +36,7 @@ bool changes_gradient_norm(const Config& saved, const Config& config, const nn::
   const optim::ParameterGroups before = groups_of(saved.optimizer);
   const optim::ParameterGroups now = groups_of(config.optimizer);
   return saved.training.z_loss != config.training.z_loss ||
+         saved.moe.balance_loss != config.moe.balance_loss ||
          std::ranges::any_of(model.parameters(), [&](const nn::Parameter* parameter) {
            return optim::group_of(before, parameter->name()).frozen !=
                   optim::group_of(now, parameter->name()).frozen;

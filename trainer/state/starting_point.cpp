@@ -20,6 +20,7 @@ std::string rollback_settings(const Config& config) {
   Config chosen;
   chosen.optimizer = config.optimizer;
   chosen.lr_scheduler = config.lr_scheduler;
+  chosen.moe = config.moe;
   chosen.debug.seed = config.debug.seed;
   chosen.training = config.training;
   chosen.training.dataset_path.clear();
@@ -42,6 +43,8 @@ bool only_plans_ahead(Config config, const io::Path& path) {
     const checkpoint::Reader reader(path);
     Config saved = saved_config(reader, Registry::of(config));
     if (config.training.global_batch_size == -1) saved.training.global_batch_size = -1;
+    if (!config.moe.balance_loss) saved.moe.balance_loss.reset();
+    if (!config.moe.bias_update_rate) saved.moe.bias_update_rate.reset();
     for (Config* each : {&config, &saved}) {
       each->training = without_plans_after(each->training, reader.manifest().run.step);
     }

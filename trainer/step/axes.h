@@ -12,9 +12,13 @@ struct Axis {
   const char* name;
   const char* groups;
 };
-enum AxisIndex : uint8_t { kPp, kDdp, kFsdp, kCp, kTp, kAxisCount };
-constexpr std::array<Axis, kAxisCount> kAxes{
-    {{"pp", "pp"}, {"ddp", "replicas"}, {"fsdp", "fsdp"}, {"cp", "cp"}, {"tp", "tp"}}};
+enum AxisIndex : uint8_t { kPp, kDdp, kFsdp, kCp, kTp, kEp, kAxisCount };
+constexpr std::array<Axis, kAxisCount> kAxes{{{"pp", "pp"},
+                                              {"ddp", "replicas"},
+                                              {"fsdp", "fsdp"},
+                                              {"cp", "cp"},
+                                              {"tp", "tp"},
+                                              {"ep", "ep"}}};
 
 using BytesByAxis = std::array<int64_t, kAxisCount>;
 

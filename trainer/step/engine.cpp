@@ -50,6 +50,7 @@ Engine::Engine(Parts parts, parallel::World& world)
       mesh_(std::move(parts.mesh)),
       model_(std::move(parts.model)),
       loss_term_fields_(nn::loss_term_fields(*model_)),
+      expert_layers_(nn::expert_layers(*model_)),
       sharded_(*model_, parts.layouts, world, data_mesh_of(mesh_),
                parts.pipeline.stages_of(mesh_.slice({"pp"}).index_of(world.rank())), parts.fsdp),
       batches_(std::move(parts.batches)),
@@ -106,6 +107,7 @@ Engine::Accumulated Engine::accumulate_gradients(const ReadSample& read,
     for (const auto& [field, sum] : losses.terms) nn::add_to(own.losses.terms, field, sum);
   }
   pipeline_.finish_gradients();
+  if (!expert_layers_.empty()) sharded_.sum_statistics();
   own.waited_seconds = world_->traffic("").seconds_waited - waited_before;
   own.busy_seconds = working.seconds() - own.waited_seconds;
   std::ranges::transform(bytes_sent(*world_), sent_before, own.bytes_sent.begin(), std::minus());
@@ -121,6 +123,7 @@ StepTotals Engine::totals_of(const Accumulated& own, int stop_signal) const {
     figures.add(field, term == own.losses.terms.end() ? zero() : term->second);
   }
   own.by_source.add_to(figures);
+  if (!expert_layers_.empty()) figures.add("expert load", own_expert_load());
   figures.add("targets", own.targets);
   figures.add("memory", static_cast<double>(device::peak_memory_bytes(device())));
   figures.add("data", own.data_seconds);
@@ -150,6 +153,12 @@ StepTotals Engine::totals_of(const Accumulated& own, int stop_signal) const {
   }
   for (const std::string& field : loss_term_fields_) {
     totals.loss_terms[field] = figures.sum(field) / divisor_for(targets);
+  }
+  if (!expert_layers_.empty()) {
+    const nn::RoutingRule& rule = expert_layers_.front()->router().rule();
+    totals.expert_load = {
+        .worst = figures.max("expert load"),
+        .limit = static_cast<double>(rule.experts) / static_cast<double>(rule.top_k)};
   }
   return totals;
 }
@@ -196,6 +205,15 @@ at::Tensor Engine::own_sum_of_squares() const {
       counted.push_back(sharded.gradient.local());
   }
   return counted.empty() ? zero() : kernels::sum_of_squares(counted);
+}
+
+at::Tensor Engine::own_expert_load() const {
+  at::Tensor worst = zero();
+  for (const nn::MixtureOfExperts* layer : expert_layers_) {
+    const at::Tensor& counts = layer->bias().statistics();  // only those of this rank's stages
+    if (counts.defined()) worst = worst.maximum(counts.max().div(counts.mean()));
+  }
+  return worst;
 }
 
 // All ranks of a tensor-parallel group compute the same cross-entropy.

@@ -4,6 +4,7 @@
 #include <memory>
 #include <set>
 
+#include "nn/mixture_of_experts.h"
 #include "optim/schedule.h"
 #include "optim/sharded_optimizer.h"
 #include "parallel/pipeline/pipeline.h"
@@ -109,6 +110,7 @@ class Engine {
   [[nodiscard]] c10::Device device() const { return sharded_.compute().device(); }
   [[nodiscard]] at::Tensor zero() const;
   [[nodiscard]] at::Tensor own_sum_of_squares() const;
+  [[nodiscard]] at::Tensor own_expert_load() const;
   [[nodiscard]] at::Tensor own_share_of(const at::Tensor& loss) const;
   [[nodiscard]] double own_share_of_targets(const std::vector<nn::MicroBatch>& batches) const;
 
@@ -116,6 +118,7 @@ class Engine {
   parallel::DeviceMesh mesh_;
   std::unique_ptr<nn::Model> model_;
   std::set<std::string> loss_term_fields_;
+  std::vector<nn::MixtureOfExperts*> expert_layers_;
   parallel::ShardedModel sharded_;
   Batches batches_;
   bool runs_head_;

@@ -105,6 +105,7 @@ void Symptoms::observe(const StepTotals& totals, const Engine& engine) {
     look_for_zero_gradients(engine);
   }
   if (!told_of_flat_) look_for_flat_loss(totals.loss);
+  if (totals.expert_load && !told_of_collapse_) look_for_collapsed_routing(*totals.expert_load);
   if (totals.busy_seconds.size() > 1) look_for_slow_rank(totals.busy_seconds);
 }
 
@@ -136,6 +137,19 @@ void Symptoms::look_for_flat_loss(double loss) {
             is_flat ? "it" : "its loss", " has been between ", fixed(lowest, 4), " and ",
             fixed(highest, 4), guesses ? ", no better than guessing" : "",
             ". Check optimizer.lr, its warm-up and the data");
+}
+
+void Symptoms::look_for_collapsed_routing(const ExpertLoad& load) {
+  constexpr int64_t kSteps = 10;
+  // Most of the way from even loads to an expert that takes every token, or very uneven anyway.
+  const double threshold = std::min(1 + (0.8 * (load.limit - 1)), 8.0);
+  collapsed_steps_ = load.limit > 1 && load.worst > threshold ? collapsed_steps_ + 1 : 0;
+  if (collapsed_steps_ < kSteps) return;
+  told_of_collapse_ = true;
+  log_.warn(
+      "routing has collapsed: for ", kSteps, " steps expert_load has been above ",
+      fixed(threshold, 1), ", and an expert now takes ", fixed(100 * load.worst / load.limit, 0),
+      "% of its layer's tokens. If that lasts, raise moe.balance_loss or moe.bias_update_rate");
 }
 
 void Symptoms::look_for_slow_rank(const std::vector<double>& busy_seconds) {

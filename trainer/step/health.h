@@ -46,6 +46,7 @@ class Symptoms {
  private:
   void look_for_zero_gradients(const Engine& engine);
   void look_for_flat_loss(double loss);
+  void look_for_collapsed_routing(const ExpertLoad& load);
   void look_for_slow_rank(const std::vector<double>& busy_seconds);
 
   int64_t vocab_size_;
@@ -61,6 +62,8 @@ class Symptoms {
 
   std::deque<int> laggards_;  ///< of the last steps; -1 where no rank stood out
   std::set<int> told_of_slow_;
+  int64_t collapsed_steps_ = 0;  ///< in a row
+  bool told_of_collapse_ = false;
 };
 
 }  // namespace meshtrain::trainer

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -9,6 +10,12 @@
 #include "trainer/step/progress.h"
 
 namespace meshtrain::trainer {
+
+/// The busiest expert's tokens over the mean, in the worst layer.
+struct ExpertLoad {
+  double worst;
+  double limit;  ///< if an expert took every token
+};
 
 /// What a step has measured, over all ranks. Every rank has the same.
 struct StepTotals {
@@ -26,6 +33,7 @@ struct StepTotals {
   int64_t tokens = 0;                           ///< masked or not
   std::map<std::string, double> source_losses;  ///< as `loss`, by the source's name
   std::string origin_of_overflow;  ///< a sentence, for a step that is not finite, if it is known
+  std::optional<ExpertLoad> expert_load;
 };
 
 /// The loss on one validation set.

@@ -35,15 +35,21 @@ int small_factor(int ranks) {
   return 1;
 }
 
+enum class Kind : uint8_t { kDense, kSparse };
+
 /// The same model and samples on any layout of `ranks`, and on one rank.
-Config small_config(const CheckedRank& rank, const Layout& layout,
-                    const std::string& options = "") {
+Config small_config(const CheckedRank& rank, const Layout& layout, const std::string& options = "",
+                    Kind kind = Kind::kDense) {
   const int ranks = rank.world->size();
   const int factor = std::max(2, small_factor(ranks));
+  const std::string family =
+      kind == Kind::kDense
+          ? concat("name = 'qwen3', head_dim = 16, n_kv_heads = ", factor)
+          : concat("name = 'deepseek_v3', kv_lora_rank = 32, qk_nope_head_dim = 16, ",
+                   "qk_rope_head_dim = 8, v_head_dim = 16, n_dense_layers = 1, moe_inter_dim = 32");
   Config config = trainer::parse_config(
-      concat("model = {name = 'qwen3', dim = 64, head_dim = 16, ffn_hidden_dim = ", 64 * factor,
-             ", n_heads = ", 2 * factor, ", n_kv_heads = ", factor, ", n_layers = ", 2 * factor,
-             ", vocab_size = ", kVocabulary, "}\n",
+      concat("model = {", family, ", dim = 64, ffn_hidden_dim = ", 64 * factor, ", n_heads = ",
+             2 * factor, ", n_layers = ", 2 * factor, ", vocab_size = ", kVocabulary, "}\n",
              "training = {local_batch_size = 2, global_batch_size = ", 2 * ranks,
              ", seq_len = ", 32 * factor, "}\n",
              // Adam's usual epsilon would blow the rounding of a tiny gradient up to a full step.
@@ -82,6 +88,20 @@ std::vector<Trial> trials_for(const CheckedRank& rank) {
   return trials;
 }
 
+/// Expert parallelism over all ranks, and with FSDP or tensor parallelism beside it.
+std::vector<Trial> expert_trials_for(const CheckedRank& rank) {
+  const int ranks = rank.world->size();
+  const int factor = small_factor(ranks);
+  std::vector<Layout> layouts{{.fsdp = ranks, .ep = ranks}};
+  if (factor > 1) layouts.push_back({.fsdp = ranks / factor, .tp = factor, .ep = factor});
+  std::vector<Trial> trials;
+  trials.reserve(layouts.size());
+  for (const Layout& layout : layouts)
+    trials.push_back(
+        {layout.describe() + " with experts", small_config(rank, layout, "", Kind::kSparse)});
+  return trials;
+}
+
 trainer::StepTotals compute_gradients(Engine& engine, int step) {
   return engine.compute_gradients([step](int64_t sample, std::span<int64_t> into) {
     for (size_t i = 0; i < into.size(); ++i) {
@@ -93,14 +113,14 @@ trainer::StepTotals compute_gradients(Engine& engine, int step) {
 /// What one rank computes, in float32 and with the reference kernels.
 class Baseline {
  public:
-  explicit Baseline(const CheckedRank& rank) {
+  Baseline(const CheckedRank& rank, Kind kind) {
     std::deque<kernels::ForcedVariant> references;
     for (int operation = 0; operation < static_cast<int>(kernels::Operation::kCount); ++operation) {
       references.emplace_back(static_cast<kernels::Operation>(operation),
                               kernels::Variant::kReference);
     }
     parallel::World alone;
-    Engine engine(small_config(rank, {}), alone, rank.compute.dtype(at::kFloat));
+    Engine engine(small_config(rank, {}, "", kind), alone, rank.compute.dtype(at::kFloat));
     engine.sharded().initialize(0);
     for (int step = 1; step <= kSteps; ++step) {
       totals_.push_back(compute_gradients(engine, step));
@@ -223,15 +243,13 @@ void check_resume(const CheckedRank& rank, const Baseline& baseline,
                                 ". Give --folder one that the machines share, to try that too"));
 }
 
-}  // namespace
-
-void check_layouts(const CheckedRank& rank, const std::string& folder, Findings& findings) {
-  const Baseline baseline(rank);
-  const std::vector<Trial> trials = trials_for(rank);
+void check_trials(const CheckedRank& rank, const Baseline& baseline,
+                  const std::vector<Trial>& trials,
+                  const std::vector<at::TensorOptions>& precisions, Findings& findings) {
   for (const Trial& trial : trials) {
     std::vector<std::string> dtypes;
     std::string fault;
-    for (const at::TensorOptions& compute : rank.precisions()) {
+    for (const at::TensorOptions& compute : precisions) {
       Engine engine(trial.config, *rank.world, compute);
       engine.sharded().initialize(0);
       const std::string found = baseline.follow(engine, 1, 2);
@@ -243,6 +261,17 @@ void check_layouts(const CheckedRank& rank, const std::string& folder, Findings&
         concat("has the gradients and losses of one rank with the reference kernels, in ",
                join(dtypes, " and ")));
   }
+}
+
+}  // namespace
+
+void check_layouts(const CheckedRank& rank, const std::string& folder, Findings& findings) {
+  const Baseline baseline(rank, Kind::kDense);
+  const std::vector<Trial> trials = trials_for(rank);
+  check_trials(rank, baseline, trials, rank.precisions(), findings);
+  // In bfloat16 some tokens would go to other experts.
+  check_trials(rank, Baseline(rank, Kind::kSparse), expert_trials_for(rank),
+               {rank.compute.dtype(at::kFloat)}, findings);
   check_resume(rank, baseline, trials, folder, findings);
 }
 

@@ -36,13 +36,17 @@ void ReplicatedBuffers::initialize(int64_t seed) const {
   }
 }
 
-void ReplicatedBuffers::clear_statistics() const {
+void ReplicatedBuffers::clear_statistics() {
   if (statistics_.defined()) statistics_.zero_();
+  is_summed_ = false;
 }
 
-void ReplicatedBuffers::update(int64_t tokens) const {
-  if (!statistics_.defined()) return;
-  stage_.all_reduce(statistics_)();
+void ReplicatedBuffers::sum_statistics() {
+  if (statistics_.defined() && !std::exchange(is_summed_, true)) stage_.all_reduce(statistics_)();
+}
+
+void ReplicatedBuffers::update(int64_t tokens) {
+  sum_statistics();
   for (const nn::Buffer* buffer : buffers_) {
     if (buffer->update()) buffer->update()(buffer->value(), buffer->statistics(), tokens);
   }

@@ -17,9 +17,11 @@ class ReplicatedBuffers {
   [[nodiscard]] const StateDict& state_dict() const { return state_; }
   void initialize(int64_t seed) const;
 
-  void clear_statistics() const;
-  /// All-reduces the step's statistics, and applies each buffer's update rule.
-  void update(int64_t tokens) const;
+  void clear_statistics();
+  /// All-reduces the step's statistics, unless it has since they were cleared.
+  void sum_statistics();
+  /// Does that, and applies each buffer's update rule.
+  void update(int64_t tokens);
 
   /// Changes whenever a buffer is written.
   [[nodiscard]] std::vector<int64_t> versions() const;
@@ -30,6 +32,7 @@ class ReplicatedBuffers {
   std::vector<nn::Buffer*> buffers_;
   StateDict state_;
   at::Tensor statistics_;  ///< of all buffers, end to end; undefined if none has an update rule
+  bool is_summed_ = false;
   Group stage_;
 };
 

@@ -56,8 +56,11 @@ std::string describe_parameters(const nn::Model& model) {
   for (const nn::Parameter* parameter : model.parameters()) {
     if (parameter->is_frozen()) frozen += parameter->numel();
   }
-  return concat(counted(model.parameter_count(), "parameter"),
-                frozen > 0 ? ", " + with_commas(frozen) + " of them frozen" : "");
+  const int64_t active = model.active_parameter_count();
+  return concat(
+      counted(model.parameter_count(), "parameter"),
+      active < model.parameter_count() ? ", " + with_commas(active) + " of them active" : "",
+      frozen > 0 ? ", " + with_commas(frozen) + " of them frozen" : "");
 }
 
 using Parameters = std::vector<const nn::Parameter*>;

@@ -28,7 +28,7 @@ std::vector<kernels::AttentionCase> attention_cases(const Config& config, int ra
       .batch = std::min<int64_t>(2, micro_batch_size(config)),
       .heads = heads,
       .kv_heads = heads % group == 0 ? heads / group : (group % heads == 0 ? 1 : heads),
-      .head_dim = sizes.head_dim,
+      .head_dim = std::max(sizes.head_dim, sizes.v_head_dim),
       .query_positions = parallel::context_positions(seq_len, index, layout.cp),
       .documents = config.model.document_mask};
   if (layout.cp > 1) shape.key_positions = parallel::context_positions(seq_len, 0, 1);
