@@ -38,7 +38,7 @@ def experts_memory(dtype_flag: str, _rounds: int) -> None:
     flags = f"{dtype_flag} --model.dim=128 --model.moe_inter_dim=96 --training.seq_len=256 --training.steps=500"
     rows = []
     for name, split in {"1 rank": "", "`ep=2`": f"{TWO_RANKS} --training.local_batch_size=4"}.items():
-        run = meshtrain("experts", f"{flags} --training.shuffle {split}")
+        run = meshtrain("experts", f"{flags} --training.shuffle --optimizer.lr=8e-4 {split}")
         early, late = (run.rows[step - 1]["memory_gib"] for step in (50, 500))
         rows.append([name, f"{early:.3f} GiB", f"{late:.3f} GiB", f"{late / early - 1:.1%}"])
     print_table(["Layout", "Peak at step 50", "At step 500", "Growth"], rows)

@@ -17,8 +17,8 @@ add_executable(meshtrain_tests
   support/plain_optimizer.cpp
   support/open_model.cpp support/ranks.cpp support/stream_checker.cpp support/token_files.cpp
   device/arena_test.cpp device/cgroup_test.cpp device/gpu_models_test.cpp
-  kernels/attention_test.cpp kernels/kernels_test.cpp kernels/self_check_test.cpp
-  nn/layers_test.cpp nn/tape_test.cpp
+  kernels/attention_test.cpp kernels/experts_test.cpp kernels/kernels_test.cpp
+  kernels/self_check_test.cpp nn/experts_test.cpp nn/layers_test.cpp nn/tape_test.cpp
   parallel/comm_test.cpp parallel/dtensor_test.cpp parallel/fsdp_test.cpp parallel/parity_test.cpp
   parallel/launch_test.cpp parallel/schedule_test.cpp parallel/streams_test.cpp parallel/watch_test.cpp
   models/models_test.cpp optim/muon_test.cpp
@@ -32,7 +32,7 @@ add_executable(meshtrain_tests
   apps/cluster_test.cpp apps/gpu_test.cpp apps/plan_test.cpp apps/train_test.cpp
   apps/check_test.cpp apps/fault_test.cpp apps/health_test.cpp apps/own_model_test.cpp
   apps/limits_test.cpp apps/lost_work_test.cpp apps/rollback_test.cpp apps/schedule_test.cpp
-  apps/optimizers_test.cpp apps/stages_test.cpp)
+  apps/experts_test.cpp apps/optimizers_test.cpp apps/stages_test.cpp)
 meshtrain_configure(meshtrain_tests)
 meshtrain_unity_build(meshtrain_tests)
 target_precompile_headers(meshtrain_tests PRIVATE ${meshtrain_heavy_headers} <gtest/gtest.h> <random>)
@@ -46,7 +46,7 @@ if(CMAKE_BUILD_TYPE STREQUAL "Release")
 endif()
 
 # Each process takes 0.3 s to load LibTorch, so the many short cases of these suites share one.
-set(short_suites On/Kernels On/Attention Our/Parsers)
+set(short_suites On/Kernels On/Attention On/ExpertKernels Our/Parsers)
 foreach(suite IN LISTS short_suites)
   add_test(NAME ${suite} COMMAND meshtrain_tests --gtest_brief=1 "--gtest_filter=${suite}.*")
   set_tests_properties(${suite} PROPERTIES LABELS unit
@@ -54,7 +54,7 @@ foreach(suite IN LISTS short_suites)
 endforeach()
 set(program_suites AnyBuild Check CheckAlone Cluster Compare Data Fault Gpu Health Limits LostWork
   Extension MuonReference On/Reference Optimizers OwnModel PlanCommand ReferenceRun Resume Rollback
-  Stages Train)
+  Stages Train Experts Of/ExpertReference)
 foreach(kind short program)
   list(JOIN ${kind}_suites ".*:" ${kind})
   string(APPEND ${kind} ".*")

@@ -47,7 +47,7 @@ OrderedJson as_json(const Estimate& estimate, const Machine& machine) {
                    {"device", machine.name},
                    {"memory_gib", gib(estimate.memory_bytes)},
                    {"fits", estimate.fits}};
-  // A script may multiply a dense layout's degrees to get its ranks, or compare them as a whole.
+  // A script may compare a dense model's layout as a whole.
   if (trainer::has_experts(estimate.config.model))
     json["layout"].update({{"ep", layout.ep}, {"etp", layout.etp}});
   for (size_t kind = 0; kind < trainer::kMemoryKinds; ++kind) {
@@ -56,7 +56,6 @@ OrderedJson as_json(const Estimate& estimate, const Machine& machine) {
   }
   json["memory_gib_by_kind"]["runtime"] = gib(estimate.runtime_bytes);
   for (size_t axis = 0; axis < trainer::kAxisCount; ++axis) {
-    if (axis == trainer::kEp && !json["layout"].contains("ep")) continue;
     json["bytes_sent"][trainer::kAxes.at(axis).name] = estimate.counts.most_sent().at(axis);
   }
   json.update({{"pipeline_bubble", estimate.counts.bubble},

@@ -38,7 +38,7 @@ TEST(CheckAlone, TriesEachKindOfLayoutOnFourRanksAndLeavesNoFile) {
   for (const char* name :
        {"layout fsdp=4", "layout ddp=4", "layout ddp=2,fsdp=2", "layout fsdp=2,cp=2",
         "layout pp=2,fsdp=2", "layout fsdp=2,tp=2 async", "layout pp=2,tp=2", "all-gather",
-        "reduce-scatter", "all-reduce", "speed of links"}) {
+        "layout fsdp=4,ep=4 with experts", "reduce-scatter", "all-reduce", "speed of links"}) {
     EXPECT_TRUE(passed.contains(name)) << name;
   }
   EXPECT_TRUE(

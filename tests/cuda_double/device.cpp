@@ -191,7 +191,9 @@ void submit(cudaStream_t stream, Work work) {
   stream = resolve(state, stream);
   if (stream->device != current_device())
     fail(work.name + " is on the wrong device for its stream");
-  if (!work.waits_for_peers && state.loaded_kernels.insert(work.name).second) {
+  const char* loading = std::getenv("CUDA_MODULE_LOADING");
+  const bool is_lazy = loading == nullptr || std::string_view(loading) != "EAGER";
+  if (is_lazy && !work.waits_for_peers && state.loaded_kernels.insert(work.name).second) {
     state.progress.wait(lock, [&, running = state.waiting_for_peers] { return is_done(running); });
   }
   const bool by_caller = !work.run;
@@ -235,6 +237,12 @@ void wait_on_host(const Clock& event) {
   std::unique_lock lock(state.mutex);
   state.progress.wait(lock, [&] { return is_done(event); });
   merge(host_clock(), event);
+}
+
+void synchronize(cudaStream_t stream) {
+  thread_local int64_t times = 0;
+  note(concat("the host waits, number ", ++times));
+  wait_on_host(record(stream));
 }
 
 void wait_for_all_streams() {

@@ -51,6 +51,8 @@ Clock record(cudaStream_t stream);
 void wait_on_stream(cudaStream_t stream, const Clock& event);
 bool has_happened(const Clock& event);
 void wait_on_host(const Clock& event);
+/// Waits for all that is on a stream. The log has a line for each time.
+void synchronize(cudaStream_t stream);
 void wait_for_all_streams();
 
 }  // namespace meshtrain::cuda_double

@@ -97,7 +97,7 @@ void run_on_host(const c10::OperatorHandle& called, torch::jit::Stack* stack) {
     stack->push_back(result.isTensor() ? c10::IValue(aliases.on_device(result.toTensor()))
                                        : result);
   }
-  if (host_waits) wait_on_host(record(aliases.stream()));
+  if (host_waits) synchronize(aliases.stream());
 }
 
 bool launches_kernels(const c10::OperatorHandle& known) {

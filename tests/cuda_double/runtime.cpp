@@ -142,7 +142,7 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned /*flags*
   return give(stream, make_stream());
 }
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  wait_on_host(record(stream));
+  synchronize(stream);
   return cudaSuccess;
 }
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {

@@ -40,9 +40,9 @@ class Double:
         assert result.returncode == status, result.stdout + result.stderr
         return result
 
-    def train(self, name, *flags, device="cuda", status=0):
+    def train(self, name, *flags, device="cuda", status=0, config=None):
         fixed = [f"--job.dump_folder={self.folder / name}", f"--job.device={device}"]
-        return self.run("train", reference_config(), *fixed, *flags, status=status)
+        return self.run("train", config or reference_config(), *fixed, *flags, status=status)
 
     def metrics(self, name):
         return read_lines(self.folder / name / "metrics.jsonl")
@@ -167,6 +167,41 @@ def test_no_schedule_deadlocks_on_a_kernels_first_launch(double, schedule, micro
     first, second = double.metrics("run")
     assert_same_run([first, second], read_lines(REFERENCE / "losses.jsonl")[:2])
     assert first["bytes_sent/pp"] == second["bytes_sent/pp"]
+
+
+@pytest.mark.parametrize(
+    ("model", "degrees", "dtype"),
+    [
+        ("qwen3_moe", {}, "bfloat16"),
+        ("deepseek_v3", dict(fsdp=2, tp=2), "float32"),
+        ("deepseek_v3", dict(pp=2, cp=2), "bfloat16"),
+    ],
+    ids=str,
+)
+def test_experts_give_the_reference(double, model, degrees, dtype):
+    folder = reference_config().parent.parent / model
+    flags = [*on(**degrees), f"--parallelism.expert_parallel_degree={2 if degrees else 1}"]
+    flags += [f"--training.mixed_precision_param={dtype}", "--training.steps=3", "--lr_scheduler.total_steps=12"]
+    result = double.train("run", *flags, config=folder / "config.toml")
+    assert warnings_of(result) == []
+    assert_same_run(
+        double.metrics("run"), read_lines(folder / "losses.jsonl")[:3], 5e-3 if dtype == "float32" else 0.03
+    )
+    assert ("experts take one GEMM each" in result.stdout) == (dtype == "float32")
+    assert ("_grouped_mm" in double.calls()) == (dtype == "bfloat16")
+
+
+def test_a_layer_of_experts_waits_for_the_gpu_once(double):
+    """Even where it is recomputed. So a further micro-batch of four such layers brings four waits."""
+    config = reference_config().parent.parent / "qwen3_moe/config.toml"
+    flags = [*on(fsdp=2), "--parallelism.expert_parallel_degree=2", "--activation_checkpoint.mode=full", BFLOAT16]
+    waits = []
+    for passes in (1, 2):
+        (double.folder / "calls").write_text("")
+        more = [f"--training.global_batch_size={4 * passes}", "--training.steps=1", "--checkpoint.no_enable"]
+        double.train(f"run-{passes}", *flags, *more, config=config)
+        waits.append(double.calls().count("the host waits"))
+    assert waits[1] - waits[0] == 2 * 4
 
 
 def test_a_run_that_does_not_fit_beside_what_else_is_on_the_gpu_is_refused(double):

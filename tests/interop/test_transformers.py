@@ -12,8 +12,9 @@ IMPORT = "--checkpoint.initial_load_in_hf --checkpoint.initial_load_path"
 
 
 def load(folder):
+    # Its grouped GEMM does not take our odd sizes.
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
+        folder, dtype=torch.float32, output_loading_info=True, experts_implementation="eager"
     )
     assert not any(report.values()), report
     return model

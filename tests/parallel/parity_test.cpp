@@ -130,6 +130,58 @@ TEST(Parity, FewerMicroBatchesThanStages) {
   expect_parity_on("pp=4", {"--training.local_batch_size=1"});
 }
 
+constexpr const char* kMixtral =
+    "--model.name=mixtral --model.moe_inter_dim=10 --moe.balance_loss=0.3 ";
+
+TEST(Parity, MixtralOnAnEpThatDoesNotDivideItsExperts) {
+  // With four experts the last of three ranks has none.
+  expect_parity_on("fsdp=6,ep=3",
+                   {kMixtral, concat(kMixtral, "--model.num_experts=4"),
+                    concat(kMixtral, kMuon, "--model.num_experts=4 --model.moe_inter_dim=5"),
+                    concat(kMixtral, kMuon, "--model.num_experts=6")});
+}
+
+TEST(Parity, MoreExpertParallelRanksThanAFullMeshTakes) {
+  expect_parity_on("fsdp=9,ep=9", {concat(kMixtral, "--model.num_experts=17")});
+}
+
+TEST(Parity, ExpertsAndWholeRanksThatGetNoToken) {
+  const auto starve = [](parallel::FullStateDict& weights) {
+    weights.at("layers.0.moe.expert_bias").slice(0, 3).fill_(-10);
+    weights.at("layers.1.moe.expert_bias").slice(0, 0, 5).fill_(-10);
+  };
+  on_ranks(4, [&](parallel::World& world) {
+    for (const char* layout : {"fsdp=4,ep=4", "fsdp=2,tp=2,ep=2,etp=2", "pp=2,cp=2,ep=2"}) {
+      for (const char* flags : {"--activation_checkpoint.mode=full", kMuon}) {
+        SCOPED_TRACE(concat(layout, flags));
+        expect_parity(small_config(layout, concat(kMixtral, flags)), world, starve);
+      }
+    }
+  });
+}
+
+TEST(Parity, FrozenExpertsOrRouters) {
+  expect_parity_on("fsdp=2,ep=2",
+                   {concat(kMixtral, "--optimizer.groups=[{match='*.experts.w[12]',frozen=true}]"),
+                    concat(kMixtral, "--optimizer.groups=[{match='*.router.*',frozen=true}]")});
+}
+
+TEST(Parity, ExpertsWaitForWhatTravelsAndAWarmUpCountsNoTokens) {
+  on_ranks_with_worlds(4, [](const MakeWorld& make_world) {
+    device::Streams streams = device::Streams::of(at::kCPU);
+    streams.concurrent = true;
+    for (const char* layout : {"pp=2,fsdp=2,ep=2", "fsdp=4,ep=2"}) {
+      parallel::World world = make_world(late_and_poisoned(1), streams);
+      expect_parity(
+          small_config(layout, concat(kMixtral, "--model.num_shared_experts=1 ",
+                                      "--model.num_experts=6 --moe.bias_update_rate=0.1 ",
+                                      "--parallelism.pipeline_parallel_schedule=ZBVZeroBubble")),
+          world);
+      world.everyone("end").barrier();
+    }
+  });
+}
+
 Layout draw_layout(Random& random, int ranks) {
   Layout layout;
   for (int factor = 2; ranks > 1;) {
@@ -144,7 +196,7 @@ Layout draw_layout(Random& random, int ranks) {
   return layout;
 }
 
-std::string draw_flags(Random& random, const Layout& layout) {
+std::string draw_flags(Random& random, const Layout& layout, bool is_dense = true) {
   std::ostringstream flags;
   const auto draw = [&](const char* key, const std::vector<std::string>& choices) {
     std::string choice = random.pick(choices);
@@ -160,7 +212,8 @@ std::string draw_flags(Random& random, const Layout& layout) {
   const int micro_batch = random.between(1, 2);
   const int local_batch = micro_batch * random.between(1, 3);
   const int multiple = layout.tp * (layout.cp > 1 ? 2 * layout.cp : 1);
-  flags << " --model.n_heads=" << heads << " --model.n_kv_heads=" << kv_heads
+  if (is_dense) flags << " --model.n_kv_heads=" << kv_heads;
+  flags << " --model.n_heads=" << heads
         << " --model.n_layers=" << std::max(1, stages - 2) + random.between(0, 2)
         << " --training.seq_len=" << multiple * (1 + (random.pick<int>({7, 13, 71}) / multiple))
         << " --training.local_batch_size=" << local_batch
@@ -169,15 +222,15 @@ std::string draw_flags(Random& random, const Layout& layout) {
         << local_batch * layout.data_parallel() * random.between(1, 2)
         << " --debug.seed=" << random.between(0, 1000)
         << " --model.eos_id=1 --training.max_norm=0.01";
-  if (draw("model.name", {"llama3", "mistral", "qwen2", "qwen3"}) != "qwen2") {
+  if (!is_dense || draw("model.name", {"llama3", "mistral", "qwen2", "qwen3"}) != "qwen2") {
     draw("model.attention_bias", {"false", "false", "true"});
   }
-  draw("model.mlp_bias", {"false", "false", "true"});
+  if (is_dense) draw("model.mlp_bias", {"false", "false", "true"});
   draw("model.sliding_window", {"0", "0", "3", "10"});
   draw("model.window_pattern", {"S", "FS"});
   draw("model.rope_type", {"llama3", "linear"});
   draw("model.dim", {"7", "13", "16", "31"});
-  draw("model.head_dim", {"4", "6", "16", "22"});
+  if (is_dense) draw("model.head_dim", {"4", "6", "16", "22"});
   draw("model.ffn_hidden_dim", {"2", "5", "17", "32"});
   draw("model.vocab_size", {"3", "7", "31", "64", "101"});
   draw("model.rope_scaling", {"1", "8"});
@@ -215,6 +268,48 @@ std::string draw_recipe(Random& random) {
                 random.coin() ? "original" : "match_rms_adamw");
 }
 
+/// Any `ep` that the layout allows, whether or not it divides the experts.
+std::string draw_experts(Random& random, Layout& layout) {
+  layout.etp = random.between(0, 2) == 0 ? layout.tp : 1;
+  const int ranks = layout.fsdp * layout.cp * layout.tp / layout.etp;
+  layout.ep = random.between(1, 2 * ranks);
+  while (ranks % layout.ep != 0) --layout.ep;
+  std::ostringstream flags;
+  const auto draw = [&]<class T>(const char* key, std::initializer_list<T> choices) {
+    const T choice = random.pick<T>(choices);
+    flags << " --" << key << "=" << choice;
+    return choice;
+  };
+  const int groups = draw("model.num_expert_groups", {1, 1, 2, 3});
+  const int each = random.between(groups == 1 ? 2 : 1, groups == 1 ? 9 : 3);
+  const int open = each * draw("model.num_limited_groups", {1, std::max(1, groups - 1), groups});
+  const int top_k = std::min({random.between(1, 4), open, (groups * each) - 1});
+  flags << " --model.num_experts=" << groups * each << " --model.top_k=" << top_k;
+  // One normalised score is 1, and its gradient nothing but rounding.
+  draw("model.route_norm", {"false", top_k > 1 ? "true" : "false"});
+  draw("model.score_func", {"softmax", "sigmoid"});
+  draw("model.route_scale", {1.0, 2.5});
+  draw("model.moe_inter_dim", {2, 5, 16});
+  draw("model.num_shared_experts", {0, 0, 1, 2});
+  draw("model.moe_pattern", {"M", "M", "DM", "MD"});
+  draw("moe.balance_loss", {0.0, 0.1, 0.5});
+  draw("moe.bias_update_rate", {0.0, 0.05});
+  draw("parallelism.enable_async_tensor_parallel", {"false", "true"});
+  if (draw("model.name", {"mixtral", "qwen3", "deepseek_v3"}) != std::string("deepseek_v3")) {
+    draw("model.head_dim", {4, 6, 16});
+    draw("model.n_kv_heads", {1, layout.tp});
+    return flags.str();
+  }
+  draw("model.n_kv_heads", {"None"});
+  draw("model.q_lora_rank", {0, 9});
+  draw("model.kv_lora_rank", {7, 16});
+  draw("model.qk_nope_head_dim", {0, 4, 10});
+  draw("model.qk_rope_head_dim", {2, 8});
+  draw("model.v_head_dim", {3, 12, 21});
+  draw("model.rope_mscale", {0.0, 0.7});
+  return flags.str();
+}
+
 class DrawnMeshes : public testing::TestWithParam<int> {};
 
 // MESHTRAIN_TEST_CASES sets the number of cases for each count of ranks: that many with plain
@@ -228,6 +323,22 @@ TEST_P(DrawnMeshes, MatchThePlainModel) {
       const std::string degrees = world.size() == 1 ? "fsdp=1" : layout.describe();
       std::string flags = draw_flags(random, layout);
       if (i >= cases) flags += draw_recipe(random);
+      SCOPED_TRACE(degrees + flags);
+      expect_parity(small_config(degrees, flags), world);
+    }
+  });
+}
+
+TEST_P(DrawnMeshes, MatchThePlainModelWithExperts) {
+  on_ranks(GetParam(), [](parallel::World& world) {
+    Random random(100 + world.size());
+    const int cases = repetitions("MESHTRAIN_TEST_CASES", 6);
+    for (int i = 0; i < 2 * cases && !HasFailure(); ++i) {
+      Layout layout = draw_layout(random, world.size());
+      std::string flags = draw_flags(random, layout, /*is_dense=*/false);
+      flags += draw_experts(random, layout);
+      if (i >= cases) flags += draw_recipe(random);
+      const std::string degrees = world.size() == 1 ? "fsdp=1" : layout.describe();
       SCOPED_TRACE(degrees + flags);
       expect_parity(small_config(degrees, flags), world);
     }

@@ -84,6 +84,13 @@ TEST(Streams, AreOrderedUnderMuon) {
   expect_ordered("ddp=2,tp=2", "--optimizer.name=Muon", {"matrix shards", "matrix replicas"});
 }
 
+TEST(Streams, AreOrderedUnderExpertParallelism) {
+  expect_ordered(
+      "fsdp=2,ep=2",
+      "--model.name=mixtral --model.num_shared_experts=1 --activation_checkpoint.mode=full",
+      {"fsdp all-gather", "fsdp reduce-scatter", "ep", "buffers"});
+}
+
 TEST(Streams, AreOrderedUnderAPipelineAndARing) {
   expect_ordered("pp=2,cp=2",
                  "--parallelism.context_parallel_rotate_method=alltoall "

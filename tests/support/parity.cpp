@@ -61,6 +61,24 @@ void expect_update(Engine& engine, parallel::World& world, PlainOptimizer& optim
   }
 }
 
+/// The balance loss and the loads, and each balancing bias after the step.
+void expect_balancing(const Config& config, const trainer::StepTotals& totals,
+                      const PlainResult& plain, const FullStateDict& before,
+                      const FullStateDict& after) {
+  ASSERT_EQ(totals.expert_load.has_value(), !plain.expert_counts.empty());
+  if (!totals.expert_load) return;
+  EXPECT_NEAR(totals.loss_terms.at("balance_loss"), plain.balance_loss, 1e-5);
+  double worst = 0;
+  for (const auto& [name, counts] : plain.expert_counts) {
+    worst = std::max(worst, counts.max().div(counts.mean()).item<double>());
+    const at::Tensor change =
+        counts.mean().sub(counts).sign().mul(config.moe.bias_update_rate.value_or(0));
+    EXPECT_TRUE(close(after.at(name), before.at(name).add(change).sub(change.mean()), 1e-6))
+        << name;
+  }
+  EXPECT_NEAR(totals.expert_load->worst, worst, 1e-9);
+}
+
 }  // namespace
 
 at::Tensor own_part(const at::Tensor& whole, const parallel::DTensor& like) {
@@ -115,21 +133,29 @@ FullStateDict random_weights(const nn::Model& model, uint64_t seed) {
     // so ill-conditioned that rounding its weights to float32 moves its gradients past the
     // tolerance.
     const std::string& name = parameter->name();
-    const double gain = name.ends_with("wo.weight") || name.ends_with("w2.weight") ? 0.1 : 1;
+    const bool ends_branch =
+        name.ends_with("wo.weight") || name.ends_with("w2.weight") || name.ends_with("experts.w2");
+    const double gain = ends_branch ? 0.1 : 1;
     const double mean = name.ends_with(".bias") ? 0 : 1;
     weights[name] = values.dim() == 1 ? values.mul(0.3).add(mean)
-                                      : values.mul(gain / std::sqrt(values.size(1)));
+                                      : values.mul(gain / std::sqrt(values.size(-1)));
+  }
+  for (const nn::Buffer* buffer : model.buffers()) {
+    if (buffer->name().ends_with("expert_bias"))
+      weights[buffer->name()] = random.normal(buffer->shape()).mul(0.1);
   }
   return weights;
 }
 
 FullStateDict whole_weights(const Engine& engine, parallel::World& world) {
   const auto state = engine.state_dict(trainer::StateParts::kModel, trainer::StateUse::kSave);
-  const std::vector<nn::Parameter*> parameters = engine.model().parameters();
-  const at::Tensor flat = at::zeros({engine.model().parameter_count()});
+  const std::vector<nn::Variable*> parameters = engine.model().variables();
+  int64_t elements = 0;
+  for (const nn::Variable* variable : parameters) elements += variable->numel();
+  const at::Tensor flat = at::zeros({elements});
   FullStateDict whole;
   int64_t offset = 0;
-  for (const nn::Parameter* parameter : parameters) {
+  for (const nn::Variable* parameter : parameters) {
     const at::Tensor values = flat.narrow(0, offset, parameter->numel()).view(parameter->shape());
     offset += parameter->numel();
     whole[parameter->name()] = values;
@@ -163,18 +189,20 @@ void expect_gradients(const parallel::ShardedModel& sharded, const FullStateDict
   }
 }
 
-void expect_parity(const Config& config, parallel::World& world) {
+void expect_parity(const Config& config, parallel::World& world, const ChangeWeights& change) {
   Engine engine(config, world, at::kFloat);
   engine.sharded().initialize(config.debug.seed);
   expect_own_parts(engine, initial_weights_of_one_rank(config));
 
   FullStateDict weights = random_weights(engine.model(), config.debug.seed);
+  if (change) change(weights);
   parallel::load_full_state_dict(engine.sharded().state_dict(), weights);
   engine.sharded().weights_loaded();
   PlainOptimizer optimizer(config.optimizer);
   for (int64_t step = 1; step <= 2; ++step) {
     const at::Tensor samples = random_samples(config, config.debug.seed + step);
-    const PlainResult plain = plain_step(config.model, weights, samples, config.training.z_loss);
+    const PlainResult plain = plain_step(config.model, weights, samples, config.training.z_loss,
+                                         config.moe.balance_loss.value_or(0));
     const double norm = norm_of_trained(plain.gradients, optimizer);
     const trainer::StepTotals totals = engine.compute_gradients(reader_of(samples));
     EXPECT_NEAR(totals.loss, plain.loss, 1e-5);
@@ -187,6 +215,7 @@ void expect_parity(const Config& config, parallel::World& world) {
     const FullStateDict updated = whole_weights(engine, world);
     expect_update(engine, world, optimizer, step, weights, plain.gradients,
                   config.training.max_norm / (norm + 1e-6));
+    expect_balancing(config, totals, plain, weights, updated);
     expect_own_parts(engine, updated);
     weights = updated;
   }

@@ -32,8 +32,12 @@ void expect_gradients(const parallel::ShardedModel& sharded,
                       const parallel::FullStateDict& expected, int64_t tokens,
                       double tolerance = 2e-5);
 
+using ChangeWeights = std::function<void(parallel::FullStateDict&)>;
+
 /// The initial weights are one rank's, bit for bit. Over two clipped steps, the loss, the norm,
-/// each gradient and each update are the plain model's, and replicas stay identical.
-void expect_parity(const trainer::Config& config, parallel::World& world);
+/// each gradient and each update are the plain model's, and replicas stay identical. `change` edits
+/// the random weights that the steps start from.
+void expect_parity(const trainer::Config& config, parallel::World& world,
+                   const ChangeWeights& change = {});
 
 }  // namespace meshtrain::test

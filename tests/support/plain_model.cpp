@@ -1,6 +1,7 @@
 #include "tests/support/plain_model.h"
 
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/polar.h>
 #include <ATen/ops/view_as_complex.h>
 #include <ATen/ops/view_as_real.h>
@@ -13,8 +14,8 @@ namespace {
 
 using Model = trainer::Config::Model;
 
-at::Tensor normalize(const at::Tensor& x, const at::Tensor& weight, const Model& model) {
-  return x.div(x.square().mean(-1, true).add(model.norm_eps.value_or(0)).sqrt()).mul(weight);
+at::Tensor normalize(const at::Tensor& x, const at::Tensor& weight, double eps) {
+  return x.div(x.square().mean(-1, true).add(eps).sqrt()).mul(weight);
 }
 
 double frequency(int64_t pair, int64_t head_dim, const Model& model) {
@@ -57,59 +58,162 @@ at::Tensor hidden_keys(const at::Tensor& tokens, const Model& model, int64_t lay
   return hidden;
 }
 
+/// What the routers of a forward pass leave beside the logits.
+struct RouterResults {
+  std::vector<at::Tensor> balance_losses;
+  parallel::FullStateDict counts;
+};
+
+/// One block. Its tensors are [batch, seq, width], or [batch, heads, seq, head_dim].
+struct PlainBlock {
+  [[nodiscard]] std::string full(const std::string& name) const {
+    return "layers." + std::to_string(layer) + "." + name;
+  }
+  [[nodiscard]] bool has(const std::string& name) const { return weights->contains(full(name)); }
+  [[nodiscard]] at::Tensor get(const std::string& name) const {
+    return weights->at(full(name)).to(at::kDouble);
+  }
+  [[nodiscard]] at::Tensor linear(const at::Tensor& x, const std::string& name) const {
+    const at::Tensor product = x.matmul(get(name + ".weight").t());
+    return has(name + ".bias") ? product.add(get(name + ".bias")) : product;
+  }
+  [[nodiscard]] at::Tensor norm(const at::Tensor& x, const std::string& name) const {
+    return normalize(x, get(name + ".weight"), model->norm_eps.value_or(0));
+  }
+  static at::Tensor heads(const at::Tensor& x, int64_t count) {
+    return x.unflatten(2, {count, -1}).transpose(1, 2);
+  }
+
+  [[nodiscard]] std::vector<at::Tensor> grouped_qkv(const at::Tensor& x) const {
+    const int64_t kv_heads = model->n_kv_heads.value_or(0);
+    at::Tensor q = heads(linear(x, "attention.wq"), model->n_heads.value_or(0));
+    at::Tensor k = heads(linear(x, "attention.wk"), kv_heads);
+    if (model->name == "qwen3") {
+      q = norm(q, "attention.q_norm");
+      k = norm(k, "attention.k_norm");
+    }
+    const int64_t group = q.size(1) / kv_heads;
+    return {rotate(q, *model), rotate(k, *model).repeat_interleave(group, 1),
+            heads(linear(x, "attention.wv"), kv_heads).repeat_interleave(group, 1)};
+  }
+
+  [[nodiscard]] std::vector<at::Tensor> latent_qkv(const at::Tensor& x) const {
+    const int64_t count = model->n_heads.value_or(0);
+    const int64_t plain = model->qk_nope_head_dim.value_or(0);
+    const int64_t rank = model->kv_lora_rank.value_or(0);
+    const auto widen = [&](const at::Tensor& narrow, const std::string& name) {
+      const at::Tensor normed = normalize(narrow, get("attention." + name + "_norm.weight"), 1e-6);
+      return heads(linear(normed, "attention.w" + name + "_b"), count);
+    };
+    const at::Tensor q = model->q_lora_rank == 0 ? heads(linear(x, "attention.wq"), count)
+                                                 : widen(linear(x, "attention.wq_a"), "q");
+    const at::Tensor latent = linear(x, "attention.wkv_a");
+    const at::Tensor kv = widen(latent.slice(2, 0, rank), "kv");
+    const at::Tensor shared = rotate(heads(latent.slice(2, rank), 1), *model);
+    const double stretch = std::log(model->rope_scaling.value_or(1));
+    const double gain = std::pow(1 + (0.1 * model->rope_mscale.value_or(0) * stretch), 2);
+    return {at::cat({q.slice(3, 0, plain), rotate(q.slice(3, plain), *model)}, 3).mul(gain),
+            at::cat({kv.slice(3, 0, plain), shared.repeat({1, count, 1, 1})}, 3),
+            kv.slice(3, plain)};
+  }
+
+  [[nodiscard]] at::Tensor attend(const at::Tensor& x, const at::Tensor& tokens) const {
+    const std::vector<at::Tensor> qkv = model->kv_lora_rank ? latent_qkv(x) : grouped_qkv(x);
+    const at::Tensor scores = qkv[0].matmul(qkv[1].mT()).div(std::sqrt(qkv[0].size(3)));
+    const at::Tensor shares =
+        scores.masked_fill(hidden_keys(tokens, *model, layer), -INFINITY).softmax(3);
+    return linear(shares.matmul(qkv[2]).transpose(1, 2).flatten(2), "attention.wo");
+  }
+
+  [[nodiscard]] at::Tensor swiglu(const at::Tensor& x, const std::string& name) const {
+    const at::Tensor gate = linear(x, name + ".w1");
+    return linear(gate.mul(gate.sigmoid()).mul(linear(x, name + ".w3")), name + ".w2");
+  }
+
+  /// 1 for the `count` largest of the last dimension, and 0 for the others.
+  static at::Tensor is_among_best(const at::Tensor& values, int64_t count) {
+    return values.unsqueeze(-1).lt(values.unsqueeze(-2)).sum(-1).lt(count).to(at::kDouble);
+  }
+
+  /// Every expert takes every token, and those that were not chosen get a weight of 0.
+  [[nodiscard]] at::Tensor mixture(const at::Tensor& x, RouterResults& routed) const {
+    const at::Tensor logits = linear(x, "moe.router.gate");
+    const at::Tensor scores = model->score_func == "sigmoid" ? logits.sigmoid() : logits.softmax(2);
+    const at::Tensor groups = scores.detach()
+                                  .add(get("moe.expert_bias"))
+                                  .unflatten(2, {model->num_expert_groups.value_or(1), -1});
+    const at::Tensor merits = groups.mul(is_among_best(groups, 2)).sum(3);
+    const at::Tensor is_open = is_among_best(merits, model->num_limited_groups.value_or(1));
+    const int64_t top_k = model->top_k.value_or(0);
+    const at::Tensor chosen =
+        is_among_best(groups.add(is_open.unsqueeze(3), 100).flatten(2), top_k);
+    routed.counts[full("moe.expert_bias")] = chosen.sum({0, 1});
+    const at::Tensor mean_scores = scores.div(scores.sum(2, true)).mean(1);
+    routed.balance_losses.push_back(
+        chosen.mean(1).div(top_k).mul(mean_scores).sum(1).mean().mul(scores.size(2)));
+
+    at::Tensor shares = scores.mul(chosen);
+    if (model->route_norm == true) shares = shares.div(shares.sum(2, true));
+    const at::Tensor each = x.unsqueeze(1);  // against [experts, ...]
+    const at::Tensor gate = each.matmul(get("moe.experts.w1").mT());
+    const at::Tensor outputs = gate.mul(gate.sigmoid())
+                                   .mul(each.matmul(get("moe.experts.w3").mT()))
+                                   .matmul(get("moe.experts.w2").mT());
+    const at::Tensor sum =
+        outputs.mul(shares.mT().unsqueeze(3)).sum(1).mul(model->route_scale.value_or(1));
+    return model->num_shared_experts > 0 ? sum.add(swiglu(x, "moe.shared_experts")) : sum;
+  }
+
+  const Model* model;
+  const parallel::FullStateDict* weights;
+  int64_t layer;
+};
+
+at::Tensor logits_and_routing(const Model& model, const parallel::FullStateDict& weights,
+                              const at::Tensor& tokens, RouterResults& routed) {
+  const at::Tensor embedding = weights.at("tok_embeddings.weight").to(at::kDouble);
+  at::Tensor x = embedding.index_select(0, tokens.flatten()).unflatten(0, tokens.sizes());
+  for (int64_t layer = 0; layer < model.n_layers; ++layer) {
+    const PlainBlock block{.model = &model, .weights = &weights, .layer = layer};
+    x = x.add(block.attend(block.norm(x, "attention_norm"), tokens));
+    const at::Tensor h = block.norm(x, "ffn_norm");
+    x = x.add(block.has("moe.experts.w1") ? block.mixture(h, routed)
+                                          : block.swiglu(h, "feed_forward"));
+  }
+  const at::Tensor head = model.tie_embeddings == true ? embedding : weights.at("output.weight");
+  return normalize(x, weights.at("norm.weight"), model.norm_eps.value_or(0))
+      .matmul(head.to(at::kDouble).t());
+}
+
 }  // namespace
 
 at::Tensor plain_logits(const Model& model, const parallel::FullStateDict& weights,
                         const at::Tensor& tokens) {
-  const int64_t head_dim = model.head_dim.value_or(0);
-  const at::Tensor embedding = weights.at("tok_embeddings.weight").to(at::kDouble);
-  at::Tensor x = embedding.index_select(0, tokens.flatten()).unflatten(0, tokens.sizes());
-  for (int64_t layer = 0; layer < model.n_layers; ++layer) {
-    const auto weight = [&](const std::string& name) {
-      return weights.at("layers." + std::to_string(layer) + "." + name + ".weight").to(at::kDouble);
-    };
-    const auto linear = [&](const at::Tensor& input, const std::string& name) {
-      const at::Tensor product = input.matmul(weight(name).t());
-      const auto bias = weights.find("layers." + std::to_string(layer) + "." + name + ".bias");
-      return bias == weights.end() ? product : product.add(bias->second);
-    };
-    const at::Tensor hidden = hidden_keys(tokens, model, layer);
-    at::Tensor h = normalize(x, weight("attention_norm"), model);
-    const auto heads = [&](const std::string& name) {
-      return linear(h, "attention." + name).unflatten(2, {-1, head_dim}).transpose(1, 2);
-    };
-    at::Tensor q = heads("wq");
-    at::Tensor k = heads("wk");
-    if (model.name == "qwen3") {
-      q = normalize(q, weight("attention.q_norm"), model);
-      k = normalize(k, weight("attention.k_norm"), model);
-    }
-    const int64_t group = q.size(1) / k.size(1);
-    const at::Tensor scores =
-        rotate(q, model).matmul(rotate(k, model).repeat_interleave(group, 1).mT());
-    const at::Tensor attention =
-        scores.div(std::sqrt(head_dim)).masked_fill(hidden, -INFINITY).softmax(3);
-    const at::Tensor mixed = attention.matmul(heads("wv").repeat_interleave(group, 1));
-    x = x.add(linear(mixed.transpose(1, 2).flatten(2), "attention.wo"));
-    h = normalize(x, weight("ffn_norm"), model);
-    const at::Tensor gate = linear(h, "feed_forward.w1");
-    const at::Tensor up = linear(h, "feed_forward.w3");
-    x = x.add(linear(gate.mul(gate.sigmoid()).mul(up), "feed_forward.w2"));
-  }
-  const at::Tensor head = model.tie_embeddings == true ? embedding : weights.at("output.weight");
-  return normalize(x, weights.at("norm.weight"), model).matmul(head.to(at::kDouble).t());
+  RouterResults unused;
+  return logits_and_routing(model, weights, tokens, unused);
 }
 
 PlainResult plain_step(const Model& model, parallel::FullStateDict weights,
-                       const at::Tensor& samples, double z_weight) {
-  for (auto& [name, weight] : weights) weight = weight.to(at::kDouble).requires_grad_();
-  const at::Tensor logits = plain_logits(model, weights, samples.slice(1, 0, -1));
+                       const at::Tensor& samples, double z_weight, double balance_weight) {
+  for (auto& [name, weight] : weights)
+    weight = weight.to(at::kDouble).requires_grad_(!name.ends_with("expert_bias"));
+  RouterResults routed;
+  const at::Tensor logits = logits_and_routing(model, weights, samples.slice(1, 0, -1), routed);
   const at::Tensor loss =
       logits.log_softmax(2).gather(2, samples.slice(1, 1).unsqueeze(2)).mean().neg();
   const at::Tensor z_loss = logits.logsumexp(2).square().mean();
-  loss.add(z_loss, z_weight).backward();
-  PlainResult result{.loss = loss.item<double>(), .grad_norm = 0, .z_loss = z_loss.item<double>()};
+  PlainResult result{.loss = loss.item<double>(),
+                     .grad_norm = 0,
+                     .z_loss = z_loss.item<double>(),
+                     .expert_counts = routed.counts};
+  at::Tensor total = loss.add(z_loss, z_weight);
+  for (const at::Tensor& term : routed.balance_losses) {
+    total = total.add(term, balance_weight);
+    result.balance_loss += term.item<double>() / static_cast<double>(routed.balance_losses.size());
+  }
+  total.backward();
   for (const auto& [name, weight] : weights) {
+    if (!weight.requires_grad()) continue;
     result.gradients[name] = weight.grad();
     result.grad_norm = std::hypot(result.grad_norm, weight.grad().norm().item<double>());
   }

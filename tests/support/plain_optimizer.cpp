@@ -9,11 +9,11 @@ namespace meshtrain::test {
 
 at::Tensor plain_newton_schulz(const at::Tensor& matrix) {
   auto [left, values, right] = at::linalg_svd(matrix.to(at::kDouble), /*full_matrices=*/false);
-  values = values.div(values.norm().clamp_min(1e-7));
+  values = values.div(values.norm(2, -1, /*keepdim=*/true).clamp_min(1e-7));
   for (int step = 0; step < 5; ++step) {
     values = values.mul(3.4445).sub(values.pow(3), 4.7750).add(values.pow(5), 2.0315);
   }
-  return left.mul(values).mm(right);
+  return left.mul(values.unsqueeze(-2)).matmul(right);
 }
 
 trainer::Config::Group PlainOptimizer::group_of(const std::string& name) const {
@@ -28,7 +28,8 @@ bool PlainOptimizer::is_frozen(const std::string& name) const {
 }
 
 bool PlainOptimizer::uses_muon(const std::string& name, const at::Tensor& weight) const {
-  return keys_.name == "Muon" && name.starts_with("layers.") && weight.dim() == 2;
+  return keys_.name == "Muon" && name.starts_with("layers.") && weight.dim() >= 2 &&
+         !name.ends_with("router.gate.weight");
 }
 
 at::Tensor PlainOptimizer::updated(const std::string& name, const at::Tensor& weight,
@@ -41,8 +42,8 @@ at::Tensor PlainOptimizer::updated(const std::string& name, const at::Tensor& we
   at::Tensor& mean = means_.try_emplace(name, gradient.mul(0)).first->second;
   if (uses_muon(name, weight)) {
     mean = mean.lerp(gradient, 1 - keys_.muon_momentum);
-    const auto rows = static_cast<double>(weight.size(0));
-    const auto columns = static_cast<double>(weight.size(1));
+    const auto rows = static_cast<double>(weight.size(-2));
+    const auto columns = static_cast<double>(weight.size(-1));
     const double scale = keys_.muon_lr_scale == "original"
                              ? std::sqrt(std::max(1.0, rows / columns))
                              : 0.2 * std::sqrt(std::max(rows, columns));

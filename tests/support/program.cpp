@@ -87,7 +87,9 @@ Arguments on_layout(const std::string& layout) {
   return words(concat("--nproc ", degrees.world_size(), " --parallelism.pipeline_parallel_degree=",
                       degrees.pp, " --parallelism.data_parallel_replicate_degree=", degrees.ddp,
                       " --parallelism.context_parallel_degree=", degrees.cp,
-                      " --parallelism.tensor_parallel_degree=", degrees.tp));
+                      " --parallelism.tensor_parallel_degree=", degrees.tp,
+                      " --parallelism.expert_parallel_degree=", degrees.ep,
+                      " --parallelism.expert_tensor_parallel_degree=", degrees.etp));
 }
 
 Program::Program(Arguments arguments, int64_t file_size_limit) {

@@ -4,6 +4,7 @@
 
 #include "diagnostics/error.h"
 #include "parallel/pipeline/simulator.h"
+#include "trainer/setup/experts.h"
 #include "trainer/setup/layout.h"
 #include "trainer/setup/model_sizes.h"
 #include "trainer/setup/parallelize.h"
@@ -115,6 +116,7 @@ void check_stage_batches(const Config& config, const Layout& layout) {
 
 void resolve_layout(Config& config, int world_size) {
   resolve_shard_degree(config.parallelism, world_size);
+  resolve_experts(config, {});
   const Layout layout = Layout::of(config);
   check_expert_degrees(layout);
   check_sequence_and_heads(config, layout, config.training.seq_len, "training.seq_len");

@@ -87,6 +87,11 @@ std::vector<DifferingKey> differing_keys(const std::vector<RunLog>& logs) {
   return keys;
 }
 
+/// Rounding can send a token that is near a tie to another expert.
+constexpr double kRoutingTolerance = 5e-3;
+
+bool routes_tokens(const RunLog& log) { return log.config && log.config->model.num_experts > 0; }
+
 bool used_bfloat16(const RunLog& log) {
   return log.config && log.config->training.mixed_precision_param == "bfloat16" &&
          log.config->debug.cpu_bfloat16 != "off";
@@ -109,8 +114,8 @@ std::string Comparison::verdict() const {
 }
 
 Comparison compare_runs(std::vector<RunLog> logs, std::optional<double> tolerance) {
-  const double usual =
-      std::ranges::any_of(logs, used_bfloat16) ? kBfloat16Tolerance : kFloat32Tolerance;
+  double usual = std::ranges::any_of(logs, routes_tokens) ? kRoutingTolerance : kFloat32Tolerance;
+  if (std::ranges::any_of(logs, used_bfloat16)) usual = kBfloat16Tolerance;
   Comparison comparison{.tolerance = tolerance.value_or(usual),
                         .differing_keys = differing_keys(logs)};
   const std::vector<LoggedStep> first = logs.at(0).steps;

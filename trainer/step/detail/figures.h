@@ -14,7 +14,7 @@ class Figures {
   void add(const std::string& name, at::Tensor scalar);
   void add(const std::string& name, double value);
 
-  /// This is the one place in a step where the host waits for a GPU.
+  /// The host waits for a GPU here, and in a dense model nowhere else in a step.
   void all_gather(const parallel::Group& group);
 
   // Over the ranks, after `all_gather`.

@@ -1,0 +1,100 @@
+#include <ATen/ops/empty.h>
+
+#include "device/threads.h"
+#include "kernels/grouped_matmul.h"
+#include "kernels/sum_rows.h"
+#include "kernels/swiglu.h"
+#include "tests/kernels/kernel_test.h"
+
+namespace meshtrain::test {
+namespace {
+
+class ExpertKernels : public KernelTest {
+ protected:
+  at::Tensor indices(at::IntArrayRef shape, int lowest, int highest) {
+    const at::Tensor values = at::empty(shape, at::kLong);
+    std::generate_n(values.data_ptr<int64_t>(), values.numel(),
+                    [&] { return random.between(lowest, highest); });
+    return placed(values);
+  }
+
+  /// Against float64, with each row's own matrix picked from the stack.
+  void expect_grouped_gemms(const std::vector<int64_t>& sizes, int64_t dim, int64_t hidden) {
+    kernels::RowGroups groups;
+    std::partial_sum(sizes.begin(), sizes.end(), std::back_inserter(groups.ends));
+    const kernels::GatheredRows x{normal({50, dim}, dtype()), indices({groups.rows()}, 0, 49)};
+    const at::Tensor stacks = normal({2, groups.count(), hidden, dim}, dtype());
+    const at::Tensor grads = normal({2, groups.rows(), hidden}, dtype());
+    const at::Tensor before = normal({groups.count(), hidden, dim});
+    const at::Tensor overwritten = before.mul(NAN);
+    const at::Tensor added = before.clone();
+    const auto forward = kernels::grouped_matmul(x, {stacks[0].mT(), stacks[1].mT()}, groups);
+    const at::Tensor backward =
+        kernels::grouped_matmul_sum(grads.unbind(), stacks.unbind(), groups);
+    kernels::grouped_weight_gradients({{overwritten, kernels::Write::kOverwrite, {grads[0]}},
+                                       {added, kernels::Write::kAccumulate, {grads[1]}}},
+                                      x, groups);
+    for (int64_t group = 0; group < groups.count(); ++group) {
+      if (sizes[group] == 0) {
+        EXPECT_FALSE(overwritten[group].any().item<bool>());
+        EXPECT_TRUE(identical(added[group], before[group]));
+        continue;
+      }
+      const auto own = [&](const at::Tensor& rows) {
+        return rows.narrow(-2, groups.begin_of(group), sizes[group]).to(at::kDouble);
+      };
+      const at::Tensor weights = stacks.select(1, group).to(at::kDouble);
+      const at::Tensor terms = own(grads).mT().matmul(own(x.gathered()));
+      for (const int i : {0, 1})
+        EXPECT_TRUE(close(own(forward[i]), own(x.gathered()).mm(weights[i].t()), tolerance()));
+      EXPECT_TRUE(close(own(backward), own(grads).bmm(weights).sum(0), tolerance()));
+      EXPECT_TRUE(close(overwritten[group], terms[0], tolerance()));
+      EXPECT_TRUE(close(added[group], terms[1].add(before[group]), tolerance()));
+    }
+  }
+};
+
+TEST_P(ExpertKernels, GroupedGemmsOnGroupsOfAnySize) {
+  const int threads = device::thread_count();
+  device::set_thread_count(3);
+  for (const auto& [dim, hidden] : {std::pair{32, 40}, {7, 29}}) {
+    expect_grouped_gemms({0, 0}, dim, hidden);
+    expect_grouped_gemms({1}, dim, hidden);
+    expect_grouped_gemms({0, 1100, 3, 0}, dim, hidden);
+    // So many that each thread takes whole ones.
+    expect_grouped_gemms({31, 32, 33, 23, 24, 25, 0, 1, 40, 17, 9, 30, 36, 28, 2, 0}, dim, hidden);
+  }
+  device::set_thread_count(threads);
+}
+
+TEST_P(ExpertKernels, WeightedSwiglu) {
+  for (const auto& [rows, width] : {std::pair{1, 2}, {67, 33}, {700, 97}, {2, 5003}}) {
+    const at::Tensor gate = strided({rows, width});
+    const at::Tensor up = strided({rows, width});
+    const at::Tensor grad = strided({rows, width});
+    const at::Tensor weights = normal({rows});
+    EXPECT_TRUE(close(kernels::weighted_swiglu_forward(gate, up, weights),
+                      kernels::reference::weighted_swiglu_forward(gate, up, weights), tolerance()));
+    const auto ours = kernels::weighted_swiglu_backward(grad, gate, up, weights);
+    const auto plain = kernels::reference::weighted_swiglu_backward(grad, gate, up, weights);
+    EXPECT_TRUE(close(ours.gate, plain.gate, tolerance()));
+    EXPECT_TRUE(close(ours.up, plain.up, tolerance()));
+    EXPECT_TRUE(close(ours.weights, plain.weights, tolerance()));
+  }
+}
+
+TEST_P(ExpertKernels, RowSumsHaveTheBitsOfTheReference) {
+  for (const auto& [rows, width] : {std::pair{0, 5}, {3, 7}, {700, 97}, {2, 5003}}) {
+    const at::Tensor values = strided({rows, width});
+    const at::Tensor slots = indices({41, 3}, -1, rows - 1);
+    for (const at::Tensor& base : {at::Tensor(), strided({41, width})}) {
+      EXPECT_TRUE(identical(kernels::sum_rows(values, slots, base),
+                            kernels::reference::sum_rows(values, slots, base)));
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(On, ExpertKernels, KernelTest::cases(), KernelTest::name);
+
+}  // namespace
+}  // namespace meshtrain::test
