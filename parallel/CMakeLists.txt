@@ -1,7 +1,8 @@
 meshtrain_library(parallel TORCH
   SOURCES
     comm/activity.cpp comm/gloo.cpp comm/group.cpp comm/network.cpp comm/world.cpp
-    comm/detail/gloo_connections.cpp
+    comm/shared_memory.cpp comm/detail/gloo_connections.cpp comm/detail/mailboxes.cpp
+    comm/detail/sending_transport.cpp comm/detail/shared_segment.cpp
     launch/launch_environment.cpp launch/launcher.cpp launch/rendezvous.cpp launch/watch.cpp
     launch/detail/roll_call.cpp
     context/context_parallel.cpp expert/expert_parallel.cpp

@@ -21,7 +21,7 @@ add_executable(meshtrain_tests
   kernels/self_check_test.cpp nn/experts_test.cpp nn/layers_test.cpp nn/tape_test.cpp
   parallel/comm_test.cpp parallel/dtensor_test.cpp parallel/fsdp_test.cpp parallel/parity_test.cpp
   parallel/launch_test.cpp parallel/schedule_test.cpp parallel/streams_test.cpp parallel/watch_test.cpp
-  models/models_test.cpp optim/muon_test.cpp
+  parallel/shared_memory_test.cpp models/models_test.cpp optim/muon_test.cpp
   data/dataset_folder_test.cpp data/documents_test.cpp data/run_order_test.cpp
   data/samples_test.cpp data/token_file_test.cpp data/tokenizer_test.cpp
   checkpoint/checkpoint_test.cpp fuzz/replay_test.cpp

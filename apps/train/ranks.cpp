@@ -87,7 +87,10 @@ int run_rank(const RankCommand& command, const parallel::LaunchEnvironment& laun
       const parallel::Timeouts timeouts{
           .connect = std::chrono::seconds(config.comm.init_timeout_seconds),
           .operation = std::chrono::seconds(config.comm.train_timeout_seconds)};
-      const parallel::Meeting meeting = parallel::meet(launch, timeouts, device);
+      const parallel::Meeting meeting =
+          parallel::meet(launch, timeouts, device,
+                         config.comm.shared_memory ? parallel::LocalTransport::kSharedMemory
+                                                   : parallel::LocalTransport::kGloo);
       world = {launch.rank, launch.world_size, meeting.connect, device::Streams::of(device)};
       watch = std::make_unique<parallel::Watch>(
           meeting, world.activity(), timeouts.operation,

@@ -6,7 +6,7 @@
 #include "parallel/comm/transport.h"
 #include "parallel/launch/launch_environment.h"
 
-// c10d's two back ends as transports.
+// The transports: c10d's two back ends, and shared memory.
 namespace meshtrain::parallel {
 
 using Store = c10::intrusive_ptr<c10d::Store>;
@@ -25,6 +25,8 @@ struct Membership {
 using MakeTransport = std::function<std::unique_ptr<Transport>(const Membership&)>;
 
 MakeTransport gloo_backend(const LaunchEnvironment& launch);
+/// All ranks of the group call it. Returns null on all of them if they cannot share memory.
+std::unique_ptr<Transport> make_shared_memory_transport(const Membership& membership);
 /// Returns a transport that enqueues on the current CUDA stream, and whose waits are no-ops.
 std::unique_ptr<Transport> make_nccl_transport(const Membership& membership, c10::Device device);
 

@@ -107,7 +107,7 @@ auto while_connecting(const LaunchEnvironment& launch, const Call& call) {
 }
 
 Connector connector(const Store& store, const LaunchEnvironment& launch, Timeouts timeouts,
-                    c10::Device device) {
+                    c10::Device device, LocalTransport local) {
   return [=, gloo = gloo_backend(launch)](const std::string& name, int rank, int size) {
     const bool control = is_control_group(name);
     Membership membership{.store = c10::make_intrusive<c10d::PrefixStore>(name, store),
@@ -117,20 +117,24 @@ Connector connector(const Store& store, const LaunchEnvironment& launch, Timeout
                           .timeout = timeouts.operation + std::chrono::hours(control ? 1 : 0),
                           .connect_timeout = timeouts.connect};
     if (control) membership.largest_full_mesh = 0;  // they span the whole run, and carry only text
-    return while_connecting(launch, [&] {
+    return while_connecting(launch, [&]() -> std::unique_ptr<Transport> {
       if (!all_arrive(*membership.store, size, timeouts.connect)) {
         throw PeerError("not all ranks joined the group '", name,
                         "' within comm.init_timeout_seconds");
       }
-      return device.is_cuda() && !control ? make_nccl_transport(membership, device)
-                                          : gloo(membership);
+      if (device.is_cuda() && !control) return make_nccl_transport(membership, device);
+      if (local == LocalTransport::kSharedMemory && !control) {
+        if (auto shared = make_shared_memory_transport(membership)) return shared;
+      }
+      return gloo(membership);
     });
   };
 }
 
 }  // namespace
 
-Meeting meet(const LaunchEnvironment& launch, Timeouts timeouts, c10::Device device) {
+Meeting meet(const LaunchEnvironment& launch, Timeouts timeouts, c10::Device device,
+             LocalTransport local) {
   allow_open_files(launch);
   // c10d's record of its last 2,000 calls would grow for as many steps, and only NCCL reads it.
   if (device.is_cpu()) ::setenv("TORCH_FR_BUFFER_SIZE", "0", /*overwrite=*/0);
@@ -141,7 +145,7 @@ Meeting meet(const LaunchEnvironment& launch, Timeouts timeouts, c10::Device dev
             .size = launch.world_size,
             .ranks_here = launch.local_world_size,
             .store = {std::make_shared<Store>(store), store.get()},
-            .connect = connector(store, launch, timeouts, device)};
+            .connect = connector(store, launch, timeouts, device, local)};
   });
 }
 

@@ -21,6 +21,9 @@ struct Timeouts {
   std::chrono::seconds operation{100};
 };
 
+/// How the tensors of a group travel on the host, if all its ranks are on one machine.
+enum class LocalTransport : uint8_t { kSharedMemory, kGloo };
+
 /// The result of the rendezvous: this rank's place in the run, the store, and a way to make groups.
 struct Meeting {
   int rank;
@@ -31,9 +34,11 @@ struct Meeting {
 };
 
 /// Waits at the run's store until all ranks have come, or names those that have not. The groups
-/// that are made through the result move tensors on `device`, by NCCL or Gloo; slow groups always
-/// take the host's. If the master's address is a loopback one, nothing listens anywhere else.
-Meeting meet(const LaunchEnvironment& launch, Timeouts timeouts, c10::Device device = c10::kCPU);
+/// that are made through the result move tensors on `device`, by NCCL, shared memory or Gloo; slow
+/// groups always take Gloo. If the master's address is a loopback one, nothing listens anywhere
+/// else.
+Meeting meet(const LaunchEnvironment& launch, Timeouts timeouts, c10::Device device = c10::kCPU,
+             LocalTransport local = LocalTransport::kSharedMemory);
 
 /// Where the store will listen: on the master's address if that is a loopback one, and otherwise on
 /// every interface. Port 0 takes any free one.

@@ -34,6 +34,8 @@ std::vector<Variant> variants() {
        "--parallelism.no_fsdp_prefetch --activation_checkpoint.mode=selective"},
       {"MathAttentionNoLossParallel", hsdp_tp,
        "--model.attention_backend=math --parallelism.disable_loss_parallel"},
+      {"GlooDdp2Fsdp2Tp2", hsdp_tp, "--comm.no_shared_memory"},
+      {"GlooPp2Cp2", "pp=2,cp=2", "--comm.no_shared_memory"},
       {"Pp3", "pp=3", "--training.local_batch_size=4"}};
   for (const char* name : {"GPipe", "1F1B", "Interleaved1F1B", "ZBVZeroBubble"}) {
     all.push_back({concat("Pp2Fsdp2Tp2", name), "pp=2,fsdp=2,tp=2", schedule + name});

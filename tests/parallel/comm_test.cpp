@@ -35,25 +35,89 @@ void expect_sound_collectives(const parallel::Group& group) {
   }
 }
 
-TEST(LargeGroups, GiveTheSameResultsWithoutAFullMesh) {
-  on_ranks(9, [](parallel::World& world) {
-    const parallel::Group group = world.everyone("ring");
-    expect_sound_collectives(group);
-    // To a rank that is no neighbour in the ring or the tree.
-    const at::Tensor received = at::zeros({1});
-    group.exchange({{received.add(group.rank()), (group.rank() + 4) % 9}},
-                   {{received, (group.rank() + 5) % 9}})();
-    EXPECT_EQ(received.item<int>(), (group.rank() + 5) % 9);
+class Transports : public testing::TestWithParam<LocalTransport> {};
 
-    const auto text_of = [](int rank) { return std::string(rank, '\0') + (rank > 0 ? "x" : ""); };
-    std::vector<std::string> texts(9);
-    for (int rank = 0; rank < 9; ++rank) texts[rank] = text_of(rank);
-    EXPECT_EQ(group.share(text_of(group.rank())), texts);
-    EXPECT_EQ(group.collect(text_of(group.rank())),
-              group.rank() == 0 ? texts : std::vector<std::string>());
-    EXPECT_EQ(group.broadcast(concat("from ", group.rank())), "from 0");
-  });
+TEST_P(Transports, ALargeAllReduceGivesEachRankTheSameSum) {
+  on_ranks(
+      3,
+      [](parallel::World& world) {
+        const parallel::Group group = world.everyone("test");
+        for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
+          const at::Tensor values = Random(group.rank()).normal({300'001}, dtype);
+          const at::Tensor expected = group.stack(values).to(at::kDouble).sum(0);
+          const parallel::Wait summing = group.all_reduce(values);
+          expect_sound_collectives(group);
+          summing();
+          const int roundings =
+              GetParam() == LocalTransport::kGloo ? 2 : 1;  // Gloo's, after each addition
+          EXPECT_TRUE(close(values, expected, dtype == at::kFloat ? 1e-6 : roundings * 0x1p-8));
+          EXPECT_TRUE(identical(group.stack(values)[0], values));
+        }
+      },
+      GetParam());
 }
+
+TEST_P(Transports, HundredsOfMessagesInFlightArriveInOrder) {
+  on_ranks(
+      2,
+      [](parallel::World& world) {
+        constexpr int kCount = 700;
+        const parallel::Group group = world.everyone("test");
+        const int other = 1 - group.rank();
+        const at::Tensor sent = Random(group.rank()).normal({kCount, 5});
+        const at::Tensor received = at::zeros({kCount, 5});
+        std::vector<parallel::Wait> waits(kCount);
+        for (int i = 0; i < kCount; ++i)
+          waits[i] = group.exchange({{sent[i], other}}, {{received[i], other}});
+        for (int i = kCount - 1; i >= 0; --i) waits[i]();
+        EXPECT_TRUE(identical(received, Random(other).normal({kCount, 5})));
+      },
+      GetParam());
+}
+
+TEST_P(Transports, ARankThatHasPostedAndGoneOnHoldsNobodyUp) {
+  on_ranks(
+      2,
+      [](parallel::World& world) {
+        const parallel::Group group = world.everyone("test");
+        const parallel::Group other = world.everyone("other");
+        const at::Tensor own = Random(group.rank()).normal({100'000});
+        const at::Tensor all = at::zeros({2, 100'000});
+        const parallel::Wait gathering = group.all_gather(all, own);
+        if (group.rank() == 1) other.barrier();
+        gathering();
+        if (group.rank() == 0) other.barrier();
+        EXPECT_TRUE(identical(all[1 - group.rank()], Random(1 - group.rank()).normal({100'000})));
+      },
+      GetParam());
+}
+
+TEST_P(Transports, NineRanksGiveTheSameResults) {
+  on_ranks(
+      9,
+      [](parallel::World& world) {
+        const parallel::Group group = world.everyone("ring");
+        expect_sound_collectives(group);
+        // To a rank that is no neighbour in the ring or the tree.
+        const at::Tensor received = at::zeros({1});
+        group.exchange({{received.add(group.rank()), (group.rank() + 4) % 9}},
+                       {{received, (group.rank() + 5) % 9}})();
+        EXPECT_EQ(received.item<int>(), (group.rank() + 5) % 9);
+
+        const auto text_of = [](int rank) {
+          return std::string(rank, '\0') + (rank > 0 ? "x" : "");
+        };
+        std::vector<std::string> texts(9);
+        for (int rank = 0; rank < 9; ++rank) texts[rank] = text_of(rank);
+        EXPECT_EQ(group.share(text_of(group.rank())), texts);
+        EXPECT_EQ(group.collect(text_of(group.rank())),
+                  group.rank() == 0 ? texts : std::vector<std::string>());
+        EXPECT_EQ(group.broadcast(concat("from ", group.rank())), "from 0");
+      },
+      GetParam());
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Transports, each_local_transport(), name_of_transport);
 
 class FailingTransport final : public parallel::Transport {
  public:

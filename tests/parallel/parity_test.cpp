@@ -7,13 +7,17 @@ namespace {
 
 using trainer::Layout;
 
-void expect_parity_on(const std::string& layout, const std::vector<std::string>& variants = {""}) {
-  on_ranks(Layout::parse(layout).world_size(), [&](parallel::World& world) {
-    for (const std::string& flags : variants) {
-      SCOPED_TRACE(flags);
-      expect_parity(small_config(layout, flags), world);
-    }
-  });
+void expect_parity_on(const std::string& layout, const std::vector<std::string>& variants = {""},
+                      LocalTransport local = LocalTransport::kSharedMemory) {
+  on_ranks(
+      Layout::parse(layout).world_size(),
+      [&](parallel::World& world) {
+        for (const std::string& flags : variants) {
+          SCOPED_TRACE(flags);
+          expect_parity(small_config(layout, flags), world);
+        }
+      },
+      local);
 }
 
 constexpr const char* kTied = "--model.tie_embeddings";
@@ -71,7 +75,9 @@ TEST(Parity, ASlidingWindowReachesAcrossTheRanksOfAContext) {
 
 constexpr const char* kMuon = "--optimizer.name=Muon --optimizer.lr=0.1 ";
 
-TEST(Parity, MoreRanksThanAFullMeshTakes) { expect_parity_on("fsdp=9", {"", kMuon}); }
+TEST(Parity, MoreRanksThanAFullMeshTakes) {
+  expect_parity_on("fsdp=9", {"", kMuon}, LocalTransport::kGloo);
+}
 
 TEST(Parity, AStageWhoseWeightsAreAllFrozen) {
   expect_parity_on(
@@ -142,7 +148,8 @@ TEST(Parity, MixtralOnAnEpThatDoesNotDivideItsExperts) {
 }
 
 TEST(Parity, MoreExpertParallelRanksThanAFullMeshTakes) {
-  expect_parity_on("fsdp=9,ep=9", {concat(kMixtral, "--model.num_experts=17")});
+  expect_parity_on("fsdp=9,ep=9", {concat(kMixtral, "--model.num_experts=17")},
+                   LocalTransport::kGloo);
 }
 
 TEST(Parity, ExpertsAndWholeRanksThatGetNoToken) {

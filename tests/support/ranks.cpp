@@ -92,11 +92,12 @@ constexpr std::chrono::seconds kUsualPatience(60);
 
 [[noreturn]] void run_as_rank(const parallel::LaunchEnvironment& launch,
                               std::chrono::seconds patience,
-                              const std::function<void(const parallel::Meeting&)>& body) {
+                              const std::function<void(const parallel::Meeting&)>& body,
+                              LocalTransport local) {
   ::alarm(kSecondsToLive);
   device::set_thread_count(1);
   const parallel::Meeting meeting =
-      parallel::meet(launch, {.connect = kUsualPatience, .operation = patience});
+      parallel::meet(launch, {.connect = kUsualPatience, .operation = patience}, at::kCPU, local);
   std::string failure;
   parallel::Blame blame = parallel::Blame::kOwn;
   try {
@@ -119,8 +120,10 @@ constexpr std::chrono::seconds kUsualPatience(60);
 }  // namespace
 
 void on_ranks_that_meet(int count, std::chrono::seconds patience,
-                        const std::function<void(const parallel::Meeting&)>& body) {
-  if (const auto launch = parallel::LaunchEnvironment::read()) run_as_rank(*launch, patience, body);
+                        const std::function<void(const parallel::Meeting&)>& body,
+                        LocalTransport local) {
+  if (const auto launch = parallel::LaunchEnvironment::read())
+    run_as_rank(*launch, patience, body, local);
   const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
   const parallel::Outcome outcome = parallel::launch_ranks(
       count, {"rank", "--gtest_brief=1",
@@ -128,30 +131,37 @@ void on_ranks_that_meet(int count, std::chrono::seconds patience,
   EXPECT_EQ(outcome.status, 0) << outcome.error;
 }
 
-void on_ranks_with_worlds(int count, const std::function<void(const MakeWorld&)>& body) {
+void on_ranks_with_worlds(int count, const std::function<void(const MakeWorld&)>& body,
+                          LocalTransport local) {
   if (count == 1) {
     body(MakeWorld([](const WrapTransport&, const device::Streams&) { return parallel::World(); }));
     return;
   }
-  on_ranks_that_meet(count, kUsualPatience, [&](const parallel::Meeting& meeting) {
-    int worlds = 0;
-    body(MakeWorld([&](const WrapTransport& wrap, const device::Streams& streams) {
-      const auto connect = [&meeting, wrap, id = worlds++](const std::string& name, int rank,
-                                                           int size) {
-        auto transport = meeting.connect(concat(name, "#", id), rank, size);
-        return wrap ? wrap(std::move(transport), concat(name, rank)) : std::move(transport);
-      };
-      return parallel::World(meeting.rank, meeting.size, connect, streams);
-    }));
-  });
+  on_ranks_that_meet(
+      count, kUsualPatience,
+      [&](const parallel::Meeting& meeting) {
+        int worlds = 0;
+        body(MakeWorld([&](const WrapTransport& wrap, const device::Streams& streams) {
+          const auto connect = [&meeting, wrap, id = worlds++](const std::string& name, int rank,
+                                                               int size) {
+            auto transport = meeting.connect(concat(name, "#", id), rank, size);
+            return wrap ? wrap(std::move(transport), concat(name, rank)) : std::move(transport);
+          };
+          return parallel::World(meeting.rank, meeting.size, connect, streams);
+        }));
+      },
+      local);
 }
 
-void on_ranks(int count, const std::function<void(parallel::World&)>& body) {
-  on_ranks_with_worlds(count, [&](const MakeWorld& make_world) {
-    parallel::World world = make_world({});
-    body(world);
-    if (!testing::Test::HasFailure()) world.everyone("end").barrier();
-  });
+void on_ranks(int count, const std::function<void(parallel::World&)>& body, LocalTransport local) {
+  on_ranks_with_worlds(
+      count,
+      [&](const MakeWorld& make_world) {
+        parallel::World world = make_world({});
+        body(world);
+        if (!testing::Test::HasFailure()) world.everyone("end").barrier();
+      },
+      local);
 }
 
 WrapTransport late_and_poisoned(uint64_t seed) {

@@ -98,17 +98,21 @@ int64_t store_bytes_of_a_group(const parallel::Meeting& meeting,
 TEST_F(Start, ARanksOpenFilesAreBoundedAndItsTrafficAtMostLinearInTheRanks) {
   std::map<int, Cost> most;
   for (const int ranks : {4, 8, 16}) {
-    on_ranks_that_meet(ranks, std::chrono::seconds(60), [&](const parallel::Meeting& meeting) {
-      const auto launch =
-          parallel::LaunchEnvironment::read().value_or(parallel::LaunchEnvironment());
-      parallel::World world(meeting.rank, meeting.size, meeting.connect);
-      // It starts, saves a checkpoint, and ends.
-      trainer::train(job(meeting.size, "--training.steps=0"), world, {at::kCPU, meeting.size}, {});
-      const Cost cost = count_descriptors(launch.master_port);
-      std::ofstream(shared() / concat("cost-", meeting.size), std::ios::app)
-          << concat(meeting.rank, " ", cost.open_files, " ", cost.peer_bytes, " ",
-                    store_bytes_of_a_group(meeting, launch, world), "\n");
-    });
+    on_ranks_that_meet(
+        ranks, std::chrono::seconds(60),
+        [&](const parallel::Meeting& meeting) {
+          const auto launch =
+              parallel::LaunchEnvironment::read().value_or(parallel::LaunchEnvironment());
+          parallel::World world(meeting.rank, meeting.size, meeting.connect);
+          // It starts, saves a checkpoint, and ends.
+          trainer::train(job(meeting.size, "--training.steps=0"), world, {at::kCPU, meeting.size},
+                         {});
+          const Cost cost = count_descriptors(launch.master_port);
+          std::ofstream(shared() / concat("cost-", meeting.size), std::ios::app)
+              << concat(meeting.rank, " ", cost.open_files, " ", cost.peer_bytes, " ",
+                        store_bytes_of_a_group(meeting, launch, world), "\n");
+        },
+        LocalTransport::kGloo);
     const auto manifest_bytes =
         std::ssize(checkpoint::read_index(step(concat("run-", ranks), 0)).to_json());
     std::ifstream lines(shared() / concat("cost-", ranks));

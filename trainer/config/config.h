@@ -172,7 +172,8 @@
 
 #define MESHTRAIN_KEYS_comm(KEY) \
   KEY(int64_t, init_timeout_seconds, 300, count(), "How long ranks wait to meet, and for each other in the first step and validation") \
-  KEY(int64_t, train_timeout_seconds, 100, count(), "How long a rank waits for another in any later step")
+  KEY(int64_t, train_timeout_seconds, 100, count(), "How long a rank waits for another in any later step") \
+  KEY(bool, shared_memory, true, any(), "On the CPU, a group whose ranks are all on one machine copies between their memories, instead of using Gloo's sockets")
 
 #define MESHTRAIN_KEYS_debug(KEY) \
   KEY(int64_t, seed, 0, at_least(0), "For initial values and the order of samples") \

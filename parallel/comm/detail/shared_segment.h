@@ -1,0 +1,48 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstddef>
+#include <memory>
+#include <vector>
+
+#include "io/file.h"
+#include "parallel/comm/backends.h"
+
+namespace meshtrain::parallel {
+
+/// Some memory that the ranks of a group all map, and their access to each other's own memory. It
+/// has no name in any file system, so it needs no room in /dev/shm, and a kill leaves nothing.
+class SharedSegment {
+ public:
+  /// All ranks call it. It returns zeroed memory on all of them, or null on all: if they are not on
+  /// one machine, or if its kernel or container does not let them reach each other.
+  static std::shared_ptr<SharedSegment> join(const Membership& membership, size_t bytes);
+
+  SharedSegment(const io::Descriptor& memory, size_t bytes);
+  SharedSegment(const SharedSegment&) = delete;
+  SharedSegment& operator=(const SharedSegment&) = delete;
+  ~SharedSegment();
+
+  [[nodiscard]] void* data() const { return data_; }
+  [[nodiscard]] bool is_alive(int rank) const;
+  // These copy between this process and another rank's, in one pass (cross-memory attach). They
+  // throw if that rank has gone.
+  void read(int rank, uint64_t from, void* to, size_t bytes) const;
+  void write(int rank, void* from, uint64_t to, size_t bytes) const;
+
+ private:
+  struct Process {
+    pid_t id;
+    io::Descriptor handle;  ///< unlike the id, it never comes to mean another process
+  };
+
+  [[nodiscard]] bool reach_all(const Membership& membership);
+
+  size_t bytes_;
+  void* data_;
+  std::vector<Process> processes_;
+  uint64_t probe_ = 0;  ///< the others copy this, to find out whether they may
+};
+
+}  // namespace meshtrain::parallel
