@@ -45,6 +45,17 @@ InstructionSet instruction_set() {
   return (targets & HWY_AVX2) != 0 ? InstructionSet::kAvx2 : InstructionSet::kPortable;
 }
 
+bool cpu_has_amx() {
+  static const bool has_it = [] {
+    std::ifstream info("/proc/cpuinfo");
+    for (std::string line; std::getline(info, line);) {
+      if (line.starts_with("flags")) return line.find("amx_bf16") != std::string::npos;
+    }
+    return false;
+  }();
+  return has_it;
+}
+
 void limit_instruction_set(InstructionSet highest) {
   int64_t disabled = 0;
   if (highest == InstructionSet::kAvx512) disabled = better_than(HWY_AVX3);

@@ -1,9 +1,9 @@
 #include "device/peak_flops.h"
 
 #include <algorithm>
-#include <fstream>
 #include <string>
 
+#include "device/cpu.h"
 #include "device/simd_targets.h"
 #include "diagnostics/stopwatch.h"
 
@@ -72,14 +72,6 @@ double vector_peak(bool bfloat16) {
     best = std::max(best, flops / stopwatch.seconds());
   }
   return best;
-}
-
-bool cpu_has_amx() {
-  std::ifstream info("/proc/cpuinfo");
-  for (std::string line; std::getline(info, line);) {
-    if (line.starts_with("flags")) return line.find("amx_bf16") != std::string::npos;
-  }
-  return false;
 }
 
 }  // namespace

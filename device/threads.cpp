@@ -1,6 +1,7 @@
 #include "device/threads.h"
 
 #include <ATen/Parallel.h>
+#include <omp.h>
 #include <sched.h>
 #include <unistd.h>
 
@@ -70,7 +71,7 @@ void pin_threads(std::span<const int> cores) {
                    [&](int64_t, int64_t) { sched_setaffinity(0, sizeof(set), &set); });
 }
 
-int thread_count() { return at::in_parallel_region() ? 1 : at::get_num_threads(); }
+int thread_count() { return at::get_num_threads(); }
 int thread_index() { return at::get_thread_num(); }
 
 void parallel_for(int64_t count, int64_t grain, c10::function_ref<void(int64_t, int64_t)> body) {
@@ -78,6 +79,8 @@ void parallel_for(int64_t count, int64_t grain, c10::function_ref<void(int64_t, 
   std::atomic<int64_t> next = 0;
   at::parallel_for(0, std::min<int64_t>(ranges, thread_count()), 1, [&](int64_t, int64_t) {
     [[maybe_unused]] const FlushDenormals flush;
+    // Until the region ends. oneDNN would otherwise plan, and take scratch, for all the threads.
+    if (at::in_parallel_region() && thread_count() > 1) omp_set_num_threads(1);
     for (int64_t range = next++; range < ranges; range = next++) {
       body(range * grain, std::min(count, (range + 1) * grain));
     }

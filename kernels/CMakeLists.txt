@@ -29,7 +29,8 @@ endif()
 meshtrain_library(kernels TORCH
   SOURCES check_cases.cpp dispatch.cpp self_check.cpp shapes.cpp detail/fallbacks.cpp detail/gemm_rate.cpp
     detail/serving.cpp
-    cpu/attention_problem.cpp cpu/grouped_matmul.cpp cpu/matmul.cpp ${simd_sources}
+    cpu/attention_problem.cpp cpu/gemm_plan.cpp cpu/grouped_matmul.cpp cpu/matmul.cpp
+    ${simd_sources}
     gpu/attention.cpp gpu/flash.cpp gpu/fused.cpp gpu/grouped_matmul.cpp gpu/matmul.cpp
     reference/adamw.cpp reference/attention.cpp reference/copies.cpp reference/cross_entropy.cpp
     reference/matmul.cpp reference/random.cpp reference/rms_norm.cpp reference/rope.cpp

@@ -21,21 +21,32 @@ struct GemmShape {
   auto operator<=>(const GemmShape&) const = default;
 };
 
+/// The matrices of a GEMM.
+struct GemmData {
+  void* out;
+  const void* a;
+  const void* b;
+  // Null, or where each of an operand's contiguous rows is, as an index into those that are stored.
+  const int64_t* a_rows = nullptr;
+  const int64_t* b_rows = nullptr;
+};
+
 /// Allocates scratch bytes that stay valid until the GEMM returns. It is called at most once.
 using AllocateScratch = std::function<void*(size_t)>;
 
 // Each GEMM returns false, with nothing written, if it has no kernel for this shape on this CPU.
 // There is no autotuning, so runs on one machine are bitwise reproducible.
 
-/// With fewer rows of output, packing costs `packed_gemm` more than it gains, and it declines.
-constexpr int64_t kFewestPackedRows = 24;
-
-/// Whether `packed_gemm` takes that dtype on this CPU.
+/// Whether `packed_gemm` takes that dtype on this CPU. It leaves only bfloat16 on AMX to the
+/// library.
 bool has_packed_gemm(bool bfloat16);
 
-/// Runs our own GEMM, for float32 on AVX2, where it is faster than the libraries.
+/// Runs our own GEMM.
+bool packed_gemm(const GemmShape& shape, const GemmData& data,
+                 const AllocateScratch& allocate_scratch);
 bool packed_gemm(const GemmShape& shape, void* out, void* a, void* b,
                  const AllocateScratch& allocate_scratch);
+
 /// Runs oneDNN's GEMM, if the build has it.
 bool library_gemm(const GemmShape& shape, void* out, void* a, void* b,
                   const AllocateScratch& allocate_scratch);

@@ -1,9 +1,14 @@
-// A cache-blocked float32 GEMM (Goto and van de Geijn 2008). A slab of `b` is packed once and
-// shared through the last-level cache, a task's block of `a` stays in L2, and one panel of the slab
-// in L1. The order of summation depends only on the depth (K).
+// Our GEMM, for float32 and bfloat16 on every instruction set. As in Goto and van de Geijn 2008, a
+// packed block of `b` stays in L2 while the rows of `a` stream past it, six at a time. Those are
+// read where they lie, and are packed only if `a` is transposed.
+//
+// An element is summed in the order of the depth, in blocks that depend on the depth alone. So its
+// bits do not depend on the other rows and columns, on the operands' layouts or on the threads.
 
-#include <cstring>
+#include <array>
+#include <utility>
 
+#include "device/cpu.h"
 #include "device/simd_targets.h"
 #include "device/threads.h"
 #include "kernels/cpu/gemm.h"
@@ -12,210 +17,275 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/gemm_packed.cpp"
 #include <hwy/foreach_target.h>
 
-#include "kernels/cpu/simd-inl.h"
+#include "kernels/cpu/gemm_packing-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace meshtrain::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
-bool is_packed_target() { return HWY_TARGET == HWY_AVX2; }
-
-#if HWY_TARGET == HWY_AVX2
-
-// The micro-kernel's tile: 12 accumulators, 2 vectors of `b` and a broadcast element of `a` use 15
-// of the 16 registers.
+// The micro-kernel's accumulators, its vectors of `b` and a broadcast word of `a` take 15 of 16
+// registers, or 29 of AVX-512's 32.
 constexpr int64_t kTileRows = 6;
-constexpr int64_t kTileColumns = 2 * kLanes;
-constexpr int64_t kDepth = 256;
-constexpr int64_t kBlockRows = 24 * kTileRows;
-constexpr int64_t kSlabColumns = 2048;
-/// Off a multiple of 4 KiB, so that the rows of a tile fall into different sets of the cache.
-constexpr int64_t kPaddedDepth = kDepth + 16;
+constexpr int64_t kTileVectors = kLanes == 16 ? 4 : 2;
+constexpr int64_t kTileColumns = kTileVectors * kLanes;
+constexpr int64_t kDepthWords = 512;
+/// A block of `b` takes half of L2, which has 1 MiB or more where there is AVX-512.
+constexpr int64_t kBlockColumns = kLanes == 16 ? 256 : 128;
 
-/// A window of a matrix. One of its strides is 1.
-struct Block {
-  [[nodiscard]] float* at(int64_t row, int64_t column) const {
-    return data + (row * row_stride) + (column * column_stride);
-  }
-  [[nodiscard]] Block part(int64_t row, int64_t most_rows, int64_t column,
-                           int64_t most_columns) const {
-    return {.data = at(row, column),
-            .rows = std::min(most_rows, rows - row),
-            .columns = std::min(most_columns, columns - column),
-            .row_stride = row_stride,
-            .column_stride = column_stride};
-  }
-
-  float* data;
-  int64_t rows;
-  int64_t columns;
-  int64_t row_stride;
-  int64_t column_stride;
-};
-
-Block block_of(void* data, const MatrixLayout& layout) {
-  return {.data = static_cast<float*>(data),
-          .rows = layout.rows,
-          .columns = layout.columns,
-          .row_stride = layout.row_stride,
-          .column_stride = layout.column_stride};
-}
-
-/// Packs `from` into zero-padded panels of [rows][kWidth], `panel_size` apart.
-template <int64_t kWidth>
-void pack_panels(const Block& from, float* to, int64_t panel_size) {
-  const int64_t whole = from.columns / kWidth * kWidth;
-  int64_t done_rows = from.rows;
-  if (from.column_stride == 1) {
-    for (int64_t row = 0; row < from.rows; ++row) {
-      for (int64_t column = 0; column < whole; column += kWidth) {
-        std::memcpy(to + (column / kWidth * panel_size) + (row * kWidth), from.at(row, column),
-                    kWidth * sizeof(float));
-      }
-    }
+template <class T>
+HWY_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+  if constexpr (kInWord<T> == 1) {
+    return hn::MulAdd(a, b, sum);
+  } else if constexpr (MESHTRAIN_NATIVE_BFLOAT16) {
+    const hn::Repartition<hwy::bfloat16_t, Floats> pairs;
+    Vec unused = splat(0);
+    return hn::ReorderWidenMulAccumulate(Floats(), hn::BitCast(pairs, a), hn::BitCast(pairs, b),
+                                         sum, unused);
   } else {
-    done_rows = kWidth % 4 == 0 ? from.rows / 4 * 4 : 0;
-    for (int64_t column = 0; column < whole; column += kWidth) {
-      transpose({from.at(0, column), from.column_stride}, kWidth, done_rows,
-                {to + (column / kWidth * panel_size), kWidth});
-    }
-  }
-  for (int64_t column = 0; column < from.columns; column += kWidth) {
-    float* panel = to + (column / kWidth * panel_size);
-    for (int64_t row = column < whole ? done_rows : 0; row < from.rows; ++row) {
-      for (int64_t i = 0; i < kWidth; ++i) {
-        panel[(row * kWidth) + i] = column + i < from.columns ? *from.at(row, column + i) : 0;
-      }
-    }
+    const auto upper = [](Vec words) HWY_ATTR {
+      return hn::And(words, hn::BitCast(Floats(), hn::Set(Words(), 0xFFFF0000U)));
+    };
+    const auto lower = [](Vec words) HWY_ATTR {
+      return hn::BitCast(Floats(), hn::ShiftLeft<16>(hn::BitCast(Words(), words)));
+    };
+    return hn::MulAdd(lower(a), lower(b), hn::MulAdd(upper(a), upper(b), sum));
   }
 }
 
-/// Packs a block of `a`. The micro-kernel broadcasts its elements, so it needs no transpose.
-void pack_block(const Block& a, float* to) {
-  if (a.column_stride != 1) {
-    pack_panels<kTileRows>({.data = a.data,
-                            .rows = a.columns,
-                            .columns = a.rows,
-                            .row_stride = a.column_stride,
-                            .column_stride = a.row_stride},
-                           to, kTileRows * kPaddedDepth);
-    return;
-  }
-  for (int64_t row = 0; row < a.rows; ++row) {
-    std::copy_n(a.at(row, 0), a.columns, to + (row * kPaddedDepth));
-  }
-  std::fill(to + (a.rows * kPaddedDepth), to + (round_up(a.rows, kTileRows) * kPaddedDepth), 0.0F);
-}
+/// The first words of the rows of `a` that a tile takes. They need not be aligned.
+using TileRows = std::array<const char*, kTileRows>;
 
-/// The micro-kernel: computes one tile of `out` in registers.
-template <int64_t kRowStride, int64_t kDepthStride>
-HWY_NOINLINE void multiply_tile(const Block& out, const float* a, const float* b, int64_t depth,
-                                bool accumulate) {
-  Vec sums[kTileRows][2];
-#pragma GCC unroll 6
-  for (int64_t i = 0; i < kTileRows; ++i) {
-    sums[i][0] = sums[i][1] = splat(0);
-    __builtin_prefetch(out.at(i, 0));
-    __builtin_prefetch(out.at(i, kTileColumns - 1));
+/// The micro-kernel: computes one whole tile in registers. A row's words are `kStep` apart.
+/// Meanwhile it fetches two of the next tile's rows, since memory is too far to wait for.
+template <class T, int64_t kStep>
+HWY_NOINLINE void multiply_tile(const Rows<float>& out, bool accumulate, TileRows a, const float* b,
+                                int64_t words, const char* const* ahead) {
+  constexpr int64_t kUnrolled = 16;
+  Vec sums[kTileRows][kTileVectors];
+#pragma GCC unroll 24
+  for (int64_t i = 0; i < kTileRows * kTileVectors; ++i) {
+    sums[i / kTileVectors][i % kTileVectors] = splat(0);
+    __builtin_prefetch(out[i / kTileVectors] + (i % kTileVectors * kLanes), 0, 2);
   }
+  const auto add_step = [&](int64_t step) HWY_ATTR __attribute__((always_inline)) {
+    Vec columns[kTileVectors];
 #pragma GCC unroll 4
-  for (int64_t step = 0; step < depth; ++step, a += kDepthStride, b += kTileColumns) {
-    const Vec left = load(b);
-    const Vec right = load(b + kLanes);
+    for (int64_t j = 0; j < kTileVectors; ++j)
+      columns[j] = load(b + (step * kTileColumns) + (j * kLanes));
 #pragma GCC unroll 6
     for (int64_t i = 0; i < kTileRows; ++i) {
-      const Vec factor = splat(a[i * kRowStride]);
-      sums[i][0] = hn::MulAdd(left, factor, sums[i][0]);
-      sums[i][1] = hn::MulAdd(right, factor, sums[i][1]);
+      float word = 0;
+      std::memcpy(&word,
+                  (kStep == 1 ? a[i] : a[0] + (i * sizeof(word))) + (step * kStep * sizeof(word)),
+                  sizeof(word));
+#pragma GCC unroll 4
+      for (int64_t j = 0; j < kTileVectors; ++j)
+        sums[i][j] = multiply_add<T>(columns[j], splat(word), sums[i][j]);
     }
+  };
+  int64_t step = 0;
+  for (; step + kUnrolled <= words; step += kUnrolled) {
+    __builtin_prefetch(ahead[0] + (step * sizeof(float)), 0, 2);
+    __builtin_prefetch(ahead[1] + (step * sizeof(float)), 0, 2);
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < kUnrolled; ++i) add_step(step + i);
   }
-#pragma GCC unroll 12
-  for (int64_t i = 0; i < kTileRows * 2; ++i) {
-    float* place = out.at(i / 2, i % 2 * kLanes);
-    store(accumulate ? hn::Add(sums[i / 2][i % 2], load(place)) : sums[i / 2][i % 2], place);
+#pragma GCC unroll 1
+  for (; step < words; ++step) add_step(step);
+#pragma GCC unroll 24
+  for (int64_t i = 0; i < kTileRows * kTileVectors; ++i) {
+    float* place = out[i / kTileVectors] + (i % kTileVectors * kLanes);
+    const Vec sum = sums[i / kTileVectors][i % kTileVectors];
+    store(accumulate ? hn::Add(sum, load(place)) : sum, place);
   }
 }
 
-void multiply_block(const Block& out, const float* a, bool a_by_rows, const float* b, int64_t depth,
-                    bool accumulate) {
-  const auto multiply = a_by_rows ? multiply_tile<kPaddedDepth, 1> : multiply_tile<1, kTileRows>;
-  float spare[kTileRows * kTileColumns];
-  const Block whole_tile{.data = spare, .row_stride = kTileColumns, .column_stride = 1};
-  for (int64_t column = 0; column < out.columns; column += kTileColumns) {
-    const float* panel = b + (column * kPaddedDepth);
-    for (int64_t row = 0; row < out.rows; row += kTileRows) {
-      const Block tile = out.part(row, kTileRows, column, kTileColumns);
-      if (tile.rows == kTileRows && tile.columns == kTileColumns) {
-        multiply(tile, a + (row * kPaddedDepth), panel, depth, accumulate);
-        continue;
+/// `to = tile + from`, for a tile at an edge or of another dtype. `from` may be null.
+template <class From, class To>
+void finish_tile(const float* tile, int64_t rows, int64_t columns, const Rows<From>& from,
+                 const Rows<To>& to) {
+  for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t j = 0; j < columns; j += kLanes) {
+      const Vec sum = load(tile + (i * kTileColumns) + j);
+      store(from[i] == nullptr ? sum : hn::Add(sum, load(from[i] + j, columns - j)), to[i] + j,
+            columns - j);
+    }
+  }
+}
+
+/// One thread's part of a GEMM, from operands of type T.
+template <class T, class Out>
+struct Task {
+  static constexpr bool kRounds = !std::is_same_v<Out, float>;
+
+  /// Where a block of the depth lies, and what it is added to.
+  struct Pass {
+    Span depth;
+    bool is_first;
+    bool is_last;
+    bool packs_a;
+  };
+
+  void run(int64_t depth) const {
+    const int64_t passes = ceil_div(depth, kDepthWords * kInWord<T>);
+    const int64_t blocks = ceil_div(columns.size, kBlockColumns);
+    for (int64_t i = 0; i < passes; ++i) {
+      const Span part = Span{0, depth}.part(i, passes, 16 * kInWord<T>);
+      const Pass pass{.depth = part,
+                      .is_first = i == 0,
+                      .is_last = i + 1 == passes,
+                      .packs_a = !a.runs_along_depth || part.size % kInWord<T> != 0};
+      if (pass.packs_a) pack<kTileRows>(a, rows, part, a_panels);
+      for (int64_t j = 0; j < blocks; ++j) {
+        const Span block = columns.part(j, blocks, kTileColumns);
+        pack<kTileColumns>(b, block, part, b_panels);
+        multiply_block(pass, block);
       }
-      multiply(whole_tile, a + (row * kPaddedDepth), panel, depth, false);
-      for (int64_t i = 0; i < tile.rows; ++i) {
-        for (int64_t j = 0; j < tile.columns; ++j) {
-          *tile.at(i, j) = *whole_tile.at(i, j) + (accumulate ? *tile.at(i, j) : 0);
+    }
+  }
+
+  /// Rows past the end repeat the last. Of a packed panel, it gives six runs that cover it.
+  [[nodiscard]] TileRows rows_at(const Pass& pass, int64_t first) const {
+    TileRows starts;
+    const int64_t words = ceil_div(pass.depth.size, kInWord<T>);
+    for (int64_t i = 0; i < kTileRows; ++i) {
+      const int64_t row = std::min(first + i, rows.size - 1);
+      starts[i] = pass.packs_a
+                      ? reinterpret_cast<const char*>(a_panels[row / kTileRows] + (i * words))
+                      : reinterpret_cast<const char*>(a.line(rows.begin + row) + pass.depth.begin);
+    }
+    return starts;
+  }
+
+  void multiply_block(const Pass& pass, Span block) const {
+    const auto multiply = pass.packs_a ? multiply_tile<T, kTileRows> : multiply_tile<T, 1>;
+    const int64_t words = ceil_div(pass.depth.size, kInWord<T>);
+    HWY_ALIGN float spare[kTileRows * kTileColumns];
+    TileRows next = rows_at(pass, 0);
+    for (int64_t row = 0; row < rows.size; row += kTileRows) {
+      const TileRows own = std::exchange(next, rows_at(pass, row + kTileRows));
+      for (int64_t panel = 0; panel * kTileColumns < block.size; ++panel) {
+        const int64_t column = block.begin + (panel * kTileColumns);
+        const int64_t height = std::min(kTileRows, rows.size - row);
+        const int64_t width = std::min(kTileColumns, block.end() - column);
+        const char* const* ahead = &next[std::min(2 * panel, kTileRows - 2)];
+        const Rows<Out> place(out[rows.begin + row] + column, out_stride());
+        if constexpr (!kRounds) {
+          if (height == kTileRows && width == kTileColumns) {
+            multiply(place, accumulate || !pass.is_first, own, b_panels[panel], words, ahead);
+            continue;
+          }
+        } else if (pass.is_last) {
+          for (int64_t i = 0; i < height; ++i) {
+            for (int64_t j = 0; j < width; j += 32) __builtin_prefetch(place[i] + j, 0, 2);
+          }
         }
+        multiply({spare, kTileColumns}, false, own, b_panels[panel], words, ahead);
+        add_tile(pass, spare, height, width, place, row, column - columns.begin);
       }
     }
   }
-}
 
-/// Returns a block size that splits `total` about evenly: a multiple of `unit`, at most `most`, and
-/// aiming at a block count that is a multiple of `sharers`.
-int64_t even_part(int64_t total, int64_t most, int64_t unit, int64_t sharers = 1) {
-  return round_up(ceil_div(total, round_up(ceil_div(total, most), sharers)), unit);
-}
-
-void multiply_slab(const Block& out, const Block& a, const Block& b, bool accumulate, float* slab,
-                   const Rows<float>& blocks) {
-  constexpr int64_t kColumnsToPack = 8 * kTileColumns;
-  device::parallel_for(b.columns, kColumnsToPack, [&](int64_t begin, int64_t end) HWY_ATTR {
-    pack_panels<kTileColumns>(b.part(0, b.rows, begin, end - begin), slab + (begin * kPaddedDepth),
-                              kTileColumns * kPaddedDepth);
-  });
-  // Columns are split too only where there are too few rows, since each part packs `a` again.
-  const int64_t threads = device::thread_count();
-  const int64_t column_parts = ceil_div(threads, ceil_div(out.rows, kBlockRows));
-  const int64_t columns = round_up(ceil_div(out.columns, column_parts), kTileColumns);
-  const int64_t rows = even_part(out.rows, kBlockRows, kTileRows, column_parts == 1 ? threads : 1);
-  const int64_t across = ceil_div(out.columns, columns);
-  device::parallel_for(ceil_div(out.rows, rows) * across, 1, [&](int64_t task, int64_t) HWY_ATTR {
-    const int64_t row = task / across * rows;
-    const int64_t column = task % across * columns;
-    float* block = blocks[device::thread_index()];
-    pack_block(a.part(row, rows, 0, a.columns), block);
-    multiply_block(out.part(row, rows, column, columns), block, a.column_stride == 1,
-                   slab + (column * kPaddedDepth), a.columns, accumulate);
-  });
-}
-
-bool multiply_packed(const GemmShape& shape, void* out_data, void* a_data, void* b_data,
-                     const AllocateScratch& allocate_scratch) {
-  const Block out = block_of(out_data, shape.out);
-  const Block a = block_of(a_data, shape.a);
-  const Block b = block_of(b_data, shape.b);
-  const int64_t columns = even_part(out.columns, kSlabColumns, kTileColumns);
-  const int64_t depth = even_part(a.columns, kDepth, 4);
-  auto* slab = static_cast<float*>(
-      allocate_scratch((columns + (shape.threads * kBlockRows)) * kPaddedDepth * sizeof(float)));
-  const Rows blocks(slab + (columns * kPaddedDepth), kBlockRows * kPaddedDepth);
-  for (int64_t column = 0; column < out.columns; column += columns) {
-    for (int64_t step = 0; step < a.columns; step += depth) {
-      multiply_slab(out.part(0, out.rows, column, columns), a.part(0, a.rows, step, depth),
-                    b.part(step, depth, column, columns), shape.accumulate || step > 0, slab,
-                    blocks);
+  /// A result in bfloat16 is rounded once. Until its last pass it is kept in `unrounded`.
+  void add_tile(const Pass& pass, const float* tile, int64_t height, int64_t width,
+                const Rows<Out>& place, int64_t row, int64_t column) const {
+    const Rows<Out> before = accumulate || !pass.is_first ? place : Rows<Out>(nullptr, 0);
+    if (!kRounds || (pass.is_first && pass.is_last)) {
+      finish_tile(tile, height, width, before, place);
+      return;
+    }
+    const Rows<float> kept(unrounded + (row * columns.size) + column, columns.size);
+    if (pass.is_first) {
+      finish_tile(tile, height, width, before, kept);
+    } else if (pass.is_last) {
+      finish_tile(tile, height, width, kept, place);
+    } else {
+      finish_tile(tile, height, width, kept, kept);
     }
   }
-  return true;
+
+  [[nodiscard]] int64_t out_stride() const { return out[1] - out[0]; }
+
+  Rows<Out> out;
+  bool accumulate;
+  Operand<T> a;
+  Operand<T> b;
+  Span rows;
+  Span columns;
+  Rows<float> a_panels;
+  Rows<float> b_panels;
+  float* unrounded;
+};
+
+template <class T, class Out>
+void multiply_in_tasks(const GemmShape& shape, const GemmData& data,
+                       const AllocateScratch& allocate_scratch) {
+  const auto operand = [](const MatrixLayout& layout, const void* values, const int64_t* index,
+                          bool rows_are_outer) {
+    const bool by_rows = layout.column_stride == 1 && layout.row_stride >= layout.columns;
+    return Operand<T>{.data = static_cast<const T*>(values),
+                      .stride = by_rows ? layout.row_stride : layout.column_stride,
+                      .index = index,
+                      .runs_along_depth = by_rows == rows_are_outer};
+  };
+  const Operand<T> a = operand(shape.a, data.a, data.a_rows, true);
+  const Operand<T> b = operand(shape.b, data.b, data.b_rows, false);
+  const int64_t depth = shape.a.columns;
+  const int64_t words = std::min(kDepthWords, round_up(ceil_div(depth, kInWord<T>), 16));
+  const bool keeps_sums = Task<T, Out>::kRounds && depth > kDepthWords * kInWord<T>;
+  const bool streams = a.runs_along_depth;
+  // Below this many multiplications, waking a thread takes longer than it saves.
+  constexpr double kWorkPerThread = 1 << 18;
+  const double work = static_cast<double>(shape.out.rows + kTileRows) *
+                      static_cast<double>(shape.out.columns * depth);
+  const auto threads =
+      static_cast<int64_t>(std::clamp<double>(work / kWorkPerThread, 1, shape.threads));
+  const int64_t widest_packed = keeps_sums ? 1024 : 4096;
+  const TaskGrid grid = TaskGrid::for_threads(
+      {.size = shape.out.rows, .tile = kTileRows, .longest = streams ? 2052 : 1026, .packing = 32},
+      {.size = shape.out.columns,
+       .tile = kTileColumns,
+       .longest = streams ? kBlockColumns : widest_packed,
+       .packing = streams ? 8 : 32},
+      threads);
+
+  const int64_t row_tiles = ceil_div(ceil_div(shape.out.rows, kTileRows), grid.down);
+  const int64_t column_tiles = ceil_div(ceil_div(shape.out.columns, kTileColumns), grid.across);
+  // The padding takes what packing spills, and keeps the panels out of each other's cache sets.
+  const int64_t a_panel = (words * kTileRows) + 16;
+  const int64_t b_panel = (words + 4) * kTileColumns;
+  const int64_t a_size = streams && depth % kInWord<T> == 0 ? 0 : row_tiles * a_panel;
+  const int64_t b_size = std::min(column_tiles, kBlockColumns / kTileColumns) * b_panel;
+  const int64_t each =
+      a_size + b_size + (keeps_sums ? row_tiles * kTileRows * column_tiles * kTileColumns : 0);
+  const int64_t tasks = grid.down * grid.across;
+  const int64_t workers = threads == 1 ? 1 : std::min<int64_t>(tasks, shape.threads);
+  const Rows scratch(static_cast<float*>(allocate_scratch(workers * each * sizeof(float))), each);
+  device::parallel_for(tasks, threads == 1 ? tasks : 1, [&](int64_t begin, int64_t end) HWY_ATTR {
+    float* own = scratch[device::thread_index()];
+    for (int64_t task = begin; task < end; ++task) {
+      Task<T, Out>{
+          .out = {static_cast<Out*>(data.out), shape.out.row_stride},
+          .accumulate = shape.accumulate,
+          .a = a,
+          .b = b,
+          .rows = Span{0, shape.out.rows}.part(task / grid.across, grid.down, kTileRows),
+          .columns = Span{0, shape.out.columns}.part(task % grid.across, grid.across, kTileColumns),
+          .a_panels = {own + b_size, a_panel},
+          .b_panels = {own, b_panel},
+          .unrounded = own + b_size + a_size}
+          .run(depth);
+    }
+  });
 }
 
-#else
-
-bool multiply_packed(const GemmShape& /*shape*/, void* /*out*/, void* /*a*/, void* /*b*/,
-                     const AllocateScratch& /*allocate_scratch*/) {
-  return false;
+auto pick_multiply(const GemmShape& shape) {
+  if (!shape.a.bfloat16) return multiply_in_tasks<float, float>;
+  return shape.out.bfloat16 ? multiply_in_tasks<Bfloat16, Bfloat16>
+                            : multiply_in_tasks<Bfloat16, float>;
 }
 
-#endif
+bool multiplies_bfloat16() { return MESHTRAIN_NATIVE_BFLOAT16 != 0; }
 
 }  // namespace
 }  // namespace meshtrain::kernels::cpu::HWY_NAMESPACE
@@ -224,20 +294,33 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace meshtrain::kernels::cpu {
 
-HWY_EXPORT(is_packed_target);
-HWY_EXPORT(multiply_packed);
+HWY_EXPORT(pick_multiply);
+HWY_EXPORT(multiplies_bfloat16);
 
 bool has_packed_gemm(bool bfloat16) {
-  return !bfloat16 && HWY_DYNAMIC_DISPATCH(is_packed_target)();
+  return !(bfloat16 && HWY_DYNAMIC_DISPATCH(multiplies_bfloat16)() && device::cpu_has_amx());
+}
+
+bool packed_gemm(const GemmShape& shape, const GemmData& data,
+                 const AllocateScratch& allocate_scratch) {
+  const bool bfloat16 = shape.a.bfloat16;
+  if (shape.b.bfloat16 != bfloat16 || (shape.out.bfloat16 && !bfloat16) ||
+      !has_packed_gemm(bfloat16))
+    return false;
+  const auto multiply = HWY_DYNAMIC_DISPATCH(pick_multiply)(shape);
+  if (shape.out.column_stride != 1) {  // out^T = b^T a^T
+    multiply({shape.out.transposed(), shape.b.transposed(), shape.a.transposed(), shape.accumulate,
+              shape.threads},
+             {data.out, data.b, data.a, data.b_rows, data.a_rows}, allocate_scratch);
+  } else {
+    multiply(shape, data, allocate_scratch);
+  }
+  return true;
 }
 
 bool packed_gemm(const GemmShape& shape, void* out, void* a, void* b,
                  const AllocateScratch& allocate_scratch) {
-  if (shape.a.bfloat16 || shape.b.bfloat16 || shape.out.bfloat16 || shape.out.column_stride != 1 ||
-      shape.out.rows < kFewestPackedRows) {
-    return false;
-  }
-  return HWY_DYNAMIC_DISPATCH(multiply_packed)(shape, out, a, b, allocate_scratch);
+  return packed_gemm(shape, {.out = out, .a = a, .b = b}, allocate_scratch);
 }
 
 }  // namespace meshtrain::kernels::cpu

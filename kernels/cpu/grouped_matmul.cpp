@@ -1,10 +1,11 @@
-// A thread takes a whole group, and gathers its rows into the cache just before it multiplies them.
+// A thread takes a whole group, and the GEMM reads that group's rows through their index.
 // So the permuted tokens never exist in memory, and the threads meet once for all groups.
 
 #include "kernels/grouped_matmul.h"
 
+#include <ATen/ops/index_select.h>
+
 #include <algorithm>
-#include <cstring>
 #include <numeric>
 
 #include "device/threads.h"
@@ -14,35 +15,30 @@
 namespace meshtrain::kernels::cpu {
 namespace {
 
-/// Some consecutive rows of one group, and the rows of the GEMM that takes them.
+/// Some consecutive rows of one group.
 struct Chunk {
-  [[nodiscard]] at::Tensor of(const at::Tensor& matrix) const {
-    return matrix.narrow(0, begin, rows);
-  }
-
-  int64_t group;
   int64_t begin;
   int64_t rows;
-  int64_t padded_rows;
   bool is_first;
 };
 
 /// A library generates and keeps code for each shape, and the groups have new sizes at every step.
 /// So it gets chunks of only 16 sizes, padded with zeros.
-void for_each_chunk(const RowGroups& groups, int64_t group, at::ScalarType dtype,
+constexpr int64_t kLibraryStep = 32;
+
+bool takes_our_gemm(const at::Tensor& operand) {
+  return has_packed_gemm(operand.scalar_type() == at::kBFloat16);
+}
+
+void for_each_chunk(const RowGroups& groups, int64_t group, const at::Tensor& operand,
                     c10::function_ref<void(const Chunk&)> use) {
-  constexpr int64_t kLibraryStep = 32;
-  const bool packs = has_packed_gemm(dtype == at::kBFloat16);
-  const int64_t step = packs ? 1 : kLibraryStep;
-  const int64_t most = packs ? 1024 : 16 * kLibraryStep;
   const int64_t size = groups.size_of(group);
-  const int64_t each = size == 0 ? 0 : round_up(ceil_div(size, ceil_div(size, most)), step);
+  if (size == 0) return;
+  const int64_t chunks = takes_our_gemm(operand) ? 1 : ceil_div(size, 16 * kLibraryStep);
+  const int64_t each = round_up(ceil_div(size, chunks), kLibraryStep);
   for (int64_t done = 0; done < size; done += each) {
-    const int64_t rows = std::min(each, size - done);
-    use({.group = group,
-         .begin = groups.begin_of(group) + done,
-         .rows = rows,
-         .padded_rows = std::max(round_up(rows, step), kFewestPackedRows),
+    use({.begin = groups.begin_of(group) + done,
+         .rows = std::min(each, size - done),
          .is_first = done == 0});
   }
 }
@@ -62,36 +58,70 @@ void for_each_group(const RowGroups& groups, c10::function_ref<void(int64_t)> us
   device::parallel_for(order.end() - next, 1, [&](int64_t i, int64_t) { use(next[i]); });
 }
 
-at::Tensor padded_operand(const GatheredRows& from, const Chunk& chunk) {
-  if (!from.index.defined() && chunk.rows == chunk.padded_rows) return chunk.of(from.matrix);
-  const int64_t width = from.matrix.size(1);
-  at::Tensor padded = from.matrix.new_empty({chunk.padded_rows, width});
-  const int64_t bytes = width * from.matrix.element_size();
-  const Rows source(static_cast<const char*>(from.matrix.const_data_ptr()), bytes);
-  const Rows target(static_cast<char*>(padded.data_ptr()), bytes);
-  const int64_t* index = from.index.defined() ? from.index.const_data_ptr<int64_t>() : nullptr;
-  device::parallel_for(chunk.padded_rows, rows_per_task(width), [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      const int64_t row = chunk.begin + i;
-      if (i < chunk.rows) {
-        std::copy_n(source[index == nullptr ? row : index[row]], bytes, target[i]);
-      } else {
-        std::fill_n(target[i], bytes, 0);
-      }
-    }
-  });
+/// A chunk's rows as an operand of our GEMM.
+struct IndexedOperand {
+  IndexedOperand(const GatheredRows& from, const Chunk& chunk)
+      : layout{.rows = chunk.rows,
+               .columns = from.matrix.size(1),
+               .row_stride = from.matrix.size(1),
+               .column_stride = 1,
+               .bfloat16 = from.matrix.scalar_type() == at::kBFloat16},
+        data((from.index.defined() ? from.matrix : from.matrix.narrow(0, chunk.begin, chunk.rows))
+                 .const_data_ptr()),
+        index(from.index.defined() ? from.index.const_data_ptr<int64_t>() + chunk.begin : nullptr) {
+  }
+
+  MatrixLayout layout;
+  const void* data;
+  const int64_t* index;
+};
+
+at::Tensor padded_copy(const GatheredRows& from, const Chunk& chunk) {
+  const at::Tensor padded =
+      from.matrix.new_empty({round_up(chunk.rows, kLibraryStep), from.matrix.size(1)});
+  at::Tensor own = padded.narrow(0, 0, chunk.rows);
+  if (from.index.defined()) {
+    at::index_select_out(own, from.matrix, 0, from.index.narrow(0, chunk.begin, chunk.rows));
+  } else {
+    own.copy_(from.matrix.narrow(0, chunk.begin, chunk.rows));
+  }
+  padded.slice(0, chunk.rows).zero_();
   return padded;
 }
 
-void write_padded(const at::Tensor& out, const Chunk& chunk,
-                  c10::function_ref<void(const at::Tensor&)> write) {
-  if (chunk.rows == chunk.padded_rows) {
-    write(chunk.of(out));
+/// The chunk's rows of `all` become, or gain, `x weight`.
+void multiply_rows(const at::Tensor& all, const GatheredRows& x, const at::Tensor& weight,
+                   const Chunk& chunk, Write write) {
+  const at::Tensor out = all.narrow(0, chunk.begin, chunk.rows);
+  const IndexedOperand a(x, chunk);
+  const auto out_layout = layout_of(out);
+  const auto b_layout = layout_of(weight);
+  if (out_layout && b_layout &&
+      packed_gemm(
+          {*out_layout, a.layout, *b_layout, write == Write::kAccumulate, device::thread_count()},
+          {out.data_ptr(), a.data, weight.const_data_ptr(), a.index}, scratch_like(out))) {
     return;
   }
-  const at::Tensor padded = out.new_empty({chunk.padded_rows, out.size(1)});
-  write(padded);
-  chunk.of(out).copy_(padded.narrow(0, 0, chunk.rows));
+  const at::Tensor input = padded_copy(x, chunk);
+  const at::Tensor padded = out.new_empty({input.size(0), out.size(1)});
+  cpu::matmul(padded, input, weight, Write::kOverwrite);
+  const at::Tensor product = padded.narrow(0, 0, chunk.rows);
+  write == Write::kAccumulate ? out.add_(product) : out.copy_(product);
+}
+
+/// `out` becomes, or gains, `grad^T x` over the chunk's rows.
+void add_outer_products(const at::Tensor& out, const GatheredRows& grad, const GatheredRows& x,
+                        const Chunk& chunk, Write write) {
+  const IndexedOperand a(grad, chunk);
+  const IndexedOperand b(x, chunk);
+  const auto out_layout = layout_of(out);
+  if (out_layout &&
+      packed_gemm({*out_layout, a.layout.transposed(), b.layout, write == Write::kAccumulate,
+                   device::thread_count()},
+                  {out.data_ptr(), a.data, b.data, a.index, b.index}, scratch_like(out))) {
+    return;
+  }
+  cpu::matmul(out, padded_copy(grad, chunk).t(), padded_copy(x, chunk), write);
 }
 
 void check_rows(const GatheredRows& rows, const RowGroups& groups) {
@@ -109,13 +139,9 @@ std::vector<at::Tensor> grouped_matmul(const GatheredRows& rows,
   check_rows(rows, groups);
   std::vector<at::Tensor> results = shapes::grouped_matmul(rows, stacks, groups);
   for_each_group(groups, [&](int64_t group) {
-    for_each_chunk(groups, group, rows.matrix.scalar_type(), [&](const Chunk& chunk) {
-      const at::Tensor input = padded_operand(rows, chunk);
-      for (size_t i = 0; i < stacks.size(); ++i) {
-        write_padded(results[i], chunk, [&](const at::Tensor& out) {
-          cpu::matmul(out, input, stacks[i][group], Write::kOverwrite);
-        });
-      }
+    for_each_chunk(groups, group, rows.matrix, [&](const Chunk& chunk) {
+      for (size_t i = 0; i < stacks.size(); ++i)
+        multiply_rows(results[i], rows, stacks[i][group], chunk, Write::kOverwrite);
     });
   });
   return results;
@@ -126,13 +152,11 @@ at::Tensor grouped_matmul_sum(const std::vector<at::Tensor>& inputs,
   for (const at::Tensor& input : inputs) check_rows({input}, groups);
   at::Tensor sum = shapes::grouped_matmul_sum(inputs, stacks, groups);
   for_each_group(groups, [&](int64_t group) {
-    for_each_chunk(groups, group, sum.scalar_type(), [&](const Chunk& chunk) {
-      write_padded(sum, chunk, [&](const at::Tensor& out) {
-        for (size_t i = 0; i < inputs.size(); ++i) {
-          cpu::matmul(out, padded_operand({inputs[i]}, chunk), stacks.at(i)[group],
+    for_each_chunk(groups, group, sum, [&](const Chunk& chunk) {
+      for (size_t i = 0; i < inputs.size(); ++i) {
+        multiply_rows(sum, {inputs[i]}, stacks.at(i)[group], chunk,
                       i == 0 ? Write::kOverwrite : Write::kAccumulate);
-        }
-      });
+      }
     });
   });
   return sum;
@@ -147,12 +171,9 @@ void grouped_weight_gradients(const std::vector<StackGradient>& targets, const G
       if (groups.size_of(group) == 0 && target.write == Write::kOverwrite)
         target.out[group].zero_();
     }
-    for_each_chunk(groups, group, x.matrix.scalar_type(), [&](const Chunk& chunk) {
-      const at::Tensor input = padded_operand(x, chunk);
-      for (const auto& [out, write, grad] : targets) {
-        cpu::matmul(out[group], padded_operand(grad, chunk).t(), input,
-                    chunk.is_first ? write : Write::kAccumulate);
-      }
+    for_each_chunk(groups, group, x.matrix, [&](const Chunk& chunk) {
+      for (const auto& [out, write, grad] : targets)
+        add_outer_products(out[group], grad, x, chunk, chunk.is_first ? write : Write::kAccumulate);
     });
   });
 }

@@ -2,8 +2,8 @@
 
 #include "device/threads.h"
 #include "kernels/cpu/gemm.h"
+#include "kernels/cpu/operands.h"
 #include "kernels/detail/fallbacks.h"
-#include "kernels/operands.h"
 
 namespace meshtrain::kernels::cpu {
 namespace {
@@ -16,27 +16,26 @@ bool risks_overread(const at::Tensor& operand, int64_t depth) {
          !operand.is_non_overlapping_and_dense();
 }
 
-void multiply(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, Write write) {
+std::optional<GemmShape> shape_of(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
+                                  Write write) {
   const auto out_layout = layout_of(out);
   const auto a_layout = layout_of(a);
   const auto b_layout = layout_of(b);
-  if (out_layout && a_layout && b_layout) {
-    const GemmShape shape{.out = *out_layout,
-                          .a = *a_layout,
-                          .b = *b_layout,
-                          .accumulate = write == Write::kAccumulate,
-                          .threads = device::thread_count()};
-    at::Tensor scratch;
-    const auto allocate_scratch = [&](size_t bytes) {
-      scratch = out.new_empty({static_cast<int64_t>(bytes)}, at::kByte);
-      return scratch.data_ptr();
-    };
-    for (const auto gemm : {packed_gemm, library_gemm}) {
-      if (gemm(shape, out.data_ptr(), a.data_ptr(), b.data_ptr(), allocate_scratch)) return;
-    }
+  if (!out_layout || !a_layout || !b_layout) return std::nullopt;
+  return GemmShape{.out = *out_layout,
+                   .a = *a_layout,
+                   .b = *b_layout,
+                   .accumulate = write == Write::kAccumulate,
+                   .threads = device::thread_count()};
+}
+
+void multiply_in_library(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
+                         Write write) {
+  if (const std::optional<GemmShape> shape = shape_of(out, a, b, write)) {
+    if (library_gemm(*shape, out.data_ptr(), a.data_ptr(), b.data_ptr(), scratch_like(out))) return;
     note_fallback(
         gemm_library().empty()
-            ? "GEMMs on the CPU go through LibTorch, because this build has no oneDNN. "
+            ? "GEMMs on AMX go through LibTorch, because this build has no oneDNN. "
               "A build without CUDA has it"
             : "some GEMMs go through LibTorch, because oneDNN has no fast routine for them "
               "on this CPU. training.mixed_precision_param = \"float32\" may avoid that");
@@ -50,8 +49,11 @@ void multiply(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, W
 
 void matmul(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, Write write) {
   check_product(out, a, b);
-  multiply(out, risks_overread(a, a.size(1)) ? a.clone() : a,
-           risks_overread(b, b.size(0)) ? b.clone() : b, write);
+  const std::optional<GemmShape> shape = shape_of(out, a, b, write);
+  if (shape && packed_gemm(*shape, out.data_ptr(), a.data_ptr(), b.data_ptr(), scratch_like(out)))
+    return;
+  multiply_in_library(out, risks_overread(a, a.size(1)) ? a.clone() : a,
+                      risks_overread(b, b.size(0)) ? b.clone() : b, write);
 }
 
 }  // namespace meshtrain::kernels::cpu

@@ -16,6 +16,14 @@ constexpr int64_t rows_per_task(int64_t width) {
   return ceil_div(16384, std::max<int64_t>(width, 1));
 }
 
+/// Returns a GEMM's AllocateScratch, whose memory lasts as long as it does.
+inline auto scratch_like(const at::Tensor& tensor) {
+  return [scratch = tensor](size_t bytes) mutable {
+    scratch = scratch.new_empty({static_cast<int64_t>(bytes)}, at::kByte);
+    return scratch.data_ptr();
+  };
+}
+
 /// A strided view of a matrix as row pointers, which are null for an undefined or empty tensor.
 template <class T>
 class Rows {

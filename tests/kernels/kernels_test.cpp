@@ -3,6 +3,7 @@
 #include "device/threads.h"
 #include "kernels/adamw.h"
 #include "kernels/copies.h"
+#include "kernels/cpu/gemm.h"
 #include "kernels/cross_entropy.h"
 #include "kernels/matmul.h"
 #include "kernels/random.h"
@@ -198,26 +199,31 @@ TEST_P(Kernels, MatmulReadsNothingBetweenTheRowsOfAnOperand) {
   }
 }
 
-TEST_P(Kernels, MatmulOfManyBlocksIsTheSameWithAnyNumberOfThreads) {
-  if (dtype() != at::kFloat || target() >= Target::kGpuCodeOnHost)
-    GTEST_SKIP() << "only float32 on a CPU is cut into blocks by us";
+TEST_P(Kernels, AnElementOfAProductDoesNotDependOnThreadsLayoutsOrOtherRowsAndColumns) {
+  if (target() >= Target::kGpuCodeOnHost || !kernels::cpu::has_packed_gemm(dtype() != at::kFloat))
+    GTEST_SKIP() << "a library multiplies these";
   const int threads = device::thread_count();
-  for (const auto& [rows, depth, columns] : {std::tuple{301, 1003, 50}, {25, 530, 4201}}) {
-    for (const int order : {0, 1, 2, 3}) {
-      const at::Tensor a = order % 2 == 0 ? strided({rows, depth}) : strided({depth, rows}).t();
-      const at::Tensor b = order < 2 ? strided({depth, columns}) : strided({columns, depth}).t();
-      const auto product_on = [&](int count) {
-        device::set_thread_count(count);
-        const at::Tensor out = a.new_full({a.size(0), b.size(1)}, NAN);
-        kernels::matmul(out, a, b, Write::kOverwrite);
-        return out;
-      };
-      const at::Tensor product = product_on(5);
-      EXPECT_TRUE(close(product, a.to(at::kDouble).mm(b.to(at::kDouble)), 5e-6)) << order;
-      if (device::instruction_set() == device::InstructionSet::kAvx2) {
-        EXPECT_TRUE(identical(product, product_on(1))) << order;
-      }
-    }
+  const auto product_on = [](int count, const at::Tensor& a, const at::Tensor& b) {
+    device::set_thread_count(count);
+    const at::Tensor out = a.new_full({a.size(0), b.size(1)}, NAN);
+    kernels::matmul(out, a, b, Write::kOverwrite);
+    return out;
+  };
+  const auto by_columns = [](const at::Tensor& values) { return values.t().contiguous().t(); };
+  for (const auto& [rows, depth, columns] :
+       {std::tuple{101, 2503, 50}, {25, 530, 4201}, {2100, 64, 70}}) {
+    SCOPED_TRACE(depth);
+    const at::Tensor a = strided({rows, depth});
+    const at::Tensor b = strided({depth, columns});
+    const at::Tensor product = product_on(5, a, b);
+    EXPECT_TRUE(close(product, a.to(at::kDouble).mm(b.to(at::kDouble)), tolerance()));
+    EXPECT_TRUE(identical(product_on(1, a, b), product));
+    EXPECT_TRUE(identical(product_on(2, by_columns(a), b), product));
+    EXPECT_TRUE(identical(product_on(3, a, by_columns(b)), product));
+    EXPECT_TRUE(identical(product_on(2, by_columns(a), by_columns(b)), product));
+    EXPECT_TRUE(identical(product_on(2, a.slice(0, 7, 8), b), product.slice(0, 7, 8)));
+    EXPECT_TRUE(identical(product_on(2, a.slice(0, 7, 8), by_columns(b)), product.slice(0, 7, 8)));
+    EXPECT_TRUE(identical(product_on(2, a, b.slice(1, 3, 40)), product.slice(1, 3, 40)));
   }
   device::set_thread_count(threads);
 }
