@@ -39,5 +39,6 @@ if(MESHTRAIN_BUILD_TESTS)
   meshtrain_configure(own_loop)
   meshtrain_configure(own_model)
   target_precompile_headers(own_model REUSE_FROM meshtrain_precompiled)
+  add_subdirectory(bench EXCLUDE_FROM_ALL) # for `make bench`
   add_subdirectory(tests)
 endif()

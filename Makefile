@@ -97,6 +97,7 @@ format:
 	@scripts/lint.sh --fix
 
 bench: all
+	@$(ACTIVATE) cmake --build $(BUILD) --target microbench
 	@$(PEER_PYTHON) bench/run.py $(ARGS)
 
 # The peer needs only PyTorch, so one that is installed already will do.

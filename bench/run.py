@@ -6,7 +6,6 @@ import json
 import os
 import re
 import shutil
-import sys
 from itertools import product
 from pathlib import Path
 from statistics import geometric_mean
@@ -28,13 +27,20 @@ from harness import (
     usage_of,
 )
 from optimizers import muon
+from parts import collectives, gemm
 from tokenizing import tokenizing
+
+
+def unmasked_flops_per_token(workload: str, flags: str) -> float:
+    """Causal attention skips half of the model FLOPs, so it costs what those of half the length say."""
+    path = f"bench/workloads/{workload}.toml"
+    length = int(re.findall(r"seq_len ?= ?(\d+)", (ROOT / path).read_text() + flags)[-1])
+    command = [str(PROGRAM), "plan", path, "--world-size=1", "--device=cpu", "--json", *flags.split()]
+    return float(json.loads(execute([*command, f"--training.seq_len={length // 2}"]))["flops_per_token"])
 
 
 def beside_torchtitan(cases: dict[str, tuple[str, str]], dtype_flag: str, rounds: int) -> None:
     """`cases` has a workload and its flags for each row."""
-    dtype = dtype_flag.partition("=")[2]
-    bare = json.loads(execute([sys.executable, "bench/gemm_peak.py"]).splitlines()[-1])[dtype]
     rows, ratios = [], []
     for name, (workload, changes) in cases.items():
         flags = f"{dtype_flag} {changes}"
@@ -50,16 +56,17 @@ def beside_torchtitan(cases: dict[str, tuple[str, str]], dtype_flag: str, rounds
         memory = max(run.memory_gib for run in ours)
         peer_memory = min(run.memory_gib for run in eager + compiled)
         speeds = [f"{best(runs).fastest['wps']:,.0f}" for runs in (ours, eager, compiled)]
-        share = step["tflops"] * 1e12 / bare
+        peak = max(run.fastest["tflops"] * 1e12 / (run.fastest["mfu"] / 100) for run in ours)
+        share = step["wps"] * unmasked_flops_per_token(workload, flags) / peak
         memories = [f"{memory:.2f} GiB", f"{memory / peer_memory:.2f}"]
-        rows.append([name, *speeds, f"{ratios[-1]:.2f}", f"{share:.0%}", *memories])
+        rows.append([name, *speeds, f"{ratios[-1]:.2f}", f"{share:.0%} of {peak / 1e9:.0f} GFLOP/s", *memories])
     heading = ["Workload", "Tokens/s", "torchtitan, eager", "torchtitan, compiled", "Speedup"]
-    print_table([*heading, "Share of GEMM peak", "Peak memory", "Memory ratio"], rows)
-    print(f"Geometric mean: {geometric_mean(ratios):.2f}. GEMM peak: {bare / 1e9:.0f} GFLOP/s.\n")
+    print_table([*heading, "Share of the peak", "Peak memory", "Memory ratio"], rows)
+    print(f"Geometric mean: {geometric_mean(ratios):.2f}.\n")
 
 
 def speed(dtype_flag: str, rounds: int) -> None:
-    """Beside torchtitan and the GEMM peak."""
+    """Beside torchtitan and the cores' multiply-add peak."""
     beside_torchtitan({f"`{name}`": (name, "") for name in ("debug", "small", "wide")}, dtype_flag, rounds)
 
 
@@ -209,7 +216,7 @@ def main() -> None:
     sections = {
         section.__name__: section
         for section in (
-            *(speed, shapes, layouts, growth, memory, planner, checkpoints),
+            *(speed, shapes, gemm, layouts, collectives, growth, memory, planner, checkpoints),
             *(muon, experts, experts_memory, tokenizing),
         )
     }

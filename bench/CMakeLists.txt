@@ -1,0 +1,4 @@
+add_executable(microbench microbench.cpp)
+meshtrain_configure(microbench)
+target_precompile_headers(microbench REUSE_FROM meshtrain_precompiled)
+target_link_libraries(microbench PRIVATE meshtrain::parallel)
