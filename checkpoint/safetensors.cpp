@@ -57,15 +57,21 @@ std::set<io::Path> files_of(const io::Path& folder) {
   return files;
 }
 
-void write_file(io::PendingFile& file, std::span<const TensorToWrite> tensors,
-                c10::ScalarType dtype) {
+c10::ScalarType dtype_of(const TensorToWrite& tensor, c10::ScalarType usual) {
+  return tensor.keeps_float32 ? c10::kFloat : usual;
+}
+
+void write_file(io::PendingFile& file, std::vector<TensorToWrite> tensors, c10::ScalarType dtype) {
+  // The wider ones go first, so that each tensor is aligned.
+  std::ranges::stable_partition(tensors, &TensorToWrite::keeps_float32);
   Json header{{"__metadata__", {{"format", "pt"}}}};
   int64_t offset = 0;
   for (const TensorToWrite& tensor : tensors) {
-    const int64_t end = offset + tensor_bytes(tensor.shape, dtype).value_or(0);
-    header[tensor.name] = {{"dtype", std::ranges::find(kDtypes, dtype, &Dtype::type)->name},
-                           {"shape", tensor.shape},
-                           {"data_offsets", {offset, end}}};
+    const int64_t end = offset + tensor_bytes(tensor.shape, dtype_of(tensor, dtype)).value_or(0);
+    header[tensor.name] = {
+        {"dtype", std::ranges::find(kDtypes, dtype_of(tensor, dtype), &Dtype::type)->name},
+        {"shape", tensor.shape},
+        {"data_offsets", {offset, end}}};
     offset = end;
   }
   std::string text = header.dump();
@@ -74,7 +80,7 @@ void write_file(io::PendingFile& file, std::span<const TensorToWrite> tensors,
   file.append({reinterpret_cast<const char*>(&length), sizeof(length)});
   file.append(text);
   for (const TensorToWrite& tensor : tensors) {
-    const at::Tensor values = tensor.values().to(dtype).contiguous();
+    const at::Tensor values = tensor.values().to(dtype_of(tensor, dtype)).contiguous();
     TORCH_CHECK(values.sizes() == tensor.shape, tensor.name, " has the wrong shape");
     file.append({static_cast<const char*>(values.data_ptr()), values.nbytes()});
   }
@@ -175,7 +181,7 @@ void write_safetensors(const io::Path& folder, const std::vector<TensorToWrite>&
   int64_t total = 0;
   int64_t room = 0;
   for (const TensorToWrite& tensor : tensors) {
-    const int64_t bytes = tensor_bytes(tensor.shape, dtype).value_or(0);
+    const int64_t bytes = tensor_bytes(tensor.shape, dtype_of(tensor, dtype)).value_or(0);
     if (shards.empty() || bytes > room) {
       shards.emplace_back();
       room = shard_bytes;

@@ -48,6 +48,7 @@ struct TensorToWrite {
   parallel::Shape shape;
   /// Called once, just before the tensor is written.
   std::function<at::Tensor()> values;
+  bool keeps_float32 = false;  ///< whatever the dtype of the others
 };
 
 /// Writes model.safetensors, or numbered files of about `shard_bytes` with their index.

@@ -50,8 +50,8 @@ void ModelSizes::settle_experts() {
   if (moe_inter_dim == 0) moe_inter_dim = ffn_hidden_dim;
   if (score_func.empty()) score_func = "softmax";
   if (route_scale == 0) route_scale = 1;
-  if (num_limited_groups == 0 || num_limited_groups == num_expert_groups)
-    num_expert_groups = num_limited_groups = 1;
+  if (num_expert_groups == 0) num_expert_groups = 1;
+  if (num_limited_groups == 0) num_limited_groups = num_expert_groups;
   n_dense_layers = std::min(n_dense_layers, n_layers);
   if (moe_pattern.empty()) return;
   // A pattern stays only if dense layers at the start cannot say the same.

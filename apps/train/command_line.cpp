@@ -150,11 +150,12 @@ class CommandLine {
         ->add_option("runs", compare_.runs,
                      "Dump folders or metrics files; with --layout, a config")
         ->required();
-    command->add_option("--layout", compare_.layouts, "Degrees of pp, ddp, fsdp, cp and tp")
+    command
+        ->add_option("--layout", compare_.layouts, "Degrees of pp, ddp, fsdp, cp, tp, ep and etp")
         ->allow_extra_args(false);
-    command->add_option(
-        "--tolerance", compare_.tolerance,
-        "For the loss (absolute) and the gradient norm (relative) [1e-4; 0.05 in bfloat16]");
+    command->add_option("--tolerance", compare_.tolerance,
+                        "For the loss (absolute) and the gradient norm (relative) [1e-4; 5e-3 with "
+                        "experts; 0.05 in bfloat16]");
     command->add_option("--html", compare_.html, "Also write a page with charts");
     add_force_flag(*command, compare_.force);
     command->add_flag("--json", compare_.json, "Print the result as JSON");

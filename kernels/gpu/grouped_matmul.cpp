@@ -90,6 +90,10 @@ void grouped_weight_gradients(const std::vector<StackGradient>& targets, const G
   const at::Tensor offsets = offsets_on(input.device(), groups);
   for (const auto& [out, write, grad] : targets) {
     const at::Tensor term = at::_grouped_mm(grad.gathered().t(), input, offsets);
+    // On a B200 the kernel may leave an empty group's result unwritten (PyTorch issue 172439).
+    for (int64_t group = 0; group < groups.count(); ++group) {
+      if (groups.size_of(group) == 0) term[group].zero_();
+    }
     write == Write::kAccumulate ? out.add_(term) : out.copy_(term);
   }
 }

@@ -41,6 +41,8 @@ void add_windows(const ModelSizes& sizes, bool has_switch, Json& config) {
 Json function_of(const Family& of_any_size, ModelSizes sizes) {
   sizes.settle_rope();
   sizes.settle_experts();
+  if (sizes.num_limited_groups == sizes.num_expert_groups)  // they limit nothing
+    sizes.num_limited_groups = sizes.num_expert_groups = 1;
   const Family family = sizes.num_experts > 0 ? of_any_size.with_hf_experts() : of_any_size;
   const Json defaults = io::parse_json(family.hf_defaults);
   Json config{{"architectures", {family.hf_architecture}},
@@ -127,6 +129,8 @@ std::string update_hf_config(std::string_view imported, const Family& family,
       config.erase(key);
     }
     if (now.contains("rope_scaling")) config["rope_scaling"] = now["rope_scaling"];
+    // The scalings of `transformers` fail on the null that it saves for a Mixtral.
+    if (now.contains("head_dim")) config["head_dim"] = now["head_dim"];
   } else if (now.contains("rope_scaling") && config.value("rope_scaling", Json()).empty()) {
     config["rope_scaling"] = config["rope_parameters"];
   }

@@ -172,7 +172,8 @@ void Pipeline::warm_up(const nn::MicroBatch& batch, nn::Gradients gradients) {
       if (action.stage != (forward ? 0 : schedule.stages() - 1)) {
         const Action receive{forward ? Kind::kReceiveActivation : Kind::kReceiveGradient,
                              action.stage, 0};
-        pass.leave(receive, empty_stream(receive, batch).zero_());
+        // Tokens that were all alike would all go to one rank's experts, which might not fit.
+        pass.leave(receive, empty_stream(receive, batch).normal_());
       }
       compute(action, pass, reduce);
     }

@@ -122,6 +122,10 @@ TEST_F(Experts, ValidationAndRecomputationMoveNoBias) {
   EXPECT_NEAR(evaluated.at("loss"), metrics("busy").back().at("val_loss"), 1e-5);
   EXPECT_TRUE(ends_with_error(run({"export", folder / "busy", folder / "hf"}), 2,
                               {"expert_bias is not zero", "moe.bias_update_rate = 0"}));
+  const Result later = run(sparse("later", "--checkpoint.last_save_in_hf") +
+                           Arguments{"--checkpoint.initial_load_path", folder / "busy"});
+  EXPECT_TRUE(ends_with_error(later, 2, {"expert_bias is not zero in"}));
+  EXPECT_EQ(later.out, "");
 }
 
 TEST_F(Experts, CompareTakesLayoutsWithEp) {
@@ -180,7 +184,7 @@ TEST_F(Experts, WhatDoesNotFitTogetherIsRefusedByName) {
            {"--parallelism.expert_tensor_parallel_degree=2",
             {"expert_tensor_parallel_degree is 2"}},
            {"--model.top_k=7", {"model.top_k is 7", "model.num_experts = 6"}},
-           {"--model.num_expert_groups=4 --model.num_limited_groups=1", {"num_expert_groups is 4"}},
+           {"--model.num_expert_groups=4", {"num_expert_groups is 4"}},
            {"--model.num_expert_groups=6 --model.num_limited_groups=1", {"model.top_k is 2"}},
            {"--model.num_limited_groups=2", {"model.num_limited_groups is 2"}},
            {"--model.moe_pattern=MX", {"model.moe_pattern"}},

@@ -104,6 +104,23 @@ def test_a_state_dict_with_stacked_experts_is_imported(workspace, name):
     assert rows[0]["loss"] == pytest.approx(first_loss(model, workspace.tokens), abs=1e-5)
 
 
+def test_a_bfloat16_export_keeps_the_bits_of_the_balancing_bias(workspace):
+    drawn_model(V3).save_pretrained(workspace.folder / "source")
+    workspace.train(f"--training.steps=1 --moe.bias_update_rate=0 {IMPORT} source")
+    workspace.run("export", "run", "exported", "--dtype=bfloat16")
+    ours, theirs = (tensors(workspace.folder / name) for name in ("exported", "source"))
+    for name, tensor in ours.items():
+        assert torch.equal(tensor, theirs[name]) if name.endswith("bias") else tensor.dtype == torch.bfloat16
+
+
+def test_a_mixtral_whose_context_is_extended_still_loads(workspace):
+    drawn_model(CONFIGS["mixtral"]).save_pretrained(workspace.folder / "source")
+    changes = "--model.rope_type=yarn --model.rope_scaling=2 --training.steps=1 --optimizer.lr=0"
+    rows = workspace.train(f"{changes} {IMPORT} source")
+    workspace.run("export", "run", "exported")
+    assert rows[0]["loss"] == pytest.approx(first_loss(load(workspace.folder / "exported"), workspace.tokens), abs=1e-5)
+
+
 def test_prediction_layers_are_left_out_and_fp8_is_refused_by_name(workspace):
     source = workspace.folder / "source"
     drawn_model(V3).save_pretrained(source)

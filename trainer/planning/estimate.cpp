@@ -1,6 +1,7 @@
 #include "trainer/planning/estimate.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "diagnostics/error.h"
 #include "parallel/pipeline/simulator.h"
@@ -126,21 +127,27 @@ std::vector<Layout> candidates(int world_size, const Machine& machine) {
   return layouts;
 }
 
-/// Each layout with each `ep` that deals the experts out evenly.
-std::vector<Layout> with_expert_degrees(const std::vector<Layout>& dense, const Config& config) {
-  const auto model = build_model(config.model);
-  const std::vector<nn::MixtureOfExperts*> layers = nn::expert_layers(*model);
-  if (layers.empty()) return dense;
-  const int64_t experts = layers.front()->router().rule().experts;
-  std::vector<Layout> layouts;
-  for (Layout layout : dense) {
-    const int stage = layout.fsdp * layout.cp * layout.tp;
-    for (const int ep : divisors(stage, stage)) {
-      layout.ep = ep;
-      if (experts % ep == 0) layouts.push_back(layout);
-    }
+/// Those that deal the experts out evenly, the largest first. For a dense model that is only 1.
+std::vector<int> expert_degrees(const Layout& layout, int64_t experts) {
+  const auto common = static_cast<int>(std::gcd(experts, layout.fsdp * layout.cp * layout.tp));
+  std::vector<int> degrees = divisors(common, common);
+  std::ranges::reverse(degrees);
+  return degrees;
+}
+
+/// Returns nothing if it does not suit the sizes, or does not fit.
+std::optional<Estimate> try_layout(Config config, const Layout& layout, const Machine& machine) {
+  layout.write_to(config);
+  try {
+    if (config.training.global_batch_size != -1) fit_batch(config, layout);
+    resolve_layout(config, layout.world_size());
+  } catch (const InputError&) {
+    return std::nullopt;
   }
-  return layouts;
+  Estimate estimate = Estimate::of(config, machine);
+  if (!estimate.fits && std::exchange(config.activation_checkpoint.mode, "full") != "full")
+    estimate = Estimate::of(config, machine);
+  return estimate.fits ? std::optional(std::move(estimate)) : std::nullopt;
 }
 
 StepCounts count_step(const Config& config, c10::ScalarType dtype, bool rehearses) {
@@ -273,23 +280,33 @@ Estimate Estimate::of(const Config& config, const Machine& machine) {
 }
 
 std::vector<Estimate> search_layouts(const Config& config, int world_size, const Machine& machine) {
+  const auto model = build_trained_model(config);
+  const std::vector<nn::MixtureOfExperts*> sparse = nn::expert_layers(*model);
+  const int64_t experts = sparse.empty() ? 1 : sparse.front()->router().rule().experts;
+  const auto float32_weights = static_cast<double>(4 * model->parameter_count());
   std::vector<Estimate> fitting;
-  for (const Layout& layout : with_expert_degrees(candidates(world_size, machine), config)) {
-    Config candidate = config;
-    layout.write_to(candidate);
-    try {
-      if (candidate.training.global_batch_size != -1) fit_batch(candidate, layout);
-      resolve_layout(candidate, world_size);
-    } catch (const InputError&) {
-      continue;  // the sizes do not divide that way
-    }
-    Estimate estimate = Estimate::of(candidate, machine);
-    if (!estimate.fits && std::exchange(candidate.activation_checkpoint.mode, "full") != "full") {
-      estimate = Estimate::of(candidate, machine);
-    }
-    if (estimate.fits) fitting.push_back(std::move(estimate));
+  const auto add = [&](Layout layout, int ep) {
+    layout.ep = ep;
+    if (auto estimate = try_layout(config, layout, machine))
+      fitting.push_back(std::move(*estimate));
+  };
+  const auto rank = [&] {
+    std::ranges::stable_sort(fitting, std::greater(), &Estimate::tokens_per_second);
+  };
+  // First with the largest ep, which takes the least memory. Then the best get each other one.
+  for (const Layout& layout : candidates(world_size, machine)) {
+    if (float32_weights * layout.ddp / world_size < machine.memory_bytes)
+      add(layout, expert_degrees(layout, experts).front());
   }
-  std::ranges::stable_sort(fitting, std::greater(), &Estimate::tokens_per_second);
+  rank();
+  constexpr size_t kRefined = 12;
+  for (size_t i = 0, count = std::min(kRefined, fitting.size()); i < count; ++i) {
+    const Layout layout = Layout::of(fitting[i].config);
+    for (const int ep : expert_degrees(layout, experts)) {
+      if (ep != layout.ep) add(layout, ep);
+    }
+  }
+  rank();
   return fitting;
 }
 

@@ -77,7 +77,8 @@ void resolve_model(Config& config, const StartingPoint& start, const data::Token
     check_tensors(*start.opened, *build_model(config.model), start.model->sizes.vocab_size);
   }
   resolve_experts(config, log);
-  if (config.checkpoint.enable && config.checkpoint.last_save_in_hf) check_export(config);
+  if (config.checkpoint.enable && config.checkpoint.last_save_in_hf)
+    check_export(config, start.opened.get());
 }
 
 /// CUDA loads a kernel at its first launch, and waits there for the transfers in flight, on which a

@@ -238,6 +238,13 @@ void check_fits(const Config::Model& model, const StoredModel& stored, const Log
   if (sizes.sparse_layers() == sizes.n_layers) sizes.ffn_hidden_dim = stored.sizes.ffn_hidden_dim;
 #define MESHTRAIN_COMPARE(key) compare(#key, sizes.key, stored.sizes.key);
   MESHTRAIN_MODEL_SHAPES(MESHTRAIN_COMPARE)
+  if (!misfits.empty()) {
+    throw InputError("the model does not fit ", stored.origin, ": ", join(misfits, "; "),
+                     sizes.vocab_size > stored.sizes.vocab_size
+                         ? ". To grow the vocabulary, start a new run from those weights with "
+                           "checkpoint.initial_load_path"
+                         : "");
+  }
   for (const std::string& setting : differing_settings(sizes, stored.sizes)) {
     log.warn("the model differs from ", stored.origin, ": ", setting);
   }
@@ -247,13 +254,6 @@ void check_fits(const Config::Model& model, const StoredModel& stored, const Log
     if (theirs == nullptr || theirs->value == ours.value) continue;
     log.warn("the model differs from ", stored.origin, ": ",
              difference(ours.name, as_value(ours.value), as_value(theirs->value)));
-  }
-  if (!misfits.empty()) {
-    throw InputError("the model does not fit ", stored.origin, ": ", join(misfits, "; "),
-                     sizes.vocab_size > stored.sizes.vocab_size
-                         ? ". To grow the vocabulary, start a new run from those weights with "
-                           "checkpoint.initial_load_path"
-                         : "");
   }
 }
 

@@ -87,7 +87,7 @@ void check_alike(const Readers& readers, const Config& first, const Registry& re
 [[noreturn]] void refuse_balancing_bias(const std::string& cause, const models::Family& family) {
   throw InputError(cause, ", but the ", family.with_hf_experts().hf_model_type,
                    " of `transformers` has no balancing bias, so the model cannot be exported. ",
-                   "Train it with moe.bias_update_rate = 0");
+                   "Only one that has always had moe.bias_update_rate = 0 can");
 }
 
 /// The stack is read for its first expert, and freed after its last.
@@ -129,7 +129,11 @@ std::vector<checkpoint::TensorToWrite> tensors_of(const Readers& readers,
       if (!name.rotary) return ours;
       return ours.index_select(0, models::hf_rotary_rows(ours.size(0), head_dim).argsort());
     };
-    tensors.push_back({.name = name.theirs, .shape = variable->shape(), .values = values});
+    // A balancing bias has steps far smaller than itself, which rounding would wipe out.
+    tensors.push_back({.name = name.theirs,
+                       .shape = variable->shape(),
+                       .values = values,
+                       .keeps_float32 = name.ours.ends_with(".expert_bias")});
   }
   return tensors;
 }
@@ -213,14 +217,21 @@ void check_export(const Config::Model& model) {
   }
 }
 
-void check_export(const Config& config) {
+void check_export(const Config& config, checkpoint::Reader* start) {
   check_export(config.model);
   const models::Family family = family_of(config.model);
   const auto model = build_model(config.model);
   const double rate = balancing_of(config).bias_rate;
   for (const nn::MixtureOfExperts* layer : nn::expert_layers(*model)) {
-    if (rate > 0 && is_left_out_of_hf(family, layer->bias().name()))
-      refuse_balancing_bias(concat("moe.bias_update_rate is ", rate), family);
+    const std::string& bias = layer->bias().name();
+    if (!is_left_out_of_hf(family, bias)) continue;
+    if (rate > 0) refuse_balancing_bias(concat("moe.bias_update_rate is ", rate), family);
+    try {
+      if (start != nullptr && start->read_whole(kModelPrefix + bias).any().item<bool>())
+        refuse_balancing_bias(concat(bias, " is not zero in ", start->folder().string()), family);
+    } catch (const checkpoint::Damaged&) {
+      return;  // loading finds it too, and falls back to an earlier checkpoint
+    }
   }
 }
 

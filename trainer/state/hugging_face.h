@@ -23,8 +23,9 @@ void import_weights(const io::Path& folder, const Config::Model& model,
 
 /// Refuses a model that has no Hugging Face names, or settings that its config.json cannot hold.
 void check_export(const Config::Model& model);
-/// The same for a run, which may move a balancing bias that the model's class lacks.
-void check_export(const Config& config);
+/// The same for a run, which may move a balancing bias that the model's class lacks, or `start`
+/// from a checkpoint that has. That may be null.
+void check_export(const Config& config, checkpoint::Reader* start);
 
 /// How an export stores the weights.
 struct ExportSettings {

@@ -53,8 +53,10 @@ std::vector<nn::MicroBatch> Batches::read_pass(int64_t pass, const ReadSample& r
   const at::Tensor samples = options_.positions.new_zeros({options_.local_batch, seq_len + 1});
   const std::span<int64_t> ids(samples.data_ptr<int64_t>(), samples.numel());
   const int64_t filled = rows_with_samples(pass);
-  for (int64_t row = 0; row < filled; ++row) {
-    read(first_sample(pass) + row, ids.subspan(row * (seq_len + 1), seq_len + 1));
+  // Spare rows repeat samples. As zeros, they would all go to one rank's experts.
+  for (int64_t row = 0; row < options_.local_batch; ++row) {
+    read((first_sample(pass) + row) % options_.samples,
+         ids.subspan(row * (seq_len + 1), seq_len + 1));
   }
   const at::Tensor all_inputs = samples.narrow(1, 0, seq_len).clamp_min(0);
   const at::Tensor all_targets = samples.narrow(1, 1, seq_len).clamp_min(nn::kNoTarget);

@@ -103,8 +103,11 @@ void write_experts(const Family& family, const ModelSizes& sizes, Json& config) 
   MESHTRAIN_WRITE("routed_scaling_factor", route_scale);
   if (sizes.score_func != fixed.score_func)
     refuse_export(family, "score_func", Json(fixed.score_func).dump());
-  if (sizes.num_expert_groups == sizes.num_experts && sizes.num_experts > 1)
-    refuse_export(family, "num_expert_groups", "below model.num_experts");
+  if (defaults.contains("n_group") && sizes.num_experts < 2 * sizes.num_expert_groups) {
+    throw InputError("model.num_expert_groups is ", sizes.num_expert_groups, " for ",
+                     counted(sizes.num_experts, "expert"), ", but `transformers` needs two in a ",
+                     "group, so the model cannot be exported");
+  }
   config[expert_count_key(defaults)] = sizes.num_experts;
   config["num_experts_per_tok"] = sizes.top_k;
   config[defaults.contains("moe_intermediate_size") ? "moe_intermediate_size"

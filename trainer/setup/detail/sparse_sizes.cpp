@@ -8,9 +8,8 @@ namespace {
 void check_routing(const models::ModelSizes& sizes) {
   const int64_t groups = sizes.num_expert_groups;
   if (sizes.num_limited_groups > groups) {
-    throw InputError(
-        "model.num_limited_groups is ", sizes.num_limited_groups,
-        "; it must be at most model.num_expert_groups = ", std::max<int64_t>(groups, 1));
+    throw InputError("model.num_limited_groups is ", sizes.num_limited_groups,
+                     "; it must be at most model.num_expert_groups = ", groups);
   }
   if (sizes.num_experts % groups != 0) {
     throw InputError("model.num_expert_groups is ", groups,
@@ -90,6 +89,8 @@ void resolve_latent_sizes(models::ModelSizes& sizes, const models::ModelSizes& b
   }
   check_width("model.n_heads * v_head_dim",
               std::min(sizes.n_heads, int64_t{1} << 30) * sizes.v_head_dim);
+  if (model.rope_mscale > 0 && !model.rope_scaling && base.rope_type.empty())
+    throw InputError("model.rope_mscale is set, which needs model.rope_scaling");
   if (!model.rope_mscale && sizes.rope_type == "yarn" && base.rope_type != "yarn")
     sizes.rope_mscale = 1;
 }
