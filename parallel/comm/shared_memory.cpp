@@ -56,6 +56,8 @@ class SharedMemoryTransport final : public SendingTransport {
 }  // namespace
 
 std::unique_ptr<Transport> make_shared_memory_transport(const Membership& membership) {
+  constexpr int kMostRanks = 64;  // the segment grows with their square, and has 64 MiB then
+  if (membership.size > kMostRanks) return nullptr;
   const auto segment = SharedSegment::join(membership, 2 * Mailboxes::bytes_for(membership.size));
   return segment ? std::make_unique<SharedMemoryTransport>(membership, segment) : nullptr;
 }

@@ -203,9 +203,12 @@ Schedule forward_schedule(const Schedule& training, int micro_batches) {
   Schedule schedule{.micro_batches = micro_batches,
                     .rank_of_stage = training.rank_of_stage,
                     .actions = std::vector<Actions>(training.actions.size())};
-  for (int stage = 0; stage < schedule.stages(); ++stage) {
-    for (int batch = 0; batch < micro_batches; ++batch) {
-      schedule.actions[schedule.rank_of_stage[stage]].push_back({Kind::kForward, stage, batch});
+  // Ranks that each run a whole stage ahead would fill their mailboxes, and wait for each other.
+  constexpr int kRound = 32;
+  for (int first = 0; first < micro_batches; first += kRound) {
+    for (int stage = 0; stage < schedule.stages(); ++stage) {
+      for (int batch = first; batch < std::min(first + kRound, micro_batches); ++batch)
+        schedule.actions[schedule.rank_of_stage[stage]].push_back({Kind::kForward, stage, batch});
     }
   }
   return completed(std::move(schedule));

@@ -220,6 +220,21 @@ TEST_F(Data, ValidationGivesOneRanksLossOnEveryMeshAndLeavesTrainingAlone) {
   }
 }
 
+TEST_F(Data, APipelineTakesHundredsOfMicroBatchesInTrainingAndValidation) {
+  const Arguments flags =
+      words("--training.steps=1 --training.local_batch_size=300 --training.global_batch_size=300") +
+      Arguments{"--validation.enable",       "--validation.seq_len=12",
+                "--validation.freq=1",       "--validation.local_batch_size=300",
+                "--validation.dataset_path", lines("many.jsonl", 200)};
+  succeed(train("one") + flags);
+  for (const char* schedule : {"GPipe", "Interleaved1F1B", "ZBVZeroBubble"}) {
+    succeed(train(schedule, concat("--parallelism.pipeline_parallel_schedule=", schedule)) + flags +
+            on_layout("pp=2"));
+    for (const char* key : {"loss", "val_loss"})
+      EXPECT_NEAR(metrics(schedule).at(0).at(key), metrics("one").at(0).at(key), 1e-5) << schedule;
+  }
+}
+
 TEST_F(Data, ValidationAndEvalMeasureWhatATrainingStepDoes) {
   // Step 1 takes the first twelve samples, and at this rate changes no weight.
   succeed(

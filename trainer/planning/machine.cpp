@@ -14,9 +14,9 @@ namespace meshtrain::trainer {
 namespace {
 
 constexpr double kGib = 0x1p30;
-/// What a run adds to this process: library code that it touches, threads, and the kernels'
-/// scratch.
-constexpr double kRunningCodeBytes = 40 * 0x1p20;
+/// What a run adds to this process: library code that it touches, and each thread's scratch.
+constexpr double kRunningCodeBytes = 36 * 0x1p20;
+constexpr double kBytesPerThread = 3 * 0x1p20;
 
 Machine this_cpu(const Config& config, int world_size) {
   const c10::ScalarType dtype = planned_dtype(config, false);
@@ -27,7 +27,8 @@ Machine this_cpu(const Config& config, int world_size) {
           .dtype = dtype,
           .ranks_per_machine = world_size,
           .memory_bytes = static_cast<double>(device::total_memory_bytes()) / world_size,
-          .runtime_bytes = static_cast<double>(device::peak_memory_bytes()) + kRunningCodeBytes,
+          .runtime_bytes = static_cast<double>(device::peak_memory_bytes()) + kRunningCodeBytes +
+                           (kBytesPerThread * std::max(cores, 1.0)),
           .peak_flops = peak,
           .product_flops = 0.85 * peak,
           .attention_flops = 0.7 * peak,

@@ -33,6 +33,8 @@ bool all_agree(const Membership& membership, const std::string& question, bool y
   constexpr int64_t kNo = int64_t{1} << 32;
   c10d::Store& store = *membership.store;
   const int64_t votes = store.add(question + "/votes", yes ? 1 : 1 + kNo);
+  // The last group's answers would have this one map whatever file has its descriptor now.
+  if (votes % kNo > membership.size) throw std::logic_error("two groups have the same name");
   if (votes % kNo == membership.size) store.set(question, votes < kNo ? "yes" : "no");
   return store.get_to_str(question) == "yes";
 }
