@@ -5,14 +5,14 @@
 
 namespace meshtrain::models::common {
 
-parallel::Plan plan_without_attention(const ModelSizes& sizes) {
+parallel::Plan decoder_plan(const ModelSizes& sizes, const parallel::Plan& attention) {
   parallel::Plan plan{
       {"tok_embeddings", parallel::vocabulary_parallel_embedding()},
       {"layers.*.attention_norm", parallel::sequence_parallel()},
       {"layers.*.ffn_norm", parallel::sequence_parallel()},
-      {"norm", parallel::sequence_parallel()},
-      {"output", parallel::vocabulary_parallel_loss()},
   };
+  for (const auto& [name, style] : attention)
+    plan.emplace_back("layers.*.attention." + name, style);
   const auto add_swiglu = [&](const std::string& name) {
     plan.emplace_back(name + ".w1", parallel::colwise());
     plan.emplace_back(name + ".w3", parallel::colwise());
@@ -22,6 +22,8 @@ parallel::Plan plan_without_attention(const ModelSizes& sizes) {
   if (sparse < sizes.n_layers || sparse == 0) add_swiglu("layers.*.feed_forward");
   if (sparse > 0) plan.emplace_back("layers.*.moe", parallel::expert_parallel());
   if (sparse > 0 && sizes.num_shared_experts > 0) add_swiglu("layers.*.moe.shared_experts");
+  plan.emplace_back("norm", parallel::sequence_parallel());
+  plan.emplace_back("output", parallel::vocabulary_parallel_loss());
   return plan;
 }
 

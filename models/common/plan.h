@@ -5,7 +5,7 @@
 
 namespace meshtrain::models::common {
 
-/// The plan of the common decoder, but for its attention.
-parallel::Plan plan_without_attention(const ModelSizes& sizes);
+/// The plan of the common decoder, given that of the modules in its attention.
+parallel::Plan decoder_plan(const ModelSizes& sizes, const parallel::Plan& attention);
 
 }  // namespace meshtrain::models::common

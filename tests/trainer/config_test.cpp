@@ -157,7 +157,7 @@ TEST(Layout, WhatCannotBeSplitIsRefusedWithTheRemedy) {
             "--activation_checkpoint.mode=selective --activation_checkpoint.selective_ac_option=x");
       },
       {"selective_ac_option"}));
-  for (const char* text : {"", "tp", "tp=0", "ep=2", "tp=2,tp=2", "tp=2x"}) {
+  for (const char* text : {"", "tp", "tp=0", "sp=2", "tp=2,tp=2", "tp=2x"}) {
     EXPECT_TRUE(refuses([&] { trainer::Layout::parse(text); }, {"as in fsdp=2,tp=2"})) << text;
   }
 }

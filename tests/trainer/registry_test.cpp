@@ -71,8 +71,8 @@ TEST(Registry, OwnKeysAreCheckedAsTheBuiltInOnesAre) {
   EXPECT_TRUE(
       refuses([] { parse_registered("optimizer.rate = 1"); }, {"optimizer.name = \"Normed\""}));
   EXPECT_TRUE(refuses([] { parse_registered("optimizer.name = 'SGD'"); }, {"AdamW, Muon, Normed"}));
-  EXPECT_TRUE(
-      refuses([] { resolved_keys(parse_registered("model.name = 'other'")); }, {"mistral, open"}));
+  EXPECT_TRUE(refuses([] { resolved_keys(parse_registered("model.name = 'other'")); },
+                      {"deepseek_v3, open"}));
 }
 
 TEST(Registry, AProgramWithoutThemReadsASavedConfigWhole) {

@@ -102,7 +102,8 @@ Batches Batches::of_validation(const Config& config, int rank, int64_t samples) 
   return batches_on_mesh({.samples = samples,
                           .seq_len = config.validation.seq_len,
                           .local_batch = local_batch,
-                          .micro_batch = micro_batch},
+                          .micro_batch = micro_batch,
+                          .fills_spare_rows = config.model.num_experts.value_or(0) > 0},
                          config, rank);
 }
 

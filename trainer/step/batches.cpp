@@ -53,8 +53,7 @@ std::vector<nn::MicroBatch> Batches::read_pass(int64_t pass, const ReadSample& r
   const at::Tensor samples = options_.positions.new_zeros({options_.local_batch, seq_len + 1});
   const std::span<int64_t> ids(samples.data_ptr<int64_t>(), samples.numel());
   const int64_t filled = rows_with_samples(pass);
-  // Spare rows repeat samples. As zeros, they would all go to one rank's experts.
-  for (int64_t row = 0; row < options_.local_batch; ++row) {
+  for (int64_t row = 0; row < (options_.fills_spare_rows ? options_.local_batch : filled); ++row) {
     read((first_sample(pass) + row) % options_.samples,
          ids.subspan(row * (seq_len + 1), seq_len + 1));
   }

@@ -32,6 +32,8 @@ class Batches {
     std::optional<int64_t> document_end;  ///< if set, attention stays inside each document
     /// Optional. Maps whole samples' inputs and targets to the booleans of the masked targets.
     std::function<at::Tensor(const at::Tensor&, const at::Tensor&)> mask_targets;
+    /// With samples again, and no targets. As zeros, they would all go to one rank's experts.
+    bool fills_spare_rows = false;
   };
 
   explicit Batches(Options options) : options_(std::move(options)) {}

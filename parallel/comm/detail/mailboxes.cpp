@@ -21,10 +21,10 @@ constexpr std::chrono::milliseconds kLongestSleep(100);
 }  // namespace
 
 /// Where the two ends of a message meet. Messages are numbered from 1 for each sender and receiver,
-/// and number `n + kSlots` takes the slot once `n` is done. So no field is ever reset.
+/// and number `n + kSlots` takes the slot once `n` is done. So a slot needs no reset.
 struct alignas(kCacheLine) Mailboxes::Slot {
   struct End {
-    std::atomic<uint64_t> number;  ///< written last
+    std::atomic<uint64_t> number;  ///< written last, and 0 once it is withdrawn
     std::atomic<uint64_t> address;
     std::atomic<uint64_t> check;  ///< of the tag and the size
   };
@@ -42,6 +42,8 @@ struct alignas(kCacheLine) Mailboxes::Doorbell {
 /// This rank's end of a message.
 struct Mailboxes::Transfer {
   [[nodiscard]] uint64_t number_before() const { return number > kSlots ? number - kSlots : 0; }
+  [[nodiscard]] Slot::End& own_end() const { return slot->ends[sends ? 1 : 0]; }
+  [[nodiscard]] Slot::End& other_end() const { return slot->ends[sends ? 0 : 1]; }
   [[nodiscard]] bool is_published() const { return published; }
   [[nodiscard]] bool is_done() const { return slot->done >= number; }
   /// Only one end succeeds.
@@ -75,13 +77,16 @@ Mailboxes::Mailboxes(std::shared_ptr<SharedSegment> segment, size_t offset, int 
 
 // After a failure, the other end must not come to copy into memory that has been freed.
 Mailboxes::~Mailboxes() {
-  for (const auto& transfer : unfinished_) {
-    if (!transfer->published || transfer->claim()) continue;
-    for (const Stopwatch waiting;
-         !transfer->is_done() && segment_->is_alive(transfer->peer) && waiting.seconds() < 10;) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    }
-  }
+  std::erase_if(unfinished_, [](const auto& transfer) { return !transfer->published; });
+  for (const auto& transfer : unfinished_) transfer->own_end().number = 0;
+  std::erase_if(unfinished_, [](const auto& transfer) { return transfer->claim(); });
+  const auto is_being_copied = [&](const auto& transfer) {
+    return !transfer->is_done() && transfer->other_end().number == transfer->number &&
+           segment_->is_alive(transfer->peer);
+  };
+  for (const Stopwatch waiting;
+       std::ranges::any_of(unfinished_, is_being_copied) && waiting.seconds() < 10;)
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
 }
 
 Mailboxes::Doorbell& Mailboxes::doorbell_of(int rank) const {
@@ -115,7 +120,7 @@ bool Mailboxes::await_ring(uint32_t rings) const {
 
 void Mailboxes::publish(Transfer& transfer) const {
   if (transfer.published || transfer.slot->done < transfer.number_before()) return;
-  Slot::End& own = transfer.slot->ends.at(transfer.sends ? 1 : 0);
+  Slot::End& own = transfer.own_end();
   own.address = reinterpret_cast<uint64_t>(transfer.tensor.const_data_ptr());
   own.check = transfer.check;
   own.number = transfer.number;
@@ -124,7 +129,7 @@ void Mailboxes::publish(Transfer& transfer) const {
 }
 
 void Mailboxes::copy_if_ready(const Transfer& transfer) const {
-  const Slot::End& other = transfer.slot->ends.at(transfer.sends ? 0 : 1);
+  const Slot::End& other = transfer.other_end();
   if (!transfer.published || other.number != transfer.number || other.check != transfer.check ||
       !transfer.claim()) {
     return;
