@@ -17,7 +17,7 @@ HWY_BEFORE_NAMESPACE();
 namespace meshtrain::kernels::cpu::HWY_NAMESPACE {
 
 template <class T>
-constexpr int64_t kInWord = sizeof(float) / sizeof(T);
+constexpr int64_t kInWord = 4 / sizeof(T);
 
 /// An operand as its contiguous lines. It has a depth, and an outer dimension: the rows of `a`, or
 /// the columns of `b`.
@@ -115,6 +115,19 @@ HWY_INLINE hn::Vec<D> load_bits(D words, const T* from, int64_t left) {
   }
 }
 
+/// The words at `column` of lines that have `width` values. Only `lines_left` may be read.
+template <class D, class T>
+HWY_INLINE hn::Vec<D> load_words(D words, const T* const* lines, int64_t lines_left, int64_t column,
+                                 int64_t width) {
+  const auto lower = load_bits(words, lines[0] + column, width - column);
+  if constexpr (kInWord<T> == 2) {
+    const auto upper = load_bits(words, lines[1] + column, lines_left > 1 ? width - column : 0);
+    return hn::Or(lower, hn::ShiftLeft<16>(upper));
+  } else {
+    return lower;
+  }
+}
+
 /// Where a vector is wider than a panel, it spills into the next step's place, which is written
 /// later, or into the padding after the last.
 template <class T, int64_t kWidth>
@@ -137,14 +150,8 @@ void pack_by_copying(const Operand<T>& from, Span outer, Span depth, const Rows<
           reinterpret_cast<uint32_t*>(panels[column / kWidth] + (first / kInWord<T> * kWidth));
       for (int64_t i = 0; i < count; i += kInWord<T>, to += kWidth) {
         for (int64_t lane = 0; lane < kWidth; lane += kCount) {
-          const int64_t left = outer.size - column - lane;
-          auto packed = load_bits(words, lines[i] + column + lane, left);
-          if constexpr (kInWord<T> == 2) {
-            const auto upper =
-                load_bits(words, lines[i + 1] + column + lane, i + 1 < count ? left : 0);
-            packed = hn::Or(packed, hn::ShiftLeft<16>(upper));
-          }
-          hn::StoreU(packed, words, to + lane);
+          hn::StoreU(load_words(words, lines + i, count - i, column + lane, outer.size), words,
+                     to + lane);
         }
       }
     }

@@ -4,7 +4,6 @@
 #include <poll.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
-#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -38,6 +37,8 @@ bool all_agree(const Membership& membership, const std::string& question, bool y
   if (votes % kNo == membership.size) store.set(question, votes < kNo ? "yes" : "no");
   return store.get_to_str(question) == "yes";
 }
+
+constexpr int kPidfdOpen = 434;  // the system call, which a wheel's kernel headers are too old for
 
 using CopyCall = decltype(&::process_vm_readv);
 
@@ -98,8 +99,7 @@ bool SharedSegment::reach_all(const Membership& membership) {
       pid_t id = 0;
       uint64_t address = 0;
       std::istringstream(store.get_to_str(concat("process/", rank))) >> id >> address;
-      processes_.push_back(
-          {id, io::Descriptor(static_cast<int>(::syscall(SYS_pidfd_open, id, 0)))});
+      processes_.push_back({id, io::Descriptor(static_cast<int>(::syscall(kPidfdOpen, id, 0)))});
       if (processes_.back().handle.get() < 0) return false;
       uint64_t copy = 0;
       read(rank, address, &copy, sizeof(copy));
