@@ -74,7 +74,7 @@ class LatentAttention final : public common::SelfAttention {
 
   at::Tensor forward(nn::Tape& tape, const at::Tensor& x) override {
     const at::Tensor queries =
-        wq_.forward(tape, wq_a_ ? q_norm_->forward(tape, wq_a_->forward(tape, x)) : x);
+        wq_.forward(tape, wq_a_ && q_norm_ ? q_norm_->forward(tape, wq_a_->forward(tape, x)) : x);
     const nn::Tensors latent = wkv_a_.forward(tape, x).split_with_sizes(latent_widths_, 1);
     const nn::Tensors qkv = heads_.forward(
         tape, queries, wkv_b_.forward(tape, kv_norm_.forward(tape, latent[0])), latent[1]);

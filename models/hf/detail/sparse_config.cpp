@@ -22,7 +22,7 @@ std::string read_layer_pattern(const Fields& config, int64_t layers) {
   if (!dense.is_null() && !dense.is_array()) config.refuse("mlp_only_layers", "a list of layers");
   std::string pattern;
   for (int64_t layer = 0; layer < layers; ++layer) {
-    const bool is_listed = std::find(dense.begin(), dense.end(), layer) != dense.end();
+    const bool is_listed = std::ranges::count(dense, Json(layer)) > 0;
     pattern += (layer + 1) % step == 0 && !is_listed ? 'M' : 'D';
   }
   return pattern;

@@ -78,12 +78,12 @@ void resolve_latent_sizes(models::ModelSizes& sizes, const models::ModelSizes& b
   }
   sizes.head_dim = sizes.qk_nope_head_dim + sizes.qk_rope_head_dim;
   sizes.n_kv_heads = sizes.n_heads;
-  if (model.head_dim.value_or(sizes.head_dim) != sizes.head_dim) {
+  if (model.head_dim && *model.head_dim != sizes.head_dim) {
     throw InputError("model.head_dim is ", *model.head_dim, ", but with latent attention it is ",
                      "qk_nope_head_dim + qk_rope_head_dim = ", sizes.head_dim,
                      ". Set those instead");
   }
-  if (model.n_kv_heads.value_or(sizes.n_heads) != sizes.n_heads) {
+  if (model.n_kv_heads && *model.n_kv_heads != sizes.n_heads) {
     throw InputError("model.n_kv_heads is ", *model.n_kv_heads,
                      ", but with latent attention each head has its own keys. Unset it");
   }
