@@ -32,21 +32,23 @@ constexpr int64_t kDepthWords = 512;
 /// A block of `b` takes half of L2, which has 1 MiB or more where there is AVX-512.
 constexpr int64_t kBlockColumns = kLanes == 16 ? 256 : 128;
 
-template <class T>
-HWY_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+template <class T, class V>
+HWY_INLINE V multiply_add(V a, V b, V sum) {
+  const hn::DFromV<V> floats;
   if constexpr (kInWord<T> == 1) {
     return hn::MulAdd(a, b, sum);
   } else if constexpr (MESHTRAIN_NATIVE_BFLOAT16) {
-    const hn::Repartition<hwy::bfloat16_t, Floats> pairs;
-    Vec unused = splat(0);
-    return hn::ReorderWidenMulAccumulate(Floats(), hn::BitCast(pairs, a), hn::BitCast(pairs, b),
-                                         sum, unused);
+    const hn::Repartition<hwy::bfloat16_t, hn::DFromV<V>> pairs;
+    V unused = hn::Zero(floats);
+    return hn::ReorderWidenMulAccumulate(floats, hn::BitCast(pairs, a), hn::BitCast(pairs, b), sum,
+                                         unused);
   } else {
-    const auto upper = [](Vec words) HWY_ATTR {
-      return hn::And(words, hn::BitCast(Floats(), hn::Set(Words(), 0xFFFF0000U)));
+    const hn::RebindToUnsigned<hn::DFromV<V>> bits;
+    const auto upper = [&](V words) HWY_ATTR {
+      return hn::And(words, hn::BitCast(floats, hn::Set(bits, 0xFFFF0000U)));
     };
-    const auto lower = [](Vec words) HWY_ATTR {
-      return hn::BitCast(Floats(), hn::ShiftLeft<16>(hn::BitCast(Words(), words)));
+    const auto lower = [&](V words) HWY_ATTR {
+      return hn::BitCast(floats, hn::ShiftLeft<16>(hn::BitCast(bits, words)));
     };
     return hn::MulAdd(lower(a), lower(b), hn::MulAdd(upper(a), upper(b), sum));
   }
@@ -100,6 +102,34 @@ HWY_NOINLINE void multiply_tile(const Rows<float>& out, bool accumulate, TileRow
   }
 }
 
+constexpr int64_t kRowColumns = 8;
+
+/// The micro-kernel for a single row, as in generation, where packing would take longer than the
+/// product. It transposes the lines of `b` in registers, which keeps the order of each sum.
+/// Meanwhile it fetches the lines that follow `ahead`, as one stream.
+template <class T>
+HWY_NOINLINE void multiply_row(float* out, const T* a, const T* const* b, Span depth,
+                               const T* ahead) {
+  const FourWords four;
+  hn::Vec<FourWords> sums[2] = {hn::Zero(four), hn::Zero(four)};
+  for (int64_t step = depth.begin; step < depth.end(); step += 4 * kInWord<T>) {
+    __builtin_prefetch(ahead + (step * kRowColumns), 0, 2);
+    __builtin_prefetch(ahead + (step * kRowColumns) + (64 / sizeof(T)), 0, 2);
+    hn::Vec<FourWords> columns[2][4];
+    load_transposed(b, step, columns[0]);
+    load_transposed(b + 4, step, columns[1]);
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < 4; ++i) {
+      float word = 0;
+      std::memcpy(&word, a + step + (i * kInWord<T>), sizeof(word));
+      sums[0] = multiply_add<T>(columns[0][i], hn::Set(four, word), sums[0]);
+      sums[1] = multiply_add<T>(columns[1][i], hn::Set(four, word), sums[1]);
+    }
+  }
+  hn::StoreU(sums[0], four, out);
+  hn::StoreU(sums[1], four, out + 4);
+}
+
 /// `to = tile + from`, for a tile at an edge or of another dtype. `from` may be null.
 template <class From, class To>
 void finish_tile(const float* tile, int64_t rows, int64_t columns, const Rows<From>& from,
@@ -126,22 +156,48 @@ struct Task {
     bool packs_a;
   };
 
-  void run(int64_t depth) const {
-    const int64_t passes = ceil_div(depth, kDepthWords * kInWord<T>);
+  void run() const {
+    if (rows.size == 1 && a.runs_along_depth && b.runs_along_depth &&
+        depth % (4 * kInWord<T>) == 0) {
+      run_one_row();
+      return;
+    }
     const int64_t blocks = ceil_div(columns.size, kBlockColumns);
-    for (int64_t i = 0; i < passes; ++i) {
-      const Span part = Span{0, depth}.part(i, passes, 16 * kInWord<T>);
-      const Pass pass{.depth = part,
-                      .is_first = i == 0,
-                      .is_last = i + 1 == passes,
-                      .packs_a = !a.runs_along_depth || part.size % kInWord<T> != 0};
-      if (pass.packs_a) pack<kTileRows>(a, rows, part, a_panels);
+    for (int64_t i = 0; i < passes(); ++i) {
+      const Pass pass = pass_at(i);
+      if (pass.packs_a) pack<kTileRows>(a, rows, pass.depth, a_panels);
       for (int64_t j = 0; j < blocks; ++j) {
         const Span block = columns.part(j, blocks, kTileColumns);
-        pack<kTileColumns>(b, block, part, b_panels);
+        pack<kTileColumns>(b, block, pass.depth, b_panels);
         multiply_block(pass, block);
       }
     }
+  }
+
+  void run_one_row() const {
+    HWY_ALIGN float sums[kTileColumns] = {};
+    for (int64_t column = columns.begin; column < columns.end(); column += kRowColumns) {
+      const int64_t width = std::min(kRowColumns, columns.end() - column);
+      const T* lines[kRowColumns];
+      for (int64_t j = 0; j < kRowColumns; ++j) lines[j] = b.line(column + std::min(j, width - 1));
+      for (int64_t i = 0; i < passes(); ++i) {
+        const Pass pass = pass_at(i);
+        multiply_row(sums, a.line(rows.begin), lines, pass.depth,
+                     lines[kRowColumns - 1] + b.stride);
+        add_tile(pass, sums, 1, width, {out[rows.begin] + column, out_stride()}, 0,
+                 column - columns.begin);
+      }
+    }
+  }
+
+  [[nodiscard]] int64_t passes() const { return ceil_div(depth, kDepthWords * kInWord<T>); }
+
+  [[nodiscard]] Pass pass_at(int64_t index) const {
+    const Span part = Span{0, depth}.part(index, passes(), 16 * kInWord<T>);
+    return {.depth = part,
+            .is_first = index == 0,
+            .is_last = index + 1 == passes(),
+            .packs_a = !a.runs_along_depth || part.size % kInWord<T> != 0};
   }
 
   /// Rows past the end repeat the last. Of a packed panel, it gives six runs that cover it.
@@ -212,6 +268,7 @@ struct Task {
   Operand<T> b;
   Span rows;
   Span columns;
+  int64_t depth;
   Rows<float> a_panels;
   Rows<float> b_panels;
   float* unrounded;
@@ -271,10 +328,11 @@ void multiply_in_tasks(const GemmShape& shape, const GemmData& data,
           .b = b,
           .rows = Span{0, shape.out.rows}.part(task / grid.across, grid.down, kTileRows),
           .columns = Span{0, shape.out.columns}.part(task % grid.across, grid.across, kTileColumns),
+          .depth = depth,
           .a_panels = {own + b_size, a_panel},
           .b_panels = {own, b_panel},
           .unrounded = own + b_size + a_size}
-          .run(depth);
+          .run();
     }
   });
 }

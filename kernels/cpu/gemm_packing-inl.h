@@ -41,13 +41,15 @@ HWY_INLINE void copy_word(const T* from, int64_t left, float* to) {
   std::memcpy(to, &word, sizeof(word));
 }
 
-/// Transposes 4 by 4 words.
+using FourWords = hn::Full128<float>;
+
+/// Loads 4 words from each of 4 lines, so that a vector has one word of every line.
 template <class T>
-HWY_INLINE void transpose_words(const T* const* lines, int64_t offset, float* to, int64_t stride) {
+HWY_INLINE void load_transposed(const T* const* lines, int64_t offset, hn::Vec<FourWords>* to) {
   const hn::Full128<uint8_t> bytes;
-  const hn::Full128<float> four;
+  const FourWords four;
   const hn::Full128<uint64_t> two;
-  hn::Vec<decltype(four)> rows[4];
+  hn::Vec<FourWords> rows[4];
   for (int64_t i = 0; i < 4; ++i)
     rows[i] =
         hn::BitCast(four, hn::LoadU(bytes, reinterpret_cast<const uint8_t*>(lines[i] + offset)));
@@ -57,11 +59,16 @@ HWY_INLINE void transpose_words(const T* const* lines, int64_t offset, float* to
       hn::BitCast(two, hn::InterleaveUpper(four, rows[0], rows[1])),
       hn::BitCast(two, hn::InterleaveUpper(four, rows[2], rows[3]))};
   for (int64_t i = 0; i < 4; i += 2) {
-    hn::StoreU(hn::BitCast(four, hn::InterleaveLower(two, pairs[i], pairs[i + 1])), four,
-               to + (i * stride));
-    hn::StoreU(hn::BitCast(four, hn::InterleaveUpper(two, pairs[i], pairs[i + 1])), four,
-               to + ((i + 1) * stride));
+    to[i] = hn::BitCast(four, hn::InterleaveLower(two, pairs[i], pairs[i + 1]));
+    to[i + 1] = hn::BitCast(four, hn::InterleaveUpper(two, pairs[i], pairs[i + 1]));
   }
+}
+
+template <class T>
+HWY_INLINE void transpose_words(const T* const* lines, int64_t offset, float* to, int64_t stride) {
+  hn::Vec<FourWords> steps[4];
+  load_transposed(lines, offset, steps);
+  for (int64_t i = 0; i < 4; ++i) hn::StoreU(steps[i], FourWords(), to + (i * stride));
 }
 
 template <class T, int64_t kWidth>

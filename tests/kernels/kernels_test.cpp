@@ -211,7 +211,7 @@ TEST_P(Kernels, AnElementOfAProductDoesNotDependOnThreadsLayoutsOrOtherRowsAndCo
   };
   const auto by_columns = [](const at::Tensor& values) { return values.t().contiguous().t(); };
   for (const auto& [rows, depth, columns] :
-       {std::tuple{101, 2503, 50}, {25, 530, 4201}, {2100, 64, 70}}) {
+       {std::tuple{101, 2503, 50}, {25, 530, 4201}, {2100, 64, 70}, {9, 2504, 301}}) {
     SCOPED_TRACE(depth);
     const at::Tensor a = strided({rows, depth});
     const at::Tensor b = strided({depth, columns});
