@@ -89,6 +89,7 @@ fuzz: sanitized
 
 soak: tests
 	@MESHTRAIN_TEST_SOAK_STEPS=2000 MESHTRAIN_TEST_KILLS=50 $(TESTS) --gtest_filter='Fault.Soak*'
+	@MESHTRAIN_TEST_SOAK_STEPS=300 $(TESTS) --gtest_filter='Bitwise.*Mesh*'
 
 lint: configure
 	@scripts/lint.sh

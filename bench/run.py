@@ -117,6 +117,30 @@ def layouts(dtype_flag: str, rounds: int) -> None:
     print_table(["`small` on", "Throughput over one rank's"], rows)
 
 
+def bitwise(dtype_flag: str, rounds: int) -> None:
+    """`training.bitwise` over the normal mode."""
+    cases = [("small", 1, ""), ("wide", 1, ""), ("small", 2, "--training.local_batch_size=2")]
+    cases.append(("small", 2, "--parallelism.tensor_parallel_degree=2"))
+    rows = []
+    for workload, ranks, split in cases:
+        flags = f"{dtype_flag} --training.steps=5 {split}"
+        launch = f"{flags} --nproc {ranks}" if ranks > 1 else flags
+        pairs = [
+            (meshtrain(workload, launch), meshtrain(workload, f"{launch} --training.bitwise")) for _ in range(rounds)
+        ]
+        normal, exact = (best(list(runs)) for runs in zip(*pairs, strict=True))
+        command = [str(PROGRAM), "plan", f"bench/workloads/{workload}.toml", f"--world-size={ranks}", "--device=cpu"]
+        plan = json.loads(execute([*command, "--json", "--training.bitwise", *flags.split()]))
+        ratios = (
+            normal.fastest_seconds / exact.fastest_seconds,
+            exact.memory_gib / normal.memory_gib,
+            plan["memory_gib"] / exact.memory_gib,
+        )
+        layout = ",".join(f"{axis}={degree}" for axis, degree in plan["layout"].items() if degree > 1)
+        rows.append([f"`{workload}`", f"`{layout}`" if layout else "1 rank", *(f"{ratio:.2f}" for ratio in ratios)])
+    print_table(["Workload", "Layout", "Speed", "Peak memory", "`plan`'s memory over the measured"], rows)
+
+
 def memory(dtype_flag: str, _rounds: int) -> None:
     """What sharding saves, and whether a steady step touches new pages."""
     empty = usage_of("--version").peak_kib / 2**20
@@ -217,7 +241,7 @@ def main() -> None:
         section.__name__: section
         for section in (
             *(speed, shapes, gemm, layouts, collectives, growth, memory, planner, checkpoints),
-            *(muon, experts, experts_memory, tokenizing),
+            *(muon, bitwise, experts, experts_memory, tokenizing),
         )
     }
     cpu = Path("/proc/cpuinfo").read_text()

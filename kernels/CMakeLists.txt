@@ -1,6 +1,7 @@
 set(simd_sources
   cpu/adamw.cpp cpu/attention_backward.cpp cpu/attention_forward.cpp cpu/cross_entropy.cpp
-  cpu/gemm_packed.cpp cpu/random.cpp cpu/rms_norm.cpp cpu/rope.cpp cpu/sum_rows.cpp cpu/swiglu.cpp)
+  cpu/fixed_point.cpp cpu/gemm_packed.cpp cpu/random.cpp cpu/rms_norm.cpp cpu/rope.cpp
+  cpu/sum_rows.cpp cpu/swiglu.cpp)
 # Highway includes each of these again for every instruction set.
 set_source_files_properties(${simd_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # Clang would refuse a precompiled header of another level.
@@ -27,14 +28,14 @@ if(MESHTRAIN_WITH_CUDA)
 endif()
 
 meshtrain_library(kernels TORCH
-  SOURCES check_cases.cpp dispatch.cpp self_check.cpp shapes.cpp detail/fallbacks.cpp detail/gemm_rate.cpp
-    detail/serving.cpp
+  SOURCES check_cases.cpp dispatch.cpp fixed_point.cpp self_check.cpp shapes.cpp
+    detail/fallbacks.cpp detail/gemm_rate.cpp detail/serving.cpp
     cpu/attention_problem.cpp cpu/gemm_plan.cpp cpu/grouped_matmul.cpp cpu/matmul.cpp
     ${simd_sources}
     gpu/attention.cpp gpu/flash.cpp gpu/fused.cpp gpu/grouped_matmul.cpp gpu/matmul.cpp
     reference/adamw.cpp reference/attention.cpp reference/copies.cpp reference/cross_entropy.cpp
     reference/matmul.cpp reference/random.cpp reference/rms_norm.cpp reference/rope.cpp
-    reference/grouped_matmul.cpp reference/sum_rows.cpp reference/swiglu.cpp
+    reference/fixed_point.cpp reference/grouped_matmul.cpp reference/sum_rows.cpp reference/swiglu.cpp
   USES device
   LINKS meshtrain_gemm PkgConfig::highway $<TARGET_NAME_IF_EXISTS:meshtrain_launch>)
 meshtrain_cuda_sources(kernels

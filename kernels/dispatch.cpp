@@ -1,8 +1,11 @@
 #include "kernels/dispatch.h"
 
 #include <array>
+#include <utility>
 
 #include "kernels/all.h"
+#include "kernels/fixed_order.h"
+#include "kernels/fixed_point.h"
 
 #define MESHTRAIN_VARIANT(operation, tensor, name)                        \
   std::array{&cpu::name, &gpu::name, &reference::name, &shapes::name}.at( \
@@ -17,7 +20,16 @@ auto& forced_variants() {
   return forced;
 }
 
+bool& order_is_fixed() {
+  thread_local bool is_fixed = false;
+  return is_fixed;
+}
+
 }  // namespace
+
+FixedOrder::FixedOrder(bool on) : was_on_(std::exchange(order_is_fixed(), on)) {}
+FixedOrder::~FixedOrder() { order_is_fixed() = was_on_; }
+bool FixedOrder::is_on() { return order_is_fixed(); }
 
 void force_variant(Operation operation, std::optional<Variant> variant) {
   forced_variants().at(static_cast<size_t>(operation)) = variant;
@@ -124,6 +136,15 @@ void adamw(const std::vector<AdamWTensors>& tensors, const AdamWStep& step) {
 
 at::Tensor sum_of_squares(const std::vector<at::Tensor>& tensors) {
   return MESHTRAIN_VARIANT(kGradientNorm, tensors.at(0), sum_of_squares)(tensors);
+}
+
+void add_products(const at::Tensor& sum, FixedPoint& format, const at::Tensor& a,
+                  const at::Tensor& b, std::span<const int64_t> runs, Write write) {
+  if (!sum.is_meta()) cpu::add_products(sum, format, a, b, runs, write);
+}
+
+void add_rows(const at::Tensor& sum, FixedPoint& format, const RowTerms& terms) {
+  if (!sum.is_meta()) cpu::add_rows(sum, format, terms);
 }
 
 void fill_normal(const at::Tensor& out, const NormalWindow& window) {

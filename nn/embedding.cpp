@@ -11,6 +11,15 @@ struct Lookup {
   [[nodiscard]] at::Tensor masked(const at::Tensor& values) const {
     return foreign.defined() ? values.masked_fill(foreign, 0) : values;
   }
+
+  void add_gradient(Parameter& weight, const at::Tensor& grad) const {
+    if (kernels::FixedPoint* format = weight.fixed_point()) {
+      const at::Tensor to = foreign.defined() ? rows.masked_fill(foreign.flatten(), -1) : rows;
+      kernels::add_rows(weight.gradient(), *format, {.values = grad, .destinations = to});
+    } else {
+      weight.gradient().index_add_(0, rows, masked(grad).to(at::kFloat));
+    }
+  }
 };
 
 Lookup plan_lookup(const at::Tensor& tokens, const Embedding::Strategy& strategy, int64_t held) {
@@ -37,8 +46,7 @@ at::Tensor Embedding::forward(Tape& tape) {
       if (weight_->is_frozen()) return Tensors{};
       const at::Tensor grad = strategy_.output.gather(grads[0]);
       tape.queue_weight_gradient([this, lookup, holds_rows, grad] {
-        if (!holds_rows) return;
-        weight_->gradient().index_add_(0, lookup.rows, lookup.masked(grad).to(at::kFloat));
+        if (holds_rows) lookup.add_gradient(*weight_, grad);
       });
       return Tensors{};
     };

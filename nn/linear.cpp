@@ -57,17 +57,51 @@ void for_each_run(const Tensors& matrices, const at::Tensor& wide,
 }
 
 void project(const Layers& layers, const at::Tensor& out, const at::Tensor& x) {
+  if (const Pieces& pieces = layers.front()->strategy().in_pieces; pieces.count > 0) {
+    for_each_run(weights_of(layers), out, [&](const at::Tensor& weight, const at::Tensor& columns) {
+      sum_pairwise(columns, pieces.count, [&](const at::Tensor& to, int64_t i) {
+        layers.front()->gemm()->forward(to, pieces.of(x, 1, i), pieces.of(weight, 1, i));
+      });
+    });
+    return;
+  }
   for_each_run(weights_of(layers), out, [&](const at::Tensor& weight, const at::Tensor& columns) {
     layers.front()->gemm()->forward(columns, x, weight);
   });
 }
 
+/// The term of one piece, which has some output features of each layer.
+void input_gradient_of_piece(const Layers& layers, const at::Tensor& grad_x, const at::Tensor& grad,
+                             int64_t index) {
+  Write write = Write::kOverwrite;
+  int64_t column = 0;
+  for (const Linear* layer : layers) {
+    const Pieces& pieces = layer->strategy().out_pieces;
+    const at::Tensor& weight = layer->weight().value();
+    layer->gemm()->input_gradient(
+        grad_x, pieces.of(grad.narrow(1, column, weight.size(0)), 1, index),
+        pieces.of(weight, 0, index), std::exchange(write, Write::kAccumulate));
+    column += weight.size(0);
+  }
+}
+
 void input_gradient(const Layers& layers, const at::Tensor& grad_x, const at::Tensor& grad) {
+  if (const int64_t pieces = layers.front()->strategy().out_pieces.count; pieces > 0) {
+    sum_pairwise(grad_x, pieces, [&](const at::Tensor& to, int64_t i) {
+      input_gradient_of_piece(layers, to, grad, i);
+    });
+    return;
+  }
   Write write = Write::kOverwrite;
   for_each_run(weights_of(layers), grad, [&](const at::Tensor& weight, const at::Tensor& columns) {
     layers.front()->gemm()->input_gradient(grad_x, columns, weight,
                                            std::exchange(write, Write::kAccumulate));
   });
+}
+
+/// A sum of pieces is rounded only once the ranks have added theirs.
+std::optional<at::ScalarType> dtype_of_sum(const Pieces& pieces) {
+  return pieces.count > 0 ? std::optional(at::kFloat) : std::nullopt;
 }
 
 struct Exchanged {
@@ -105,15 +139,23 @@ void add_weight_gradients(const Layers& layers, const at::Tensor& grad, const at
   });
 }
 
-/// `grad` has the columns of all the layers, of which the frozen ones are left out.
+/// `grad` has the columns of all the layers, of which the frozen ones are left out. Fixed-point
+/// sums each have their own format, and so their own GEMM.
 void queue_weight_gradients(Tape& tape, const Layers& layers, const std::vector<int64_t>& widths,
                             const at::Tensor& grad, const at::Tensor& x) {
+  const bool is_fixed_point = layers.front()->weight().gradient_limbs() > 0;
   const auto queue = [&](const Layers& trained, const at::Tensor& columns) {
+    if (is_fixed_point) {
+      tape.queue_weight_gradient([layer = trained.front(), columns, x, &tape] {
+        add_gradient_terms(layer->weight(), columns, x, token_runs(tape.batch()));
+      });
+      return;
+    }
     tape.queue_weight_gradient(
         [trained, columns, x] { add_weight_gradients(trained, columns, x); });
   };
   const auto is_frozen = [](const Linear* layer) { return layer->weight().is_frozen(); };
-  if (std::ranges::none_of(layers, is_frozen)) {
+  if (!is_fixed_point && std::ranges::none_of(layers, is_frozen)) {
     queue(layers, grad);
     return;
   }
@@ -138,6 +180,10 @@ void queue_bias_gradients(Tape& tape, const Layers& layers, const Tensors& grads
   for (size_t i = 0; i < layers.size(); ++i) {
     const Linear* layer = layers[i];
     if (layer->bias() == nullptr || layer->bias()->is_frozen()) continue;
+    if (layer->bias()->gradient_limbs() > 0) {
+      queue_gradient_terms(tape, *layer->bias(), {.values = grads[i]});
+      continue;
+    }
     tape.queue_weight_gradient([layer, sum = grads[i].sum(0, /*keepdim=*/false, at::kFloat)] {
       used_rows(*layer, layer->bias()->gradient()).add_(sum);
     });
@@ -157,9 +203,10 @@ LeafResult run(Tape& tape, const Layers& layers, const Tensors& inputs) {
       project(layers, to, rows);
     };
     const Exchanged projected =
-        gemm_between(strategy.input, strategy.output, inputs[0], {.width = width, .write = write});
+        gemm_between(strategy.input, strategy.output, inputs[0],
+                     {.width = width, .write = write, .dtype = dtype_of_sum(strategy.in_pieces)});
     x = projected.all_rows;
-    const at::Tensor result = projected.result();
+    const at::Tensor result = projected.result().to(x.scalar_type());
     add_biases(layers, widths, result);
     return Tensors{inputs.size() > 1 ? result.add_(inputs[1]) : result};
   })[0];
@@ -171,12 +218,13 @@ LeafResult run(Tape& tape, const Layers& layers, const Tensors& inputs) {
     const auto write = [&](const at::Tensor& to, const at::Tensor& rows) {
       input_gradient(layers, to, rows);
     };
-    const Exchanged grad_x = gemm_between(strategy.output, strategy.input,
-                                          joined.size() == 1 ? joined[0] : at::cat(joined, 1),
-                                          {.width = x.size(1), .write = write});
+    const Exchanged grad_x = gemm_between(
+        strategy.output, strategy.input, joined.size() == 1 ? joined[0] : at::cat(joined, 1),
+        {.width = x.size(1), .write = write, .dtype = dtype_of_sum(strategy.out_pieces)});
     queue_weight_gradients(tape, layers, widths, grad_x.all_rows, x);
     queue_bias_gradients(tape, layers, grads);
-    return has_residual ? Tensors{grad_x.result(), grads[0]} : Tensors{grad_x.result()};
+    const at::Tensor result = grad_x.result().to(x.scalar_type());
+    return has_residual ? Tensors{result, grads[0]} : Tensors{result};
   };
   return {.outputs = layers.size() == 1 ? Tensors{out} : out.split_with_sizes(widths, 1),
           .backward = backward,

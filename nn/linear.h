@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "nn/ordered_sums.h"
 #include "nn/tape.h"
 #include "nn/token_exchange.h"
 #include "nn/weight_gemm.h"
@@ -21,6 +22,9 @@ class Linear final : public Module {
     ExchangeSlot input;        ///< all-gathers the input
     ExchangeSlot output;       ///< reduce-scatters the output
     std::optional<Rows> rows;  ///< the only rows of the weight that this rank uses
+    // In the bitwise mode, those of the dimension that is split.
+    Pieces in_pieces{};
+    Pieces out_pieces{};
   };
 
   Linear(Module& parent, std::string_view name, int64_t in_features, int64_t out_features,

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "nn/loss_term.h"
+#include "nn/ordered_sums.h"
 #include "nn/tape.h"
 #include "nn/token_exchange.h"
 #include "nn/weight_gemm.h"
@@ -23,6 +24,7 @@ class LmHead final : public Module {
     /// Maps this rank's logits to those of the whole vocabulary.
     std::function<at::Tensor(const at::Tensor&)> gather_logits;
     int64_t widest_part = 0;  ///< the most rows that any rank holds, so that all chunk alike
+    Pieces pieces{};          ///< those of the vocabulary, in the bitwise mode
   };
 
   LmHead(Module& parent, std::string_view name, int64_t dim, int64_t vocab_size, Init init);
@@ -41,6 +43,9 @@ class LmHead final : public Module {
 
  private:
   [[nodiscard]] at::Tensor logits_of(const at::Tensor& rows, at::ScalarType dtype) const;
+  void add_z_loss_of(Tape& tape, const at::Tensor& log_sum_exp, const at::Tensor& masked,
+                     int64_t first_token) const;
+  void write_input_gradient(const at::Tensor& grad_x, const at::Tensor& grad_logits) const;
 
   Parameter* weight_;
   Strategy strategy_;

@@ -33,6 +33,8 @@ struct MicroBatch {
   /// float32 [batch * seq]. If defined, the head writes each target's loss to it, and 0 if masked.
   at::Tensor token_losses;
   Probe* probe = nullptr;  ///< for training only
+  /// As `token_losses`, for the squared log-sum-exps of the head's z-loss.
+  at::Tensor token_z_losses;
 };
 
 }  // namespace meshtrain::nn

@@ -1,6 +1,7 @@
 #include "nn/rms_norm.h"
 
 #include "kernels/rms_norm.h"
+#include "nn/ordered_sums.h"
 
 namespace meshtrain::nn {
 
@@ -30,7 +31,10 @@ LeafResult RMSNorm::run(Tape& tape, const Tensors& inputs) {
                          inverse_rms = output.inverse_rms](const Tensors& grads) {
     const kernels::RmsNormGradients result = kernels::rms_norm_backward(
         as_rows(grads, 0), as_rows(grads, 1), sum, inverse_rms, weight_->value());
-    if (!weight_->is_frozen()) {
+    if (!weight_->is_frozen() && weight_->gradient_limbs() > 0) {
+      queue_gradient_terms(
+          tape, *weight_, {.values = sum, .factors = as_rows(grads, 0), .row_scales = inverse_rms});
+    } else if (!weight_->is_frozen()) {
       tape.queue_weight_gradient([this, grad = result.weight] { weight_->gradient().add_(grad); });
     }
     return Tensors(grads.size(), result.sum.view(shape));

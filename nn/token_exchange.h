@@ -4,19 +4,23 @@
 #include <c10/util/FunctionRef.h>
 
 #include <functional>
+#include <optional>
 
 namespace meshtrain::nn {
 
 /// A GEMM with a weight. It treats each row alone, so it can be run on any range of rows.
 struct RowGemm {
   [[nodiscard]] at::Tensor operator()(const at::Tensor& rows) const {
-    at::Tensor out = rows.new_empty({rows.size(0), width});
+    at::Tensor out = rows.new_empty({rows.size(0), width},
+                                    rows.options().dtype(dtype.value_or(rows.scalar_type())));
     write(out, rows);
     return out;
   }
 
   int64_t width;  ///< of the result
   c10::function_ref<void(const at::Tensor& out, const at::Tensor& rows)> write;
+  /// Of a result that is one term of a reduce-scatter, if that is not the rows' dtype.
+  std::optional<at::ScalarType> dtype = std::nullopt;
 };
 
 /// The all-gathered input of a GEMM, and its result.

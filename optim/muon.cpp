@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "optim/adamw.h"
+#include "optim/detail/add_scaled.h"
 #include "optim/detail/whole_matrices.h"
 #include "optim/newton_schulz.h"
 #include "optim/per_group.h"
@@ -113,14 +114,15 @@ class Muon final : public Optimizer {
     const double gradient_share = (1 - options_.momentum) * step.gradient_scale;
     for (const size_t i : cohort.members) {
       const ParameterShard& shard = shards[i];
-      shard.state[0].local().mul_(options_.momentum).add_(shard.gradient.local(), gradient_share);
+      add_scaled(shard.state[0].local().mul_(options_.momentum), shard.gradient.local(),
+                 gradient_share);
     }
     const at::TensorOptions compute = compute_options(shards[cohort.members.front()]);
     const auto nesterov_direction = [&](WholeMatrices::Index index) {
       const ParameterShard& shard = shards[cohort.members[index.member]];
-      return matrix_of(shard.state[0].local(), shard, index.slice)
-          .mul(options_.momentum)
-          .add_(matrix_of(shard.gradient.local(), shard, index.slice), gradient_share)
+      return add_scaled(
+                 matrix_of(shard.state[0].local(), shard, index.slice).mul(options_.momentum),
+                 matrix_of(shard.gradient.local(), shard, index.slice), gradient_share)
           .to(compute.dtype());
     };
     const auto orthogonalise = [&](const at::Tensor& whole) {
@@ -142,8 +144,8 @@ class Muon final : public Optimizer {
     const ParameterGroup group = group_of(groups_, shard.parameter->name());
     const double lr = base_lr * group.lr_factor;
     const at::Tensor weight = matrix_of(shard.weight.local(), shard, slice);
-    weight.mul_(1 - (lr * group.weight_decay.value_or(weight_decay_)))
-        .add_(direction, -lr * scale_of(*shard.parameter));
+    add_scaled(weight.mul_(1 - (lr * group.weight_decay.value_or(weight_decay_))), direction,
+               -lr * scale_of(*shard.parameter));
     if (shard.compute_copy.defined()) matrix_of(shard.compute_copy, shard, slice).copy_(weight);
   }
 

@@ -4,6 +4,7 @@
 
 #include "kernels/adamw.h"
 #include "kernels/matmul.h"
+#include "optim/detail/add_scaled.h"
 
 namespace meshtrain::optim {
 namespace {
@@ -50,7 +51,7 @@ at::Tensor newton_schulz(const at::Tensor& matrix) {
   for (int step = 0; step < kNewtonSchulzSteps; ++step) {
     gram_matrix(gram, is_tall ? x.t() : x);
     gram_matrix(polynomial, gram);  // the square, since `gram` is symmetric
-    polynomial.mul_(kQuintic).add_(gram, kCubic).diagonal().add_(kLinear);
+    add_scaled(polynomial.mul_(kQuintic), gram, kCubic).diagonal().add_(kLinear);
     const at::Tensor factor = polynomial.to(x.scalar_type());
     kernels::matmul(next, is_tall ? x : factor, is_tall ? factor : x, kernels::Write::kOverwrite);
     std::swap(x, next);

@@ -18,6 +18,7 @@ add_executable(meshtrain_tests
   support/open_model.cpp support/ranks.cpp support/stream_checker.cpp support/token_files.cpp
   device/arena_test.cpp device/cgroup_test.cpp device/gpu_models_test.cpp
   kernels/attention_test.cpp kernels/experts_test.cpp kernels/kernels_test.cpp
+  kernels/fixed_point_test.cpp parallel/bitwise_test.cpp apps/bitwise_test.cpp
   kernels/self_check_test.cpp nn/experts_test.cpp nn/layers_test.cpp nn/tape_test.cpp
   parallel/comm_test.cpp parallel/dtensor_test.cpp parallel/fsdp_test.cpp parallel/parity_test.cpp
   parallel/launch_test.cpp parallel/schedule_test.cpp parallel/streams_test.cpp parallel/watch_test.cpp
@@ -46,13 +47,13 @@ if(CMAKE_BUILD_TYPE STREQUAL "Release")
 endif()
 
 # Each process takes 0.3 s to load LibTorch, so the many short cases of these suites share one.
-set(short_suites On/Kernels On/Attention On/ExpertKernels Our/Parsers)
+set(short_suites On/Kernels On/Attention On/ExpertKernels On/FixedPointKernels Our/Parsers)
 foreach(suite IN LISTS short_suites)
   add_test(NAME ${suite} COMMAND meshtrain_tests --gtest_brief=1 "--gtest_filter=${suite}.*")
   set_tests_properties(${suite} PROPERTIES LABELS unit
     FAIL_REGULAR_EXPRESSION " 0 tests from 0 test suites")
 endforeach()
-set(program_suites AnyBuild Check CheckAlone Cluster Compare Data Fault Gpu Health Limits LostWork
+set(program_suites AnyBuild Bitwise Check CheckAlone Cluster Compare Data Fault Gpu Health Limits LostWork
   Extension MuonReference On/Reference Optimizers OwnModel PlanCommand ReferenceRun Resume Rollback
   Stages Train Experts Of/ExpertReference)
 foreach(kind short program)

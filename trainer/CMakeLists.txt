@@ -6,13 +6,15 @@ meshtrain_library(config
 
 meshtrain_library(trainer TORCH
   SOURCES optimizer.cpp train.cpp detail/run.cpp detail/sample_feed.cpp
-    setup/agreement.cpp setup/course.cpp setup/datasets.cpp setup/experts.cpp setup/detail/sparse_sizes.cpp setup/hardware.cpp setup/job.cpp
+    setup/agreement.cpp setup/bitwise.cpp setup/course.cpp setup/datasets.cpp setup/experts.cpp
+    setup/detail/sparse_sizes.cpp setup/hardware.cpp setup/job.cpp
     setup/layout.cpp setup/model_sizes.cpp setup/options.cpp setup/parallelize.cpp
     setup/registry.cpp setup/resolve_layout.cpp setup/stage_samples.cpp setup/stages.cpp
     setup/trained_model.cpp
     setup/detail/cores.cpp setup/detail/kernel_choice.cpp setup/detail/tokenizer_choice.cpp
     step/batches.cpp step/engine.cpp step/health.cpp step/layers.cpp step/spikes.cpp
     step/totals.cpp step/validation.cpp step/detail/figures.cpp step/detail/source_losses.cpp
+    step/detail/gradient_formats.cpp step/detail/sample_losses.cpp
     state/attachments.cpp state/dump_folder.cpp state/export.cpp state/history.cpp
     state/hugging_face.cpp state/model_state.cpp state/restore.cpp state/rollback.cpp
     state/saver.cpp state/starting_point.cpp

@@ -148,7 +148,7 @@ class CommandLine {
             run_compare, compare_);
     command
         ->add_option("runs", compare_.runs,
-                     "Dump folders or metrics files; with --layout, a config")
+                     "Dump folders, metrics files or checkpoints; with --layout, a config")
         ->required();
     command
         ->add_option("--layout", compare_.layouts, "Degrees of pp, ddp, fsdp, cp, tp, ep and etp")

@@ -1,6 +1,7 @@
 #include <iostream>
 
 #include "apps/train/commands.h"
+#include "apps/train/compare/checkpoints.h"
 #include "apps/train/compare/layout_runs.h"
 #include "apps/train/compare/page.h"
 #include "apps/train/compare/tables.h"
@@ -38,10 +39,24 @@ void check(const CompareOptions& options) {
   }
 }
 
+int compare_checkpoints(const CompareOptions& options) {
+  for (const std::string& path : options.runs) {
+    if (!names_checkpoint(path))
+      throw InputError(path,
+                       " is not a checkpoint, as another is. Give checkpoints alone, or runs");
+  }
+  if (options.runs.size() < 2) throw InputError("compare takes two or more checkpoints");
+  if (!options.html.empty()) throw InputError("--html draws runs, and these are checkpoints");
+  const auto comparison = CheckpointComparison::of(options.runs, options.tolerance);
+  std::cout << (options.json ? comparison.as_json() : comparison.as_text());
+  return comparison.passes() ? 0 : kFailed;
+}
+
 }  // namespace
 
 int run_compare(const CompareOptions& options) {
   check(options);
+  if (std::ranges::any_of(options.runs, names_checkpoint)) return compare_checkpoints(options);
   if (!options.html.empty())
     io::Outputs(rule_for_page(options.runs, options.force)).check(options.html);
   const Log log = Log::console(true);

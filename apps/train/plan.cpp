@@ -6,6 +6,7 @@
 #include "checkpoint/manifest.h"
 #include "trainer/config/format.h"
 #include "trainer/planning/estimate.h"
+#include "trainer/setup/bitwise.h"
 #include "trainer/setup/experts.h"
 #include "trainer/setup/job.h"
 #include "trainer/setup/resolve_layout.h"
@@ -158,6 +159,12 @@ int run_plan(const PlanOptions& options) {
   const int world_size = options.world_size.value_or(trainer::fewest_ranks(config.parallelism));
   const Machine machine =
       Machine::named(options.device, config, world_size, options.gpus_per_machine);
+  // The search would only find that no layout suits.
+  Config unsplit = config;
+  Layout().write_to(unsplit);
+  unsplit.job.device = machine.is_gpu ? "cuda" : "cpu";
+  trainer::check_bitwise(unsplit);
+  if (config.training.bitwise) config.job.device = "cpu";
   if (options.search) return search(options, config, world_size, machine);
   trainer::resolve_layout(config, world_size);
   const Estimate estimate = Estimate::of(config, machine);

@@ -4,6 +4,7 @@
 
 #include "device/simd_targets.h"
 #include "device/threads.h"
+#include "kernels/fixed_order.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/attention_backward.cpp"
@@ -168,10 +169,12 @@ void write_key_gradient(const Window<T>& to, const Rows<float>& sums, int64_t co
 }
 
 /// A task owns the gradient sums of one key-value head. Where there are too few heads to keep the
-/// threads evenly busy, each head's query blocks are dealt out to several tasks.
+/// threads evenly busy, each head's query blocks are dealt out to several tasks. That changes
+/// the order of the sums.
 int64_t tasks_per_key_head(int64_t key_heads) {
   const int64_t threads = device::thread_count();
-  return key_heads >= 4 * threads ? 1 : threads / std::gcd(threads, key_heads);
+  return key_heads >= 4 * threads || FixedOrder::is_on() ? 1
+                                                         : threads / std::gcd(threads, key_heads);
 }
 
 template <class T>

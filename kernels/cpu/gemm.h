@@ -38,7 +38,7 @@ using AllocateScratch = std::function<void*(size_t)>;
 // There is no autotuning, so runs on one machine are bitwise reproducible.
 
 /// Whether `packed_gemm` takes that dtype on this CPU. It leaves only bfloat16 on AMX to the
-/// library.
+/// library, and not that under FixedOrder.
 bool has_packed_gemm(bool bfloat16);
 
 /// Runs our own GEMM.

@@ -4,6 +4,7 @@
 #include "kernels/cpu/gemm.h"
 #include "kernels/cpu/operands.h"
 #include "kernels/detail/fallbacks.h"
+#include "kernels/fixed_order.h"
 
 namespace meshtrain::kernels::cpu {
 namespace {
@@ -52,6 +53,8 @@ void matmul(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, Wri
   const std::optional<GemmShape> shape = shape_of(out, a, b, write);
   if (shape && packed_gemm(*shape, out.data_ptr(), a.data_ptr(), b.data_ptr(), scratch_like(out)))
     return;
+  TORCH_CHECK(!FixedOrder::is_on() || a.numel() == 0 || b.numel() == 0,
+              "a GEMM's strides or dtype leave it to LibTorch, which has no fixed order of sums");
   multiply_in_library(out, risks_overread(a, a.size(1)) ? a.clone() : a,
                       risks_overread(b, b.size(0)) ? b.clone() : b, write);
 }

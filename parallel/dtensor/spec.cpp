@@ -73,7 +73,10 @@ Box DTensorSpec::box_of(int rank) const {
   for (size_t dim = 0; dim < shape_.size(); ++dim) {
     for (const int mesh_dim : splitters_[dim]) {
       const int64_t length = box.size[dim];
-      const int64_t piece = (length + mesh_.size(mesh_dim) - 1) / mesh_.size(mesh_dim);
+      const auto* shard = std::get_if<Shard>(&placements_[mesh_dim]);
+      const int64_t unit = shard != nullptr ? shard->pieces : 1;
+      const int64_t padded = (length + unit - 1) / unit * unit;
+      const int64_t piece = (padded + mesh_.size(mesh_dim) - 1) / mesh_.size(mesh_dim);
       const int64_t begin = std::min(length, piece * coordinate[mesh_dim]);
       box.offset[dim] += begin;
       box.size[dim] = std::min(piece, length - begin);

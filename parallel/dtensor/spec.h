@@ -23,6 +23,9 @@ struct Partial {
 /// several mesh dimensions shard one `dim`, the earlier one splits first.
 struct Shard {
   int dim;
+  /// The length counts as padded to a multiple of this. All numbers of ranks that divide it then
+  /// cut at borders of the same pieces.
+  int pieces = 1;
   bool operator==(const Shard&) const = default;
 };
 /// Like Shard, but later mesh dimensions have already split `dim` into `split_factor` pieces. That

@@ -43,6 +43,20 @@ struct FlatLayout {
     }
   }
 
+  /// The layout of the same tensors with a further, last dimension of that size.
+  [[nodiscard]] FlatLayout widened(int64_t size) const {
+    FlatLayout wide = *this;
+    wide.whole_numel *= size;
+    wide.shard_numel *= size;
+    for (Slot& slot : wide.slots) {
+      slot.shape.push_back(size);
+      for (int64_t* count :
+           {&slot.numel, &slot.whole_offset, &slot.padded_shard_numel, &slot.shard_offset})
+        *count *= size;
+    }
+    return wide;
+  }
+
   /// Whether the shards, laid end to end, already are the whole parameters.
   [[nodiscard]] bool shards_line_up() const {
     return degree == 1 || (slots.size() == 1 && slots[0].stacked == 1);

@@ -17,7 +17,9 @@ DTensorSpec sharded_spec(const DeviceMesh& data_mesh, const ParameterLayout& lay
   for (int dim = 0; dim < inner.mesh().ndim(); ++dim) {
     const Placement& placement = inner.placements()[dim];
     const auto* strided = std::get_if<StridedShard>(&placement);
-    if (placement == Placement(Shard{split}) || (strided != nullptr && strided->dim == split)) {
+    const auto* shard = std::get_if<Shard>(&placement);
+    if ((shard != nullptr && shard->dim == split) ||
+        (strided != nullptr && strided->dim == split)) {
       pieces *= inner.mesh().size(dim);
     }
   }
@@ -44,6 +46,59 @@ void ensure_memory_of(const at::Tensor& tensor) {
   storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
 }
 
+enum class Copy : uint8_t { kToWhole, kToShards };
+
+at::Tensor view_in_whole(const at::Tensor& whole, const FlatLayout::Slot& slot) {
+  return whole.narrow(0, slot.whole_offset, slot.numel).view(slot.shape);
+}
+
+// `shards` is [degree, shard size], with each rank's rows of all parameters together. `whole` has
+// each parameter's rows together.
+void rearrange(const FlatLayout& flat, const at::Tensor& whole, const at::Tensor& shards,
+               Copy direction) {
+  std::vector<kernels::MatrixCopy> copies;
+  const auto copy = [&](const at::Tensor& in_whole, const at::Tensor& in_shards) {
+    copies.push_back(direction == Copy::kToWhole
+                         ? kernels::MatrixCopy{.to = in_whole, .from = in_shards}
+                         : kernels::MatrixCopy{.to = in_shards, .from = in_whole});
+  };
+  for (const FlatLayout::Slot& slot : flat.slots) {
+    if (slot.numel == 0) continue;
+    const int64_t length = slot.padded_shard_numel;
+    const at::Tensor rows = whole.narrow(0, slot.whole_offset, slot.numel);
+    const at::Tensor pieces = shards.narrow(1, slot.shard_offset, length);
+    if (slot.stacked > 1) {
+      const at::Tensor stack = rows.view({slot.stacked, -1});
+      const int64_t run = length / slot.stacked;
+      for (int64_t rank = 0; rank < flat.degree; ++rank) {
+        const at::Tensor part = stack.slice(1, rank * run, (rank + 1) * run);
+        copy(part, pieces[rank].narrow(0, 0, part.numel()).view(part.sizes()));
+        if (direction == Copy::kToShards && part.numel() < length)
+          copies.push_back({.to = pieces.narrow(0, rank, 1).slice(1, part.numel())});
+      }
+      continue;
+    }
+    const int64_t full = slot.numel / length;
+    const int64_t rest = slot.numel % length;
+    copy(rows.narrow(0, 0, full * length).view({full, length}), pieces.narrow(0, 0, full));
+    if (full == flat.degree) continue;
+    copy(rows.slice(0, full * length).unsqueeze(0), pieces.narrow(0, full, 1).narrow(1, 0, rest));
+    if (direction == Copy::kToWhole) continue;
+    copies.push_back({.to = pieces.narrow(0, full, 1).slice(1, rest)});
+    copies.push_back({.to = pieces.slice(0, full + 1)});
+  }
+  kernels::copy_matrices(copies);
+}
+
+// On its own stream the copy is hidden, and both buffers last as long as the collective. A CPU has
+// nothing to hide it behind, and so copies in line and holds only one.
+StreamWork rearranging(const FlatLayout& flat, const at::Tensor& whole, const at::Tensor& shards,
+                       Copy direction) {
+  const bool to_whole = direction == Copy::kToWhole;
+  return {.accesses = {.reads = {to_whole ? shards : whole}, .writes = {to_whole ? whole : shards}},
+          .run = [=, &flat] { rearrange(flat, whole, shards, direction); }};
+}
+
 }  // namespace
 
 DataParallel::DataParallel(World& world, DeviceMesh data_mesh)
@@ -60,10 +115,17 @@ DataParallel::DataParallel(World& world, DeviceMesh data_mesh)
 ParamGroup::ParamGroup(const std::vector<nn::Parameter*>& parameters, const Layouts& layouts,
                        DataParallel parallel, const at::TensorOptions& compute)
     : parallel_(std::move(parallel)),
-      flat_(parameters, layouts, parallel_.rank, parallel_.gather.size()) {
+      flat_(parameters, layouts, parallel_.rank, parallel_.gather.size()),
+      flat_sums_(flat_) {
   weights_ = at::zeros({flat_.shard_numel}, compute.dtype(at::kFloat));
   const nn::Parameter& first = *parameters.at(0);
   gradients_ = weights_.new_empty({first.is_frozen() ? 0 : flat_.shard_numel});
+  sums_ = gradients_;
+  const int limbs = first.is_frozen() ? 0 : first.gradient_limbs();
+  if (limbs > 0) {
+    flat_sums_ = flat_.widened(limbs);
+    sums_ = weights_.new_empty({flat_sums_.shard_numel}, at::kLong);
+  }
   // In float32 this is the same tensor.
   compute_weights_ = weights_.to(first.dtype_for(compute.dtype().toScalarType()));
 
@@ -77,66 +139,23 @@ ParamGroup::ParamGroup(const std::vector<nn::Parameter*>& parameters, const Layo
     const DTensor weight = DTensor::from_local(own_part(weights_), spec, parallel_.rank);
     const at::Tensor gradient =
         first.is_frozen() ? weights_.new_zeros({}).expand(own.size) : own_part(gradients_);
+    Shape sum_shape = own.size;
+    sum_shape.push_back(limbs);
+    const at::Tensor sum =
+        limbs == 0 ? gradient
+                   : sums_.narrow(0, flat_sums_.slots[i].shard_offset, own.numel() * limbs)
+                         .view(sum_shape);
     parameters_.push_back({.parameter = parameters[i],
                            .weight = weight,
                            .gradient = weight.with_local(gradient),
                            .compute_copy = compute_weights_.is_same(weights_)
                                                ? at::Tensor()
                                                : own_part(compute_weights_),
-                           .partial_gradient = layout.partial_gradient});
+                           .partial_gradient = layout.partial_gradient,
+                           .gradient_sum = sum});
   }
-}
-
-at::Tensor ParamGroup::view_in_whole(const at::Tensor& whole, size_t index) const {
-  const FlatLayout::Slot& slot = flat_.slots[index];
-  return whole.narrow(0, slot.whole_offset, slot.numel).view(slot.shape);
-}
-
-// `shards` is [degree, shard size], with each rank's rows of all parameters together. `whole` has
-// each parameter's rows together.
-void ParamGroup::rearrange(const at::Tensor& whole, const at::Tensor& shards,
-                           Copy direction) const {
-  std::vector<kernels::MatrixCopy> copies;
-  const auto copy = [&](const at::Tensor& in_whole, const at::Tensor& in_shards) {
-    copies.push_back(direction == Copy::kToWhole
-                         ? kernels::MatrixCopy{.to = in_whole, .from = in_shards}
-                         : kernels::MatrixCopy{.to = in_shards, .from = in_whole});
-  };
-  for (const FlatLayout::Slot& slot : flat_.slots) {
-    if (slot.numel == 0) continue;
-    const int64_t length = slot.padded_shard_numel;
-    const at::Tensor rows = whole.narrow(0, slot.whole_offset, slot.numel);
-    const at::Tensor pieces = shards.narrow(1, slot.shard_offset, length);
-    if (slot.stacked > 1) {
-      const at::Tensor stack = rows.view({slot.stacked, -1});
-      const int64_t run = length / slot.stacked;
-      for (int64_t rank = 0; rank < degree(); ++rank) {
-        const at::Tensor part = stack.slice(1, rank * run, (rank + 1) * run);
-        copy(part, pieces[rank].narrow(0, 0, part.numel()).view(part.sizes()));
-        if (direction == Copy::kToShards && part.numel() < length)
-          copies.push_back({.to = pieces.narrow(0, rank, 1).slice(1, part.numel())});
-      }
-      continue;
-    }
-    const int64_t full = slot.numel / length;
-    const int64_t rest = slot.numel % length;
-    copy(rows.narrow(0, 0, full * length).view({full, length}), pieces.narrow(0, 0, full));
-    if (full == degree()) continue;
-    copy(rows.slice(0, full * length).unsqueeze(0), pieces.narrow(0, full, 1).narrow(1, 0, rest));
-    if (direction == Copy::kToWhole) continue;
-    copies.push_back({.to = pieces.narrow(0, full, 1).slice(1, rest)});
-    copies.push_back({.to = pieces.slice(0, full + 1)});
-  }
-  kernels::copy_matrices(copies);
-}
-
-// On its own stream the copy is hidden, and both buffers last as long as the collective. A CPU has
-// nothing to hide it behind, and so copies in line and holds only one.
-StreamWork ParamGroup::rearranging(const at::Tensor& whole, const at::Tensor& shards,
-                                   Copy direction) const {
-  const bool to_whole = direction == Copy::kToWhole;
-  return {.accesses = {.reads = {to_whole ? shards : whole}, .writes = {to_whole ? whole : shards}},
-          .run = [=, this] { rearrange(whole, shards, direction); }};
+  // Freed later, they would leave holes between the weights that no activation fits.
+  if (limbs > 0) clear_gradients();
 }
 
 void ParamGroup::start_gather() {
@@ -152,7 +171,7 @@ void ParamGroup::start_gather() {
   gathered_ = copies_beside ? shards.new_empty({flat_.whole_numel}) : shards;
   gathering_ = parallel_.gather.all_gather(
       shards, compute_weights_,
-      copies_beside ? rearranging(gathered_, shards, Copy::kToWhole) : StreamWork());
+      copies_beside ? rearranging(flat_, gathered_, shards, Copy::kToWhole) : StreamWork());
 }
 
 void ParamGroup::gather() {
@@ -162,9 +181,9 @@ void ParamGroup::gather() {
   const at::Tensor gathered = std::exchange(gathered_, {});
   const at::Tensor whole =
       gathered_is_whole_ ? gathered.flatten() : gathered.new_empty({flat_.whole_numel});
-  if (!gathered_is_whole_) rearrange(whole, gathered, Copy::kToWhole);
+  if (!gathered_is_whole_) rearrange(flat_, whole, gathered, Copy::kToWhole);
   for (size_t i = 0; i < flat_.slots.size(); ++i) {
-    parameters_[i].parameter->lend_value(view_in_whole(whole, i));
+    parameters_[i].parameter->lend_value(view_in_whole(whole, flat_.slots[i]));
   }
   state_ = State::kUnsharded;
 }
@@ -186,20 +205,21 @@ void ParamGroup::clear_gradients() {
   gradients_hold_a_sum_ = false;
   // They come back during backward, in the room that the activations leave.
   free_memory_of(gradients_);
+  free_memory_of(sums_);
 }
 
 void ParamGroup::open_gradients() {
   if (open_gradients_.defined()) return;
-  ensure_memory_of(gradients_);
+  ensure_memory_of(sums_);
   if (degree() == 1) {
-    open_gradients_ = gradients_;
+    open_gradients_ = sums_;
   } else {
-    open_gradients_ = gradients_.new_empty(
-        {flat_.shards_line_up() ? degree() * gradients_.numel() : flat_.whole_numel});
-    open_gradients_.slice(0, flat_.whole_numel).zero_();
+    open_gradients_ = sums_.new_empty(
+        {flat_sums_.shards_line_up() ? degree() * sums_.numel() : flat_sums_.whole_numel});
+    open_gradients_.slice(0, flat_sums_.whole_numel).zero_();
   }
-  for (size_t i = 0; i < flat_.slots.size(); ++i) {
-    parameters_[i].parameter->lend_gradient(view_in_whole(open_gradients_, i));
+  for (size_t i = 0; i < flat_sums_.slots.size(); ++i) {
+    parameters_[i].parameter->lend_gradient(view_in_whole(open_gradients_, flat_sums_.slots[i]));
   }
 }
 
@@ -209,7 +229,7 @@ void ParamGroup::start_reduction(bool then_across_replicas) {
   // Zeroes any gradient that no leaf wrote.
   for (const ShardedParameter& sharded : parameters_) sharded.parameter->gradient();
   const auto sum_replicas = [this, then_across_replicas] {
-    if (then_across_replicas) summing_replicas_ = parallel_.replicas.all_reduce(gradients_);
+    if (then_across_replicas) summing_replicas_ = parallel_.replicas.all_reduce(sums_);
   };
   if (degree() == 1) {  // the leaves go on adding to the shard itself
     sum_replicas();
@@ -218,16 +238,16 @@ void ParamGroup::start_reduction(bool then_across_replicas) {
   for (const ShardedParameter& sharded : parameters_) sharded.parameter->lend_gradient({});
   const at::Tensor whole = std::exchange(open_gradients_, {});
   const at::Tensor shards =
-      flat_.shards_line_up() ? whole : whole.new_empty({degree(), gradients_.numel()});
+      flat_sums_.shards_line_up() ? whole : whole.new_empty({degree(), sums_.numel()});
   StreamWork copy_in;
-  if (!flat_.shards_line_up()) copy_in = rearranging(whole, shards, Copy::kToShards);
+  if (!flat_sums_.shards_line_up())
+    copy_in = rearranging(flat_sums_, whole, shards, Copy::kToShards);
   if (!parallel_.scatter.has_own_stream()) std::exchange(copy_in, {}).run();
-  at::Tensor sum = gradients_;
+  at::Tensor sum = sums_;
   StreamWork accumulate;
   if (std::exchange(gradients_hold_a_sum_, true)) {
-    sum = gradients_.new_empty(gradients_.sizes());
-    accumulate = {.accesses = {.writes = {gradients_}},
-                  .run = [this, sum] { gradients_.add_(sum); }};
+    sum = sums_.new_empty(sums_.sizes());
+    accumulate = {.accesses = {.writes = {sums_}}, .run = [this, sum] { sums_.add_(sum); }};
   }
   reducing_ = [sum_replicas,
                wait = parallel_.scatter.reduce_scatter(sum, shards, copy_in, accumulate)] {
@@ -238,5 +258,15 @@ void ParamGroup::start_reduction(bool then_across_replicas) {
 
 void ParamGroup::finish_reduction() { finish(reducing_); }
 void ParamGroup::finish_replica_sum() { finish(summing_replicas_); }
+
+void ParamGroup::round_gradients() {
+  if (sums_.is_same(gradients_)) return;
+  ensure_memory_of(gradients_);
+  for (const ShardedParameter& sharded : parameters_) {
+    kernels::round_sum(sharded.gradient.local(), sharded.gradient_sum,
+                       *sharded.parameter->fixed_point());
+  }
+  free_memory_of(sums_);
+}
 
 }  // namespace meshtrain::parallel

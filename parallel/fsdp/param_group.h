@@ -15,6 +15,9 @@ struct ShardedParameter {
   DTensor gradient;  ///< float32; complete after `ShardedModel::finish_gradients`; zero if frozen
   at::Tensor compute_copy;  ///< the local weight in bfloat16; undefined when computing in float32
   bool partial_gradient;    ///< whether it is all-reduced over the tensor-parallel ranks too
+  /// What the ranks add up: the local gradient itself, or its fixed-point sum until that is
+  /// rounded.
+  at::Tensor gradient_sum;
 };
 
 /// The ranks that FSDP shards a parameter over, and those that replicate it (HSDP).
@@ -51,23 +54,22 @@ class ParamGroup final : public ShardedGroup {
   void start_reduction(bool then_across_replicas) override;
   void finish_reduction() override;
   void finish_replica_sum();
+  /// Turns complete fixed-point sums into the float32 gradients, and frees them.
+  void round_gradients();
 
  private:
   enum class State : uint8_t { kSharded, kGathering, kUnsharded };
-  enum class Copy : uint8_t { kToWhole, kToShards };
 
   [[nodiscard]] int64_t degree() const { return flat_.degree; }
-  [[nodiscard]] at::Tensor view_in_whole(const at::Tensor& whole, size_t index) const;
-  void rearrange(const at::Tensor& whole, const at::Tensor& shards, Copy direction) const;
-  [[nodiscard]] StreamWork rearranging(const at::Tensor& whole, const at::Tensor& shards,
-                                       Copy direction) const;
 
   DataParallel parallel_;
   std::vector<ShardedParameter> parameters_;
   FlatLayout flat_;
+  FlatLayout flat_sums_;
   at::Tensor weights_;
   at::Tensor compute_weights_;
   at::Tensor gradients_;
+  at::Tensor sums_;  ///< `gradients_` itself, unless they are summed in fixed point
 
   State state_ = State::kSharded;
   at::Tensor gathered_;

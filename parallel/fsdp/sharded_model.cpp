@@ -81,7 +81,7 @@ void ShardedModel::connect_partial_gradients(const Layouts& layouts, World& worl
                                     ? *known
                                     : partial_.emplace_back(PartialGradients{
                                           .mesh = mesh, .group = group_of(world, mesh, "tp")});
-    partial.shards.push_back(sharded.gradient.local().flatten());
+    partial.shards.push_back(sharded.gradient_sum.flatten());
   }
 }
 
@@ -187,6 +187,10 @@ void ShardedModel::finish_gradients() {
   order_.finish_reductions();
   for (const auto& group : groups_) group->finish_replica_sum();
   sum_partial_gradients();
+}
+
+void ShardedModel::round_gradients() {
+  for (const auto& group : groups_) group->round_gradients();
 }
 
 // Once a step, on the shards, and in one all-reduce for each mesh: they are mostly norm weights.

@@ -42,6 +42,9 @@ class ShardedModel {
   void backward_weights(UnitRange units, nn::Tape& tape, Reduce reduce);
   /// Call it after the step's last backward. Each gradient is then the sum over the step's tokens.
   void finish_gradients();
+  /// If they are fixed-point sums, call this last, when each parameter's format has the largest
+  /// term of any rank.
+  void round_gradients();
   /// All-reduces the buffers' statistics, for a caller that reads them before `update_buffers`.
   void sum_statistics();
   /// Applies the buffers' update rules, after a step of that many tokens.

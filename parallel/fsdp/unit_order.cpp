@@ -25,6 +25,7 @@ struct GroupKey {
   bool frozen;
   at::ScalarType dtype;
   int64_t data_mesh;  ///< numbered in the order of first use
+  int gradient_limbs;
 
   auto operator<=>(const GroupKey&) const = default;
 };
@@ -52,7 +53,8 @@ UnitOrder::UnitOrder(const nn::Model& model, const std::vector<UnitRange>& stage
         .users = users.at(parameter),
         .frozen = parameter->is_frozen(),
         .dtype = parameter->dtype_for(options_.compute.dtype().toScalarType()),
-        .data_mesh = layout == layouts.end() ? 0 : number_of(layout->second.data_mesh, meshes)};
+        .data_mesh = layout == layouts.end() ? 0 : number_of(layout->second.data_mesh, meshes),
+        .gradient_limbs = parameter->gradient_limbs()};
   };
   std::map<GroupKey, ShardedGroup*> groups;
   for (auto& [unit, unit_groups] : units_) {

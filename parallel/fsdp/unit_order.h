@@ -75,7 +75,7 @@ class UnitOrder {
   using Run = c10::function_ref<void(int unit)>;
 
   /// `stages` are the units that this rank holds. The parameters of a group have the same units,
-  /// dtype and data mesh, and are all frozen or all trained. Without `layouts` there is one mesh.
+  /// dtypes and data mesh, and are all frozen or all trained. Without `layouts` there is one mesh.
   UnitOrder(const nn::Model& model, const std::vector<UnitRange>& stages, FsdpOptions options,
             const MakeGroup& make_group, const Layouts& layouts = {});
 

@@ -99,7 +99,7 @@ void Pipeline::connect_tied_weights(const nn::Model& model, World& world,
                            [](const auto& sharded) { return sharded.parameter->name(); });
     if (sharing.front() != world.rank()) mirrors_.insert(own.parameter);
     if (own.parameter->is_frozen()) continue;
-    tied_gradients_.emplace_back(own.gradient.local(), world.group(sharing, "pp tied weights"));
+    tied_gradients_.emplace_back(own.gradient_sum, world.group(sharing, "pp tied weights"));
   }
 }
 

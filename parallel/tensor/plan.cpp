@@ -55,16 +55,18 @@ Box TensorParallel::place(const nn::Parameter& parameter, Placement placement,
 }
 
 Layouts apply_plan(const Plan& plan, nn::Module& model, World& world, const DeviceMesh& mesh,
-                   bool loss_parallel, TensorTraffic traffic,
-                   std::optional<DeviceMesh> expert_mesh) {
+                   bool loss_parallel, TensorTraffic traffic, std::optional<DeviceMesh> expert_mesh,
+                   int pieces) {
   TensorParallel parallel{.mesh = mesh,
                           .rank = world.rank(),
                           .group = group_of(world, mesh, "tp"),
                           .loss_parallel = loss_parallel,
                           .world = &world,
                           .traffic = traffic,
-                          .expert_mesh = std::move(expert_mesh)};
-  parallel.tokens = sequence_parallel_exchange(parallel.group, traffic);
+                          .expert_mesh = std::move(expert_mesh),
+                          .pieces = pieces};
+  parallel.tokens = sequence_parallel_exchange(parallel.group, traffic,
+                                               pieces > 0 ? SumOrder::kPairwise : SumOrder::kAny);
   const std::vector<nn::Module*> modules = model.modules();
   for (const auto& [pattern, style] : plan) {
     bool used = false;

@@ -42,6 +42,8 @@ struct TensorParallel {
   /// The same ranks as (dp_replicate, efsdp, ep, etp), for `expert_parallel`. Without it, experts
   /// are sharded as all else is.
   std::optional<DeviceMesh> expert_mesh;
+  /// In the bitwise mode, how many pieces each split dimension has on every mesh, and otherwise 0.
+  int pieces = 0;
 };
 
 /// Places a leaf's parameters and fills its strategy.
@@ -52,9 +54,10 @@ using Style = std::function<void(nn::Module&, TensorParallel&)>;
 using Plan = std::vector<std::pair<std::string, Style>>;
 
 /// `mesh` has one dimension. Every line of the plan must match a module, and every parameter must
-/// be placed: one that was forgotten would silently miss the sum of its gradient.
+/// be placed: one that was forgotten would silently miss the sum of its gradient. `pieces` is
+/// as in TensorParallel: a power of two that the mesh's size divides.
 Layouts apply_plan(const Plan& plan, nn::Module& model, World& world, const DeviceMesh& mesh,
                    bool loss_parallel, TensorTraffic traffic = TensorTraffic::kWhole,
-                   std::optional<DeviceMesh> expert_mesh = std::nullopt);
+                   std::optional<DeviceMesh> expert_mesh = std::nullopt, int pieces = 0);
 
 }  // namespace meshtrain::parallel

@@ -1,5 +1,7 @@
 #include "parallel/tensor/sequence_parallel.h"
 
+#include "nn/ordered_sums.h"
+
 namespace meshtrain::parallel {
 namespace {
 
@@ -24,6 +26,9 @@ class GroupExchange : public nn::TokenExchange {
 
  protected:
   [[nodiscard]] const Group& group() const { return group_; }
+  [[nodiscard]] int behind(int steps) const {
+    return (group_.rank() + group_.size() - steps) % group_.size();
+  }
 
  private:
   Group group_;
@@ -31,7 +36,7 @@ class GroupExchange : public nn::TokenExchange {
 
 /// Async tensor parallelism: the collective matmul of Wang et al. 2022. Pieces go round a ring, and
 /// as many bytes are sent as by the collectives.
-class OverlappedExchange final : public GroupExchange {
+class OverlappedExchange : public GroupExchange {
  public:
   using GroupExchange::GroupExchange;
 
@@ -68,19 +73,67 @@ class OverlappedExchange final : public GroupExchange {
   }
 
  private:
-  [[nodiscard]] int behind(int steps) const {
-    return (group().rank() + group().size() - steps) % group().size();
-  }
   [[nodiscard]] Wait pass_on(const at::Tensor& outgoing, const at::Tensor& incoming) const {
     return group().exchange({{.tensor = outgoing, .peer = behind(-1)}},
                             {{.tensor = incoming, .peer = behind(1)}});
   }
 };
 
+/// Sends each term straight to the rank that owns its tokens, which adds them in the ranks' order.
+/// It sends as many bytes as a reduce-scatter.
+class PairwiseExchange final : public OverlappedExchange {
+ public:
+  PairwiseExchange(Group group, TensorTraffic traffic)
+      : OverlappedExchange(std::move(group)), overlaps_(traffic == TensorTraffic::kOverlapped) {}
+
+  [[nodiscard]] std::function<at::Tensor()> start_sum(const at::Tensor& all_rows) const override {
+    const nn::Tensors chunks = all_rows.chunk(group().size());
+    return send_terms(
+        [&](int rank) { return rank == group().rank() ? chunks[rank].clone() : chunks[rank]; });
+  }
+
+  [[nodiscard]] nn::GatheredGemm gather_then_gemm(const at::Tensor& own_rows,
+                                                  const nn::RowGemm& gemm) const override {
+    if (overlaps_) return OverlappedExchange::gather_then_gemm(own_rows, gemm);
+    const at::Tensor all_rows = gather(own_rows);
+    return {.all_rows = all_rows, .result = gemm(all_rows)};
+  }
+
+  [[nodiscard]] std::function<at::Tensor()> gemm_then_sum(const at::Tensor& all_rows,
+                                                          const nn::RowGemm& gemm) const override {
+    if (!overlaps_) return start_sum(gemm(all_rows));
+    const nn::Tensors chunks = all_rows.chunk(group().size());
+    return send_terms([&](int rank) { return gemm(chunks[rank]); });
+  }
+
+ private:
+  [[nodiscard]] std::function<at::Tensor()> send_terms(
+      c10::function_ref<at::Tensor(int rank)> term_for) const {
+    nn::Tensors terms(group().size());
+    std::vector<Wait> arrivals;
+    for (int step = 1; step < group().size(); ++step) {
+      const at::Tensor outgoing = term_for(behind(-step));
+      terms[behind(step)] = outgoing.new_empty(outgoing.sizes());
+      arrivals.push_back(group().exchange({{.tensor = outgoing, .peer = behind(-step)}},
+                                          {{.tensor = terms[behind(step)], .peer = behind(step)}}));
+    }
+    terms[group().rank()] = term_for(group().rank());
+    return [terms, arrivals] {
+      for (const Wait& arrival : arrivals) arrival();
+      return nn::sum_pairwise(terms);
+    };
+  }
+
+  bool overlaps_;
+};
+
 }  // namespace
 
-nn::ExchangeSlot sequence_parallel_exchange(const Group& group, TensorTraffic traffic) {
+nn::ExchangeSlot sequence_parallel_exchange(const Group& group, TensorTraffic traffic,
+                                            SumOrder order) {
   if (group.size() == 1) return {};
+  if (order == SumOrder::kPairwise)
+    return nn::ExchangeSlot(std::make_shared<PairwiseExchange>(group, traffic));
   if (traffic == TensorTraffic::kWhole)
     return nn::ExchangeSlot(std::make_shared<GroupExchange>(group));
   return nn::ExchangeSlot(std::make_shared<OverlappedExchange>(group));

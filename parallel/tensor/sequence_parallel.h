@@ -12,7 +12,14 @@ enum class TensorTraffic : uint8_t {
   kOverlapped,  ///< in per-rank chunks, each overlapped with another chunk's GEMM
 };
 
+/// How a reduce-scatter adds the ranks' terms.
+enum class SumOrder : uint8_t {
+  kAny,
+  kPairwise,  ///< as the top of the tree of `nn::sum_pairwise`
+};
+
 /// Returns the sequence-parallel collectives of a tensor-parallel group.
-nn::ExchangeSlot sequence_parallel_exchange(const Group& group, TensorTraffic traffic);
+nn::ExchangeSlot sequence_parallel_exchange(const Group& group, TensorTraffic traffic,
+                                            SumOrder order = SumOrder::kAny);
 
 }  // namespace meshtrain::parallel

@@ -69,21 +69,73 @@ at::Tensor combine_statistics(const Group& group, const at::Tensor& own) {
   return at::stack({all[0].logsumexp(0), all[1].sum(0)}, 1);
 }
 
+Shard split_along(int dim, const TensorParallel& parallel) {
+  return {.dim = dim, .pieces = std::max(parallel.pieces, 1)};
+}
+
+nn::Pieces own_pieces(const nn::Parameter& weight, int dim, const TensorParallel& parallel) {
+  if (parallel.pieces == 0) return {};
+  return {.count = parallel.pieces / parallel.group.size(),
+          .length = (weight.shape()[dim] + parallel.pieces - 1) / parallel.pieces};
+}
+
+/// The `cross_entropy_statistics` of each piece of these logits, as [pieces, rows, 2].
+at::Tensor statistics_by_piece(const at::Tensor& logits, const at::Tensor& targets,
+                               int64_t first_id, const nn::Pieces& pieces) {
+  nn::Tensors all;
+  for (int64_t i = 0; i < pieces.count; ++i) {
+    all.push_back(kernels::cross_entropy_statistics(pieces.of(logits, 1, i), targets,
+                                                    first_id + (i * pieces.length)));
+  }
+  return at::stack(all);
+}
+
+// Unlike ATen's log-sum-exp, our kernel adds in an order that the number of rows cannot change. At
+// most one piece has a target's logit.
+at::Tensor combine_pieces(const at::Tensor& by_piece, const at::Tensor& targets) {
+  const nn::Tensors all = by_piece.unbind(2);
+  const at::Tensor whole = kernels::cross_entropy_statistics(all[0].t().contiguous(), targets, 0);
+  whole.select(1, 1).copy_(all[1].sum(0));
+  return whole;
+}
+
+/// Fills in the strategy's `statistics` from the rest of it.
+void set_statistics(nn::LmHead::Strategy& strategy, const Group& group, bool loss_parallel) {
+  strategy.statistics = [own = strategy, group, loss_parallel](const at::Tensor& logits,
+                                                               const at::Tensor& targets) {
+    if (own.pieces.count == 0) {
+      if (!loss_parallel)
+        return kernels::cross_entropy_statistics(own.gather_logits(logits), targets, 0);
+      return combine_statistics(group,
+                                kernels::cross_entropy_statistics(logits, targets, own.first_id));
+    }
+    const nn::Pieces all{.count = own.pieces.count * group.size(), .length = own.pieces.length};
+    return combine_pieces(
+        loss_parallel || group.size() == 1
+            ? group.stack(statistics_by_piece(logits, targets, own.first_id, own.pieces))
+                  .flatten(0, 1)
+            : statistics_by_piece(own.gather_logits(logits), targets, 0, all),
+        targets);
+  };
+}
+
 }  // namespace
 
 Style colwise() {
   return style_for<nn::Linear>("a Linear", [](nn::Linear& linear, TensorParallel& parallel) {
-    parallel.place(linear.weight(), Shard{0});
-    if (linear.bias() != nullptr) parallel.place(*linear.bias(), Shard{0});
-    linear.set_strategy({.input = parallel.tokens});
+    parallel.place(linear.weight(), split_along(0, parallel));
+    if (linear.bias() != nullptr) parallel.place(*linear.bias(), split_along(0, parallel));
+    linear.set_strategy(
+        {.input = parallel.tokens, .out_pieces = own_pieces(linear.weight(), 0, parallel)});
   });
 }
 
 Style rowwise() {
   return style_for<nn::Linear>("a Linear", [](nn::Linear& linear, TensorParallel& parallel) {
-    parallel.place(linear.weight(), Shard{1});
+    parallel.place(linear.weight(), split_along(1, parallel));
     replicate_bias(linear, parallel);
-    linear.set_strategy({.output = parallel.tokens});
+    linear.set_strategy(
+        {.output = parallel.tokens, .in_pieces = own_pieces(linear.weight(), 1, parallel)});
   });
 }
 
@@ -126,33 +178,29 @@ Style sequence_parallel() {
 Style vocabulary_parallel_embedding() {
   return style_for<nn::Embedding>(
       "an Embedding", [](nn::Embedding& embedding, TensorParallel& parallel) {
-        const Box own = parallel.place(embedding.weight(), Shard{0});
+        const Box own = parallel.place(embedding.weight(), split_along(0, parallel));
         embedding.set_strategy({.output = parallel.tokens, .first_id = own.offset[0]});
       });
 }
 
 Style vocabulary_parallel_loss() {
   return style_for<nn::LmHead>("an LmHead", [](nn::LmHead& head, TensorParallel& parallel) {
-    const int64_t first_id = parallel.place(head.weight(), Shard{0}).offset[0];
+    const int64_t first_id = parallel.place(head.weight(), split_along(0, parallel)).offset[0];
     const Group group = parallel.group;
-    if (group.size() == 1) return;
+    if (group.size() == 1 && parallel.pieces == 0) return;
     const int64_t vocab_size = head.weight().shape()[0];
-    const int64_t widest = (vocab_size + group.size() - 1) / group.size();
+    const DTensorSpec& spec = parallel.layouts.at(&head.weight()).spec;
+    const int64_t widest = spec.box_of(parallel.mesh.ranks_with(parallel.rank).front()).size[0];
     const auto gather_logits = [=](const at::Tensor& logits) {
       return gather_columns(group, logits, widest, vocab_size);
     };
-    const auto statistics = [=, loss_parallel = parallel.loss_parallel](const at::Tensor& logits,
-                                                                        const at::Tensor& targets) {
-      if (!loss_parallel)
-        return kernels::cross_entropy_statistics(gather_logits(logits), targets, 0);
-      return combine_statistics(group,
-                                kernels::cross_entropy_statistics(logits, targets, first_id));
-    };
-    head.set_strategy({.input = parallel.tokens,
-                       .first_id = first_id,
-                       .statistics = statistics,
-                       .gather_logits = gather_logits,
-                       .widest_part = widest});
+    nn::LmHead::Strategy strategy{.input = parallel.tokens,
+                                  .first_id = first_id,
+                                  .gather_logits = gather_logits,
+                                  .widest_part = widest,
+                                  .pieces = own_pieces(head.weight(), 0, parallel)};
+    set_statistics(strategy, group, parallel.loss_parallel);
+    head.set_strategy(std::move(strategy));
   });
 }
 

@@ -43,6 +43,7 @@ TEST(CheckAlone, TriesEachKindOfLayoutOnFourRanksAndLeavesNoFile) {
   }
   EXPECT_TRUE(
       contains(passed.at("resume"), {"saved on fsdp=4", folder.path(), "resumed on pp=2,tp=2"}));
+  EXPECT_TRUE(contains(passed.at("bitwise mode"), {"fsdp=4;", "pp=2,tp=2"}));
   EXPECT_TRUE(std::filesystem::is_empty(folder.path()));
 }
 

@@ -45,6 +45,9 @@ TEST_F(PlanCommand, ItsBytesSentAreThoseThatARunCounts) {
        "--model.attention_backend=math"},
       {"cp=2,tp=2", "--activation_checkpoint.selective_ac_option=op"},
       {"fsdp=2,tp=2", "--parallelism.enable_async_tensor_parallel"},
+      {"pp=2,fsdp=2,tp=2",
+       "--training.bitwise --model.tie_embeddings --model.attention_bias "
+       "--training.mixed_precision_param=bfloat16 --debug.cpu_bfloat16=on"},
       {"cp=3",
        "--parallelism.context_parallel_rotate_method=alltoall "
        "--parallelism.fsdp_reshard_after_forward=never"},

@@ -90,7 +90,8 @@
   KEY(Stages, stages, {}, any(), "Planned changes of the batch size and of the sources' weights. Each holds from its step until a later stage changes it") \
   KEY(StepRanges, skip_batches, {}, any(), "The steps whose samples are passed over. All other steps keep theirs") \
   KEY(double, skip_spike_factor, HUGE_VAL, above_one(), "A step is skipped if its loss or gradient norm is this many times the median of the last 50") \
-  KEY(double, z_loss, 0.0, at_least(0), "The weight of a loss on the squared log-sum-exp of the logits, which keeps them from drifting")
+  KEY(double, z_loss, 0.0, at_least(0), "The weight of a loss on the squared log-sum-exp of the logits, which keeps them from drifting") \
+  KEY(bool, bitwise, false, any(), "Compute the same bits on every layout, local batch and number of threads. For dense models on CPUs")
 
 #define MESHTRAIN_KEYS_optimizer(KEY) \
   KEY(Text, name, "AdamW", one_of({"AdamW", "Muon"}), "Muon takes the blocks' matrices, and leaves the rest to AdamW") \

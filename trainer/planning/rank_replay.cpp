@@ -17,6 +17,12 @@ int64_t total_of(const BytesByKind& bytes) {
   return std::accumulate(bytes.begin(), bytes.end(), int64_t{0});
 }
 
+/// Those of an element of the gradient while it is summed.
+int64_t sum_bytes_of(const nn::Parameter& parameter) {
+  constexpr int64_t kLimbBytes = 8;
+  return parameter.gradient_limbs() == 0 ? kFloatBytes : kLimbBytes * parameter.gradient_limbs();
+}
+
 class Account {
  public:
   void take(MemoryKind kind, int64_t bytes) {
@@ -59,6 +65,7 @@ class CountedGroup final : public parallel::ShardedGroup {
         replicas_(degrees_of(*members.front(), replay).replicas),
         value_bytes_(static_cast<int64_t>(
             c10::elementSize(members.front()->dtype_for(replay.rehearsal.dtype)))),
+        sum_bytes_(sum_bytes_of(*members.front())),
         shard_(flat.shard_numel),
         all_shards_(degree_ == 1 ? 0 : degree_ * shard_),
         whole_(flat.shards_line_up() ? all_shards_ : flat.whole_numel),
@@ -97,8 +104,8 @@ class CountedGroup final : public parallel::ShardedGroup {
   }
 
   void open_gradients() override {
-    if (!std::exchange(has_shard_gradient_, true)) account_->take(kGradients, shard_ * kFloatBytes);
-    if (open_held_ == 0) hold(open_held_, whole_ * kFloatBytes);
+    if (!std::exchange(has_shard_gradient_, true)) account_->take(kGradients, shard_ * sum_bytes_);
+    if (open_held_ == 0) hold(open_held_, whole_ * sum_bytes_);
   }
 
   void start_reduction(bool then_across_replicas) override {
@@ -107,14 +114,20 @@ class CountedGroup final : public parallel::ShardedGroup {
     const int64_t sum = degree_ > 1 && std::exchange(holds_a_sum_, true) ? shard_ : 0;
     if (!rearranges_ || copies_beside_) hold(open_held_, 0);
     const int64_t copied_from = copies_beside_ ? whole_ : 0;
-    hold(reducing_held_, (copied_from + all_shards_ + received_ + sum) * kFloatBytes);
+    hold(reducing_held_, (copied_from + all_shards_ + received_ + sum) * sum_bytes_);
     hold(open_held_, 0);
-    send_shards(kFloatBytes);
+    send_shards(sum_bytes_);
     if (then_across_replicas)
-      account_->step.sent[kDdp] += Traffic::of_all_reduce(shard_ * kFloatBytes, replicas_);
+      account_->step.sent[kDdp] += Traffic::of_all_reduce(shard_ * sum_bytes_, replicas_);
   }
 
   void finish_reduction() override { hold(reducing_held_, 0); }
+
+  void round_gradients() {
+    if (!has_shard_gradient_ || sum_bytes_ == kFloatBytes) return;
+    account_->take(kGradients, shard_ * kFloatBytes);
+    account_->give_back(kGradients, shard_ * sum_bytes_);
+  }
 
  private:
   /// The new buffer is there before the old one goes.
@@ -134,6 +147,7 @@ class CountedGroup final : public parallel::ShardedGroup {
   int64_t degree_;
   int64_t replicas_;
   int64_t value_bytes_;
+  int64_t sum_bytes_;
   // In elements.
   int64_t shard_;
   int64_t all_shards_;
@@ -178,6 +192,7 @@ class RankReplay {
     run_pass(1, true);
     order_.finish_reductions();
     count_last_sums();
+    for (const auto& group : groups_) group->round_gradients();
     count_whole_matrices();
     return account_.step;
   }
@@ -269,7 +284,8 @@ class RankReplay {
     std::map<int, int64_t> partial_bytes;  // by the number of ranks that add them
     for (nn::Parameter* parameter : parameters_) {
       if (parameter->is_frozen()) continue;
-      const int64_t bytes = kFloatBytes * flat_layout({parameter}, *replay_).shard_numel;
+      const int64_t bytes =
+          sum_bytes_of(*parameter) * flat_layout({parameter}, *replay_).shard_numel;
       const parallel::ParameterLayout& layout = rehearsal.layouts->at(parameter);
       if (layout.partial_gradient) partial_bytes[layout.spec.mesh().size()] += bytes;
       account_.step.sent[kPp] +=

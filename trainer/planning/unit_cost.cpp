@@ -96,7 +96,10 @@ void lend_meta_tensors(const nn::Unit& unit, const Rehearsal& rehearsal) {
   for (nn::Parameter* parameter : unit.parameters()) {
     const parallel::Shape piece = rehearsal.layouts->at(parameter).spec.box_of(0).size;
     parameter->lend_value(empty(piece, parameter->dtype_for(rehearsal.dtype)));
-    parameter->lend_gradient(empty(piece, at::kFloat));
+    parallel::Shape in_limbs = piece;
+    in_limbs.push_back(parameter->gradient_limbs());
+    parameter->lend_gradient(in_limbs.back() == 0 ? empty(piece, at::kFloat)
+                                                  : empty(in_limbs, at::kLong));
   }
   for (nn::Buffer* buffer : unit.buffers()) {
     buffer->lend_value(empty(buffer->shape(), at::kFloat));

@@ -5,6 +5,7 @@
 #include "diagnostics/error.h"
 #include "parallel/context/context_parallel.h"
 #include "parallel/pipeline/partition.h"
+#include "trainer/setup/bitwise.h"
 #include "trainer/setup/layout.h"
 #include "trainer/setup/model_sizes.h"
 #include "trainer/setup/registry.h"
@@ -66,7 +67,7 @@ parallel::Layouts split_units(nn::Model& model, const Config& config, parallel::
       !config.parallelism.disable_loss_parallel,
       config.parallelism.enable_async_tensor_parallel ? parallel::TensorTraffic::kOverlapped
                                                       : parallel::TensorTraffic::kWhole,
-      Layout::of(config).expert_mesh());
+      Layout::of(config).expert_mesh(), bitwise_pieces(config));
   parallel::apply_context_parallel(model, parallel::group_of(world, mesh.slice({"cp"}), "cp"),
                                    config.parallelism.context_parallel_rotate_method == "alltoall"
                                        ? parallel::ContextMethod::kRing

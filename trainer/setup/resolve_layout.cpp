@@ -4,6 +4,7 @@
 
 #include "diagnostics/error.h"
 #include "parallel/pipeline/simulator.h"
+#include "trainer/setup/bitwise.h"
 #include "trainer/setup/experts.h"
 #include "trainer/setup/layout.h"
 #include "trainer/setup/model_sizes.h"
@@ -118,6 +119,7 @@ void resolve_layout(Config& config, int world_size) {
   resolve_shard_degree(config.parallelism, world_size);
   resolve_experts(config, {});
   const Layout layout = Layout::of(config);
+  check_bitwise(config);
   check_expert_degrees(layout);
   check_sequence_and_heads(config, layout, config.training.seq_len, "training.seq_len");
   if (config.validation.enable) {

@@ -8,6 +8,7 @@
 #include "trainer/setup/experts.h"
 #include "trainer/setup/model_sizes.h"
 #include "trainer/setup/registry.h"
+#include "trainer/step/detail/gradient_formats.h"
 
 namespace meshtrain::trainer {
 namespace {
@@ -80,6 +81,7 @@ std::unique_ptr<nn::Model> build_trained_model(const Config& config) {
     if (optim::group_of(groups, parameter->name()).frozen) parameter->freeze();
   }
   if (config.training.z_loss > 0) add_z_loss(*model, config);
+  if (config.training.bitwise) sum_gradients_in_fixed_point(*model);
   const std::vector<nn::MixtureOfExperts*> sparse = nn::expert_layers(*model);
   const nn::Balancing balancing = balancing_of(config);
   for (nn::MixtureOfExperts* layer : sparse) layer->set_balancing(balancing, std::ssize(sparse));

@@ -45,6 +45,8 @@ class Batches {
   [[nodiscard]] Batches with_samples(int64_t samples) const;
 
   [[nodiscard]] int64_t passes() const;
+  [[nodiscard]] int64_t samples() const { return options_.samples; }
+  [[nodiscard]] int64_t seq_len() const { return options_.seq_len; }
   /// The tokens of all ranks, masked or not.
   [[nodiscard]] int64_t tokens() const { return options_.samples * options_.seq_len; }
   /// The numbers of the samples that this rank reads, in order.

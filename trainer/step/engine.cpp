@@ -8,8 +8,12 @@
 #include "diagnostics/stopwatch.h"
 #include "diagnostics/text.h"
 #include "kernels/adamw.h"
+#include "kernels/fixed_order.h"
+#include "kernels/fixed_point.h"
 #include "nn/loss_term.h"
 #include "trainer/step/detail/figures.h"
+#include "trainer/step/detail/gradient_formats.h"
+#include "trainer/step/detail/sample_losses.h"
 #include "trainer/step/detail/source_losses.h"
 
 namespace meshtrain::trainer {
@@ -38,6 +42,7 @@ double divisor_for(int64_t targets) { return static_cast<double>(std::max<int64_
 struct Engine::Accumulated {
   parallel::Losses losses;
   SourceLosses by_source;
+  std::optional<SampleLosses> by_sample;  ///< in the bitwise mode, in place of those two
   double targets = 0;
   double data_seconds = 0;
   double waited_seconds = 0;
@@ -49,6 +54,7 @@ Engine::Engine(Parts parts, parallel::World& world)
     : world_(&world),
       mesh_(std::move(parts.mesh)),
       model_(std::move(parts.model)),
+      is_bitwise_(has_fixed_point_gradients(*model_)),
       loss_term_fields_(nn::loss_term_fields(*model_)),
       expert_layers_(nn::expert_layers(*model_)),
       sharded_(*model_, parts.layouts, world, data_mesh_of(mesh_),
@@ -74,9 +80,35 @@ StepTotals Engine::compute_gradients(const ReadSample& read,
 StepTotals Engine::compute_gradients(const ReadSample& read,
                                      const std::function<int()>& stop_signal,
                                      const StepRequest& request) {
+  if (is_bitwise_) return bitwise_step(read, stop_signal, request);
   const Accumulated own = accumulate_gradients(read, request);
   StepTotals totals = totals_of(own, stop_signal ? stop_signal() : 0);
   targets_ = totals.targets;
+  return totals;
+}
+
+StepTotals Engine::bitwise_step(const ReadSample& read, const std::function<int()>& stop_signal,
+                                const StepRequest& request) {
+  const kernels::FixedOrder order(true);
+  reset_gradient_formats(*model_, batches_);
+  Accumulated own =
+      accumulate_gradients(read, {.own_sources = request.own_sources, .probe = request.probe});
+  const std::optional<std::string> refitted = refit_gradient_formats(*model_, everyone_);
+  if (refitted) std::ignore = accumulate_gradients(read, {});
+  sharded_.round_gradients();
+  const at::Tensor squares = kernels::binned_squares(counted_gradients());
+  everyone_.all_reduce(squares)();
+  SampleLosses& losses = own.by_sample.value();  // NOLINT(bugprone-unchecked-optional-access)
+  losses.all_reduce(everyone_);
+
+  StepTotals totals = totals_of(own, stop_signal ? stop_signal() : 0);
+  targets_ = totals.targets;
+  totals.loss = losses.cross_entropy() / divisor_for(targets_);
+  totals.grad_norm = std::sqrt(kernels::total_of_squares(squares)) / divisor_for(targets_);
+  // The head's z-loss is the only term of the models that the mode covers.
+  for (auto& [field, mean] : totals.loss_terms) mean = losses.z_loss() / divisor_for(targets_);
+  totals.source_losses = losses.means(request.sources);
+  totals.rerun_for = refitted;
   return totals;
 }
 
@@ -87,14 +119,15 @@ Engine::Accumulated Engine::accumulate_gradients(const ReadSample& read,
   BytesByAxis sent_before = bytes_sent(*world_);
   Accumulated own{.losses = {.cross_entropy = zero()},
                   .by_source = {request.sources, request.own_sources, device()}};
-  const bool has_own_losses = runs_head_ && mesh_.slice({"tp"}).index_of(world_->rank()) == 0;
+  if (is_bitwise_) own.by_sample.emplace(batches_, has_own_losses(), request.own_sources);
   sharded_.clear_gradients();
   for (int64_t pass = 0; pass < batches_.passes(); ++pass) {
     const Stopwatch reading;
     std::vector<nn::MicroBatch> batches = batches_.read_pass(pass, read, device());
     own.data_seconds += reading.seconds();
     for (nn::MicroBatch& batch : batches) batch.probe = request.probe;
-    if (has_own_losses) own.by_source.prepare(batches);
+    if (has_own_losses()) own.by_source.prepare(batches);
+    if (own.by_sample) own.by_sample->prepare(batches);
     own.targets += own_share_of_targets(batches);
     if (pass == 0 && world_->streams().concurrent) {
       pipeline_.warm_up(batches.front(), nn::Gradients::kOn);
@@ -103,7 +136,8 @@ Engine::Accumulated Engine::accumulate_gradients(const ReadSample& read,
     const parallel::Losses losses =
         pipeline_.forward_backward(batches, pass + 1 == batches_.passes());
     own.losses.cross_entropy.add_(losses.cross_entropy);
-    if (has_own_losses) own.by_source.add(batches);
+    if (has_own_losses()) own.by_source.add(batches);
+    if (own.by_sample) own.by_sample->add(batches);
     for (const auto& [field, sum] : losses.terms) nn::add_to(own.losses.terms, field, sum);
   }
   pipeline_.finish_gradients();
@@ -117,7 +151,7 @@ Engine::Accumulated Engine::accumulate_gradients(const ReadSample& read,
 StepTotals Engine::totals_of(const Accumulated& own, int stop_signal) const {
   Figures figures;
   figures.add("loss", own_share_of(own.losses.cross_entropy));
-  figures.add("sum of squares", own_sum_of_squares());
+  figures.add("sum of squares", is_bitwise_ ? zero() : own_sum_of_squares());
   for (const std::string& field : loss_term_fields_) {
     const auto term = own.losses.terms.find(field);
     figures.add(field, term == own.losses.terms.end() ? zero() : term->second);
@@ -165,6 +199,7 @@ StepTotals Engine::totals_of(const Accumulated& own, int stop_signal) const {
 
 void Engine::update(int64_t step, const StepTotals& totals) {
   const auto span = world_->trace().span(Trace::Kind::kWork, "optimizer", "optimizer");
+  const kernels::FixedOrder order(is_bitwise_);
   const double clip = std::min(1.0, max_norm_ / (totals.grad_norm + 1e-6));
   optimizer_.step({.number = step,
                    .lr = schedule_.lr_at(step),
@@ -174,10 +209,14 @@ void Engine::update(int64_t step, const StepTotals& totals) {
 }
 
 Evaluation Engine::measure(const Batches& batches, const ReadSample& read) {
+  const kernels::FixedOrder order(is_bitwise_);
+  std::optional<SampleLosses> by_sample;
+  if (is_bitwise_) by_sample.emplace(batches, has_own_losses());
   double sum = 0;
   int64_t targets = 0;
   for (int64_t pass = 0; pass < batches.passes(); ++pass) {
-    const std::vector<nn::MicroBatch> micro_batches = batches.read_pass(pass, read, device());
+    std::vector<nn::MicroBatch> micro_batches = batches.read_pass(pass, read, device());
+    if (by_sample) by_sample->prepare(micro_batches);
     if (world_->streams().concurrent) pipeline_.warm_up(micro_batches.front(), nn::Gradients::kOff);
     Figures figures;
     figures.add("loss", own_share_of(pipeline_.evaluate(micro_batches)));
@@ -186,6 +225,11 @@ Evaluation Engine::measure(const Batches& batches, const ReadSample& read) {
     figures.all_gather(everyone_);
     sum += figures.sum("loss");
     targets += std::llround(figures.sum("targets"));
+    if (by_sample) by_sample->add(micro_batches);
+  }
+  if (by_sample) {
+    by_sample->all_reduce(everyone_);
+    sum = by_sample->cross_entropy();
   }
   return {.loss = sum / divisor_for(targets), .targets = targets};
 }
@@ -198,12 +242,21 @@ bool Engine::counts_here(const parallel::ShardedParameter& sharded) const {
          !pipeline_.is_mirror(*sharded.parameter);
 }
 
-at::Tensor Engine::own_sum_of_squares() const {
+bool Engine::has_own_losses() const {
+  return runs_head_ && mesh_.slice({"tp"}).index_of(world_->rank()) == 0;
+}
+
+std::vector<at::Tensor> Engine::counted_gradients() const {
   std::vector<at::Tensor> counted;
   for (const parallel::ShardedParameter& sharded : sharded_.parameters()) {
     if (!sharded.parameter->is_frozen() && counts_here(sharded))
       counted.push_back(sharded.gradient.local());
   }
+  return counted;
+}
+
+at::Tensor Engine::own_sum_of_squares() const {
+  const std::vector<at::Tensor> counted = counted_gradients();
   return counted.empty() ? zero() : kernels::sum_of_squares(counted);
 }
 

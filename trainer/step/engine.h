@@ -104,11 +104,16 @@ class Engine {
 
   [[nodiscard]] Accumulated accumulate_gradients(const ReadSample& read,
                                                  const StepRequest& request);
+  [[nodiscard]] StepTotals bitwise_step(const ReadSample& read,
+                                        const std::function<int()>& stop_signal,
+                                        const StepRequest& request);
   [[nodiscard]] StepTotals totals_of(const Accumulated& own, int stop_signal) const;
   [[nodiscard]] std::vector<double> sum_over_ranks(std::vector<double> own) const;
   [[nodiscard]] bool counts_here(const parallel::ShardedParameter& sharded) const;
   [[nodiscard]] c10::Device device() const { return sharded_.compute().device(); }
   [[nodiscard]] at::Tensor zero() const;
+  [[nodiscard]] bool has_own_losses() const;
+  [[nodiscard]] std::vector<at::Tensor> counted_gradients() const;
   [[nodiscard]] at::Tensor own_sum_of_squares() const;
   [[nodiscard]] at::Tensor own_expert_load() const;
   [[nodiscard]] at::Tensor own_share_of(const at::Tensor& loss) const;
@@ -117,6 +122,7 @@ class Engine {
   parallel::World* world_;
   parallel::DeviceMesh mesh_;
   std::unique_ptr<nn::Model> model_;
+  bool is_bitwise_;
   std::set<std::string> loss_term_fields_;
   std::vector<nn::MixtureOfExperts*> expert_layers_;
   parallel::ShardedModel sharded_;

@@ -104,6 +104,11 @@ void Symptoms::observe(const StepTotals& totals, const Engine& engine) {
     next_gradient_look_ += std::min(steps_, kLongestGap);
     look_for_zero_gradients(engine);
   }
+  if (totals.rerun_for && !std::exchange(told_of_rerun_, true)) {
+    log_.warn("the gradient of ", *totals.rerun_for,
+              " left the usual fixed-point range of training.bitwise. Such a step is run again "
+              "with a range that fits, so it is exact but takes twice as long");
+  }
   if (!told_of_flat_) look_for_flat_loss(totals.loss);
   if (totals.expert_load && !told_of_collapse_) look_for_collapsed_routing(*totals.expert_load);
   if (totals.busy_seconds.size() > 1) look_for_slow_rank(totals.busy_seconds);

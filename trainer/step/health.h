@@ -59,6 +59,7 @@ class Symptoms {
 
   std::deque<double> losses_;
   bool told_of_flat_ = false;
+  bool told_of_rerun_ = false;
 
   std::deque<int> laggards_;  ///< of the last steps; -1 where no rank stood out
   std::set<int> told_of_slow_;

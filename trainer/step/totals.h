@@ -34,6 +34,8 @@ struct StepTotals {
   std::map<std::string, double> source_losses;  ///< as `loss`, by the source's name
   std::string origin_of_overflow;  ///< a sentence, for a step that is not finite, if it is known
   std::optional<ExpertLoad> expert_load;
+  /// In the bitwise mode, a parameter for whose fixed-point range the step was run a second time.
+  std::optional<std::string> rerun_for;
 };
 
 /// The loss on one validation set.

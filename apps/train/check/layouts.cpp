@@ -263,6 +263,64 @@ void check_trials(const CheckedRank& rank, const Baseline& baseline,
   }
 }
 
+/// Some steps in the bitwise mode: their totals, and then the rank's weights and optimizer state.
+struct BitwiseRun {
+  BitwiseRun(Config config, parallel::World& world, const at::TensorOptions& compute) {
+    config.training.bitwise = true;
+    Engine engine(config, world, compute);
+    engine.sharded().initialize(0);
+    for (int step = 1; step <= 2; ++step) {
+      const trainer::StepTotals own = compute_gradients(engine, step);
+      totals.insert(totals.end(), {own.loss, own.grad_norm});
+      engine.update(step, own);
+    }
+    state = engine.state_dict(trainer::StateParts::kModelAndOptimizer, trainer::StateUse::kLoad);
+  }
+
+  [[nodiscard]] std::string first_difference_from(const BitwiseRun& one_rank) const {
+    for (const auto& [name, own] : state) {
+      const parallel::DTensor& whole = one_rank.state.at(name);
+      const at::Tensor expected = parallel::view_of(whole.local(), whole.box(), own.box());
+      if (!own.local().equal(expected)) return name + " has other bits than on one rank";
+    }
+    return totals == one_rank.totals ? "" : "a loss or norm has other bits than on one rank";
+  }
+
+  std::vector<double> totals;
+  parallel::StateDict state;
+};
+
+void check_bitwise_mode(const CheckedRank& rank, const std::vector<Trial>& trials,
+                        Findings& findings) {
+  if (rank.compute.device().is_cuda() || rank.config.debug.kernels != "auto") {
+    findings.add("bitwise mode", true,
+                 "does not hold with these kernels, so a run with training.bitwise is refused. "
+                 "It covers those of the CPU");
+    return;
+  }
+  std::string fault;
+  std::vector<std::string> tried;
+  for (const at::TensorOptions& compute : rank.precisions()) {
+    // Another local batch too, so that one rank has something to compare.
+    Config whole = small_config(rank, {});
+    whole.training.local_batch_size = 1;
+    parallel::World alone;
+    const BitwiseRun one_rank(whole, alone, compute);
+    tried.clear();
+    for (const Trial& trial : trials) {
+      const Layout layout = Layout::of(trial.config);
+      if (layout.cp > 1 || layout.tp > 2) continue;
+      const std::string found =
+          BitwiseRun(trial.config, *rank.world, compute).first_difference_from(one_rank);
+      if (fault.empty() && !found.empty()) fault = concat("on ", trial.name, ", ", found);
+      tried.push_back(trial.name);
+    }
+  }
+  findings.add_from_each(
+      rank.everyone, "bitwise mode", fault,
+      concat("has the bits of one rank with another local batch on ", join(tried, "; ")));
+}
+
 }  // namespace
 
 void check_layouts(const CheckedRank& rank, const std::string& folder, Findings& findings) {
@@ -272,6 +330,7 @@ void check_layouts(const CheckedRank& rank, const std::string& folder, Findings&
   // In bfloat16 some tokens would go to other experts.
   check_trials(rank, Baseline(rank, Kind::kSparse), expert_trials_for(rank),
                {rank.compute.dtype(at::kFloat)}, findings);
+  check_bitwise_mode(rank, trials, findings);
   check_resume(rank, baseline, trials, folder, findings);
 }
 

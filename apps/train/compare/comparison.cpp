@@ -44,6 +44,10 @@ bool compare_step(const LoggedStep& own, const LoggedStep& first, double toleran
       norm = std::abs((*own.grad_norm / *first.grad_norm) - 1);
     keep_worst(summary.worst_grad_norm_difference, norm);
   }
+  for (const Column column : {&LoggedStep::loss, &LoggedStep::grad_norm, &LoggedStep::val_loss}) {
+    if (own.*column && first.*column && own.*column != first.*column)
+      summary.first_different_step = summary.first_different_step.value_or(own.step);
+  }
   return loss <= tolerance && norm <= tolerance;
 }
 
@@ -101,12 +105,30 @@ bool used_bfloat16(const RunLog& log) {
 
 bool Comparison::passes() const { return std::ranges::all_of(runs, &RunSummary::passes); }
 
+bool Comparison::is_bit_identical() const {
+  return passes() && std::ranges::none_of(runs, [](const RunSummary& run) {
+           return run.first_different_step.has_value();
+         });
+}
+
 std::string Comparison::verdict() const {
+  if (is_bit_identical()) {
+    const auto shared = [](const RunSummary& run) { return std::ssize(run.loss_differences); };
+    return concat("The runs are bit-identical at the ",
+                  counted(shared(*std::ranges::min_element(runs, {}, shared)), "step"),
+                  " that they all logged.");
+  }
+  const auto earliest = std::ranges::min_element(
+      runs, {}, [](const RunSummary& run) { return run.first_different_step.value_or(INT64_MAX); });
+  const std::optional<int64_t> first = earliest->first_different_step;
+  const std::string bits = first ? concat(" The bits first differ at step ", *first,
+                                          runs.size() > 2 ? ", in " + earliest->log.name : "", ".")
+                                 : "";
   const auto failing = std::ranges::find_if_not(runs, &RunSummary::passes);
-  if (failing == runs.end()) return concat("The runs agree within ", tolerance, ".");
+  if (failing == runs.end()) return concat("The runs agree within ", tolerance, ".", bits);
   if (const std::optional<int64_t> step = failing->first_step_beyond) {
     return concat("The runs differ: ", failing->log.name, " is not within ", tolerance, " at step ",
-                  *step, ".");
+                  *step, ".", bits);
   }
   return concat(
       "The runs cannot be compared: ", failing->log.name,

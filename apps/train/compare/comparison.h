@@ -28,6 +28,8 @@ struct RunSummary {
   /// The first step outside the tolerance. A non-finite loss or gradient norm always is, even at a
   /// step that the baseline did not log.
   std::optional<int64_t> first_step_beyond;
+  /// The first step whose loss, gradient norm or validation loss has other bits.
+  std::optional<int64_t> first_different_step;
   // Medians, without the steps that warm up.
   std::optional<double> wps;
   std::optional<double> mfu;
@@ -43,7 +45,8 @@ struct DifferingKey {
 /// The result of `meshtrain compare`.
 struct Comparison {
   [[nodiscard]] bool passes() const;
-  /// Returns the result as one sentence.
+  [[nodiscard]] bool is_bit_identical() const;
+  /// Returns the result in a sentence or two.
   [[nodiscard]] std::string verdict() const;
 
   double tolerance;

@@ -80,6 +80,7 @@ std::string as_text(const Comparison& comparison) {
 
 std::string as_json(const Comparison& comparison) {
   OrderedJson json{{"pass", comparison.passes()},
+                   {"bit_identical", comparison.is_bit_identical()},
                    {"tolerance", comparison.tolerance},
                    {"runs", OrderedJson::array()},
                    {"differing_keys", OrderedJson::object()}};
@@ -94,6 +95,7 @@ std::string as_json(const Comparison& comparison) {
          {"worst_loss_difference", or_null(run.worst_loss_difference)},
          {"worst_grad_norm_difference", or_null(run.worst_grad_norm_difference)},
          {"first_step_beyond", or_null(run.first_step_beyond)},
+         {"first_different_step", or_null(run.first_different_step)},
          {"wps", or_null(run.wps)},
          {"mfu", or_null(run.mfu)},
          {"memory_gib", or_null(run.memory_gib)}});
