@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
+from choices import choices
 from experts import experts, experts_memory
 from harness import (
     PROGRAM,
@@ -241,7 +242,7 @@ def main() -> None:
         section.__name__: section
         for section in (
             *(speed, shapes, gemm, layouts, collectives, growth, memory, planner, checkpoints),
-            *(muon, bitwise, experts, experts_memory, tokenizing),
+            *(muon, bitwise, choices, experts, experts_memory, tokenizing),
         )
     }
     cpu = Path("/proc/cpuinfo").read_text()

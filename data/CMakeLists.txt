@@ -2,7 +2,8 @@ meshtrain_library(data
   SOURCES corpus.cpp dataset_folder.cpp inputs.cpp mixture.cpp prefetcher.cpp run_order.cpp
     sample_order.cpp token_cache.cpp token_description.cpp token_file.cpp token_formats.cpp tokenize.cpp utf8.cpp
     documents/byte_stream.cpp documents/json.cpp documents/tables.cpp
-    documents/plain_text.cpp documents/read_documents.cpp
+    documents/plain_text.cpp documents/read_documents.cpp documents/records.cpp
+    tasks/questions.cpp tasks/task.cpp
     tokenizers/added_tokens.cpp tokenizers/bpe.cpp tokenizers/bpe_tokenizer.cpp tokenizers/load.cpp
     tokenizers/pattern.cpp tokenizers/tokenizer.cpp tokenizers/tokenizer_class.cpp
     tokenizers/tokenizer_json.cpp tokenizers/train_vocabulary.cpp
@@ -15,9 +16,10 @@ meshtrain_library(data
 target_include_directories(meshtrain_data SYSTEM PRIVATE "${SENTENCEPIECE_INCLUDE_DIR}")
 
 if(parquet_FOUND)
-  add_library(meshtrain_parquet MODULE documents/arrow_module.cpp documents/parquet_module.cpp)
+  add_library(meshtrain_parquet MODULE documents/arrow_module.cpp documents/parquet_module.cpp
+    documents/records_module.cpp)
   meshtrain_configure(meshtrain_parquet)
-  target_link_libraries(meshtrain_parquet PRIVATE PkgConfig::parquet)
+  target_link_libraries(meshtrain_parquet PRIVATE PkgConfig::parquet nlohmann_json::nlohmann_json)
   set_target_properties(meshtrain_parquet PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
   add_dependencies(meshtrain_data meshtrain_parquet)

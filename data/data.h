@@ -7,6 +7,7 @@
 #include "data/mixture.h"
 #include "data/prefetcher.h"
 #include "data/run_order.h"
+#include "data/tasks/task.h"
 #include "data/token_file.h"
 #include "data/tokenize.h"
 #include "data/tokenizers/tokenizer.h"

@@ -3,6 +3,7 @@
 #include <utf8proc.h>
 
 #include <algorithm>
+#include <array>
 
 namespace meshtrain::data {
 namespace {
@@ -92,6 +93,35 @@ bool is_word_character(std::string_view character) {
   const utf8proc_category_t category = utf8proc_category(first_code_point(character));
   return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) ||
          category == UTF8PROC_CATEGORY_PC;
+}
+
+int64_t character_count(std::string_view text) {
+  int64_t count = 0;
+  for (; !text.empty(); ++count) text.remove_prefix(first_character(text).size());
+  return count;
+}
+
+std::string_view without_trailing_space(std::string_view text) {
+  while (is_white_space(last_characters(text, 1)))
+    text.remove_suffix(last_characters(text, 1).size());
+  return text;
+}
+
+std::string_view stripped(std::string_view text) {
+  while (is_white_space(first_character(text))) text.remove_prefix(first_character(text).size());
+  return without_trailing_space(text);
+}
+
+std::string capitalized(std::string_view text) {
+  std::string result;
+  for (auto change = utf8proc_totitle; !text.empty(); change = utf8proc_tolower) {
+    const std::string_view character = first_character(text);
+    std::array<utf8proc_uint8_t, 4> bytes{};
+    const auto length = utf8proc_encode_char(change(first_code_point(character)), bytes.data());
+    result.append(bytes.begin(), bytes.begin() + length);
+    text.remove_prefix(character.size());
+  }
+  return result;
 }
 
 }  // namespace meshtrain::data

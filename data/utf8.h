@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+#include <string>
 #include <string_view>
 
 namespace meshtrain::data {
@@ -14,6 +16,13 @@ std::string_view first_piece(std::string_view text, size_t most);
 std::string_view last_characters(std::string_view text, int count);
 /// Empty for an empty text.
 std::string_view first_character(std::string_view text);
+
+int64_t character_count(std::string_view text);
+std::string_view without_trailing_space(std::string_view text);
+/// Without white space at either end.
+std::string_view stripped(std::string_view text);
+/// The first character in title case, and the others in lower case.
+std::string capitalized(std::string_view text);
 
 // These take one character, and are false for none.
 

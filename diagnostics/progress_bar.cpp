@@ -20,8 +20,14 @@ constexpr const char* kEraseLine = "\r\033[K";
 ProgressBar::ProgressBar(std::string title, int64_t total_bytes)
     : title_(std::move(title)),
       total_bytes_(std::max<int64_t>(1, total_bytes)),
+      total_(byte_size(total_bytes_)),
       on_terminal_(::isatty(STDERR_FILENO) != 0),
       next_drawing_(on_terminal_ ? 0 : kFileSeconds) {}
+
+ProgressBar::ProgressBar(std::string title, int64_t total, std::string_view noun)
+    : ProgressBar(std::move(title), total) {
+  total_ = counted(total, noun);
+}
 
 ProgressBar::~ProgressBar() {
   if (on_terminal_) std::cerr << kEraseLine;
@@ -36,7 +42,7 @@ void ProgressBar::show(int64_t done_bytes) {
   std::string bar(static_cast<size_t>(share * kWidth), '#');
   bar.resize(kWidth, '.');
   const std::string line = concat(
-      title_, " [", bar, "] ", fixed(100 * share, 0), "% of ", byte_size(total_bytes_),
+      title_, " [", bar, "] ", fixed(100 * share, 0), "% of ", total_,
       share > 0 && seconds > 1 ? ", " + duration((seconds / share) - seconds) + " left" : "");
   std::cerr << (on_terminal_ ? kEraseLine + line : line + "\n");
 }

@@ -12,6 +12,8 @@ namespace meshtrain {
 class ProgressBar {
  public:
   ProgressBar(std::string title, int64_t total_bytes);
+  /// For anything else than bytes. `noun` is as in "row".
+  ProgressBar(std::string title, int64_t total, std::string_view noun);
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
   ~ProgressBar();
@@ -21,6 +23,7 @@ class ProgressBar {
  private:
   std::string title_;
   int64_t total_bytes_;
+  std::string total_;
   bool on_terminal_;
   Stopwatch running_;
   double next_drawing_;

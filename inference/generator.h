@@ -13,6 +13,7 @@ class Generator {
  public:
   explicit Generator(checkpoint::Reader& reader, const trainer::Registry& registry = {})
       : model_(reader, registry) {}
+  explicit Generator(const StoredWeights& weights) : model_(weights) {}
 
   /// Appends the ids, and returns the logits that follow each, as [ids, vocabulary].
   at::Tensor feed(const std::vector<int>& ids);

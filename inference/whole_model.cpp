@@ -1,5 +1,7 @@
 #include "inference/whole_model.h"
 
+#include <ATen/ops/empty.h>
+
 #include "trainer/state/model_state.h"
 #include "trainer/state/starting_point.h"
 #include "trainer/step/engine.h"
@@ -13,6 +15,19 @@ WholeModel::WholeModel(checkpoint::Reader& reader, const trainer::Registry& regi
     variable->lend_value(
         reader.read_whole(trainer::kModelPrefix + variable->name()).to(at::kFloat));
   }
+}
+
+WholeModel::WholeModel(const StoredWeights& weights)
+    : model_(trainer::build_model(weights.config().model)) {
+  const parallel::DeviceMesh alone({{"rank", 1}});
+  parallel::StateDict whole;
+  for (nn::Variable* variable : model_->variables()) {
+    variable->lend_value(at::empty(variable->shape(), at::kFloat));
+    whole.emplace(variable->name(),
+                  parallel::DTensor::from_local(
+                      variable->value(), {alone, {parallel::Replicate{}}, variable->shape()}, 0));
+  }
+  weights.load(whole);
 }
 
 at::Tensor WholeModel::forward(const nn::MicroBatch& batch) const {

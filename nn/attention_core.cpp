@@ -3,6 +3,8 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 
+#include "device/transfer.h"
+#include "kernels/dispatch.h"
 #include "kernels/rope.h"
 
 namespace meshtrain::nn {
@@ -46,6 +48,20 @@ at::Tensor attend_with_cache(LocalAttention attention, const Qkv& fresh,
   if (fresh.q.size(1) == 1) attention.backend = AttentionBackend::kMath;
   const at::Tensor key_positions = at::arange(k.size(1), attention.query_positions.options());
   return attention.forward({.q = fresh.q, .k = k, .v = v}, key_positions).out;
+}
+
+at::Tensor attend_with_shared_prefixes(LocalAttention attention, const Qkv& inputs,
+                                       const SharedPrefixes& shared) {
+  const auto spelled_out = [&](const at::Tensor& x) { return x.index_select(1, shared.sources); };
+  const at::Tensor all_places = at::arange(shared.sources.size(0), shared.places.options());
+  // A flash kernel would need a call for each gap in the queries, so it gets those spelled out too.
+  const bool has_gaps =
+      kernels::variant_for(kernels::Operation::kAttention, inputs.q) != kernels::Variant::kGpu;
+  attention.query_positions = has_gaps ? shared.places : all_places;
+  const Qkv given{has_gaps ? inputs.q : spelled_out(inputs.q), spelled_out(inputs.k),
+                  spelled_out(inputs.v)};
+  const at::Tensor out = attention.forward(given, all_places).out;
+  return has_gaps ? out : out.index_select(1, device::upload(shared.places, out.device()));
 }
 
 }  // namespace
@@ -114,6 +130,10 @@ LeafResult AttentionCore::run(Tape& tape, const Tensors& inputs) {
                                  .probe = tape.probe_for(Probe::Purpose::kStatistics)};
   if (batch.cache != nullptr) {
     const at::Tensor out = attend_with_cache(attention, rotated, (*batch.cache)[name()]);
+    return {.outputs = {out.view(inputs[0].sizes())}};
+  }
+  if (batch.shared_prefixes) {
+    const at::Tensor out = attend_with_shared_prefixes(attention, rotated, *batch.shared_prefixes);
     return {.outputs = {out.view(inputs[0].sizes())}};
   }
   const Tensors kept = tape.costly([&] {

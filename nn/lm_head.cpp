@@ -99,7 +99,8 @@ void LmHead::write_input_gradient(const at::Tensor& grad_x, const at::Tensor& gr
 at::Tensor LmHead::forward(Tape& tape, const at::Tensor& hidden) {
   const c10::NoGradGuard no_grad;
   gemm_.check_input(hidden, *weight_);
-  const at::Tensor x = strategy_.input.gather(hidden.tensor_data());
+  at::Tensor x = strategy_.input.gather(hidden.tensor_data());
+  if (tape.batch().predictors.defined()) x = x.index_select(0, tape.batch().predictors);
   if (!tape.batch().targets.defined()) return strategy_.gather_logits(logits_of(x, at::kFloat));
 
   const at::Tensor all_targets = tape.batch().targets.flatten();

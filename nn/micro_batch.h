@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <map>
+#include <optional>
 #include <string>
 
 #include "nn/probe.h"
@@ -14,6 +15,13 @@ using KeyValueCache = std::map<std::string, std::pair<at::Tensor, at::Tensor>>;
 
 /// A masked target, which adds nothing to the loss. Any negative id means the same.
 constexpr int64_t kNoTarget = -1;
+
+/// For one row of sequences in which those with a common prefix hold it once. Attention works on
+/// the row spelled out, with the prefix before each.
+struct SharedPrefixes {
+  at::Tensor sources;  ///< on the device: the token behind each place of the spelled-out row
+  at::Tensor places;   ///< on the host: where each token first stands in it
+};
 
 /// The input of one forward pass. Its ids are int64. Positions and documents decide which
 /// kernels run, so they stay on the host.
@@ -35,6 +43,13 @@ struct MicroBatch {
   Probe* probe = nullptr;  ///< for training only
   /// As `token_losses`, for the squared log-sum-exps of the head's z-loss.
   at::Tensor token_z_losses;
+
+  // Only without gradients.
+
+  /// If defined, the index of the token that predicts each of `targets`. No other gets logits.
+  at::Tensor predictors;
+  /// If set, `documents` tells the sequences of the spelled-out row apart.
+  std::optional<SharedPrefixes> shared_prefixes;
 };
 
 }  // namespace meshtrain::nn

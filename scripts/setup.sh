@@ -10,7 +10,7 @@ set -euo pipefail
 debian_packages=(g++ cmake ninja-build ccache pkg-config python3-venv libcli11-dev libdnnl-dev
   libgtest-dev libgmock-dev libhdf5-dev libhwy-dev libpcre2-dev libsentencepiece-dev
   libsimdjson-dev libspdlog-dev libtomlplusplus-dev libutf8proc-dev libxxhash-dev libzstd-dev
-  nlohmann-json3-dev zlib1g-dev)
+  libcurl4-openssl-dev nlohmann-json3-dev zlib1g-dev)
 
 # On the headers and the C++ library of the GCC in the environment $1, as its packages were built.
 use_clang_beside() {

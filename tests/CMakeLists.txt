@@ -19,6 +19,7 @@ add_executable(meshtrain_tests
   device/arena_test.cpp device/cgroup_test.cpp device/gpu_models_test.cpp
   kernels/attention_test.cpp kernels/experts_test.cpp kernels/kernels_test.cpp
   kernels/fixed_point_test.cpp parallel/bitwise_test.cpp apps/bitwise_test.cpp
+  data/questions_test.cpp trainer/search_test.cpp apps/eval_test.cpp
   kernels/self_check_test.cpp nn/experts_test.cpp nn/layers_test.cpp nn/tape_test.cpp
   parallel/comm_test.cpp parallel/dtensor_test.cpp parallel/fsdp_test.cpp parallel/parity_test.cpp
   parallel/launch_test.cpp parallel/schedule_test.cpp parallel/streams_test.cpp parallel/watch_test.cpp
@@ -53,7 +54,7 @@ foreach(suite IN LISTS short_suites)
   set_tests_properties(${suite} PROPERTIES LABELS unit
     FAIL_REGULAR_EXPRESSION " 0 tests from 0 test suites")
 endforeach()
-set(program_suites AnyBuild Bitwise Check CheckAlone Cluster Compare Data Fault Gpu Health Limits LostWork
+set(program_suites AnyBuild Bitwise Check CheckAlone Cluster Compare Data Eval Fault Gpu Health Limits LostWork
   Extension MuonReference On/Reference Optimizers OwnModel PlanCommand ReferenceRun Resume Rollback
   Stages Train Experts Of/ExpertReference)
 foreach(kind short program)

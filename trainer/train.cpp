@@ -8,8 +8,10 @@ namespace {
 
 int training_loop(Run& run, const std::function<int()>& stop_signal) {
   int signal = 0;
+  run.validate_between_steps();
   while (signal == 0 && run.has_steps_left()) {
     if (run.pass_over_batch()) {
+      run.validate_between_steps();
       run.save_if_due();
       continue;
     }
@@ -39,7 +41,7 @@ int train(const Job& job, parallel::World& world, const Process& process, const 
   } catch (const std::exception& error) {
     // Destroying it would wait for a background save, however slow, or for a rank that is lost.
     const Run* const abandoned = run.release();
-    if (dynamic_cast<const PeerError*>(&error) == nullptr) abandoned->let_save_end();
+    if (dynamic_cast<const PeerError*>(&error) == nullptr) abandoned->wind_down();
     throw;
   }
 }

@@ -14,6 +14,8 @@ namespace meshtrain::app {
 namespace {
 
 constexpr const char* kCheckpointHelp = "A step-N folder, or a dump folder for its newest";
+constexpr const char* kWeightsHelp =
+    "A step-N folder, a dump folder for its newest, or a Hugging Face folder";
 
 /// The whole command line, and the options that its subcommands fill.
 class CommandLine {
@@ -36,11 +38,11 @@ class CommandLine {
   }
 
   int run(std::vector<std::string> arguments) {
-    train_.command_line = check_.command_line = arguments;
+    train_.command_line = check_.command_line = eval_.command_line = arguments;
     arguments.erase(arguments.begin());
-    if (!arguments.empty() && (arguments[0] == "train" || arguments[0] == "compare" ||
-                               arguments[0] == "plan" || arguments[0] == "check")) {
-      train_.overrides = check_.overrides = plan_.overrides = compare_.overrides =
+    constexpr std::array kWithKeys{"train", "compare", "plan", "check", "eval"};
+    if (!arguments.empty() && std::ranges::count(kWithKeys, arguments[0]) > 0) {
+      train_.overrides = check_.overrides = plan_.overrides = compare_.overrides = eval_.overrides =
           trainer::extract_overrides(arguments, defaults_);
     }
     try {
@@ -141,7 +143,7 @@ class CommandLine {
 
   void add_compare() {
     CLI::App* command =
-        add("compare", "Compare runs, or run a config on several layouts and compare those",
+        add("compare", "Compare or rank runs, draw one, or try a config on several layouts",
             "Examples:\n  meshtrain compare outputs/a outputs/b --html compare.html\n"
             "  meshtrain compare configs/compare.toml --layout fsdp=4 --layout fsdp=2,tp=2\n\n"
             "It exits with 1 if a run differs from the first by more than the tolerance.\n",
@@ -163,7 +165,7 @@ class CommandLine {
 
   void add_plan() {
     CLI::App* command =
-        add("plan", "Estimate a run's memory, traffic and speed, without running it",
+        add("plan", "Estimate a run's memory, traffic, speed and cost, without running it",
             "Examples:\n  meshtrain plan configs/llama3_8b.toml --world-size 8 --device h100\n"
             "  meshtrain plan configs/llama3_70b.toml --world-size 256 --device h100 --search\n\n"
             "It takes the config's keys as options, as `train` does.\n",
@@ -181,8 +183,11 @@ class CommandLine {
         ->add_option("--gpus-per-machine,--gpus_per_machine", plan_.gpus_per_machine,
                      "Those that share the fast links")
         ->check(CLI::Range(1, 1024));
+    command->add_option("--calibrate", plan_.calibration,
+                        "The output of `meshtrain check --json` on your machines, for their rates");
     command->add_flag("--search", plan_.search,
-                      "Rank the layouts that fit, and print the flags for the best");
+                      "Find the fastest layout, local batch, pipeline schedule and activation "
+                      "checkpointing, and print their flags");
     command->add_flag("--json", plan_.json, "Print the result as JSON");
   }
 
@@ -230,16 +235,28 @@ class CommandLine {
 
   void add_eval() {
     CLI::App* command =
-        add("eval", "Measure a checkpoint's loss and perplexity",
-            "Example:\n  meshtrain eval outputs/demo --data held-out.jsonl\n", run_eval, eval_);
-    command->add_option("checkpoint", eval_.checkpoint, kCheckpointHelp)->required();
-    command
-        ->add_option("--data", eval_.data,
-                     "A file, a folder or a glob of documents or of token files")
-        ->required();
+        add("eval", "Measure a model's loss, or its accuracy on a multiple-choice task",
+            "Examples:\n  meshtrain eval outputs/demo --data held-out.jsonl\n"
+            "  meshtrain eval SmolLM2-135M --choices hellaswag_val.jsonl --layout fsdp=2,tp=3\n\n"
+            "It takes the keys of [parallelism], [comm] and [debug], and job.device, as options.\n",
+            run_eval, eval_);
+    command->add_option("checkpoint", eval_.checkpoint, kWeightsHelp)->required();
+    command->add_option("--data", eval_.data,
+                        "A file, a folder or a glob of documents or of token files");
+    command->add_option("--choices", eval_.choices,
+                        "Questions: JSON Lines with context, choices and label, or HellaSwag, ARC, "
+                        "PIQA or MMLU as downloaded");
+    add_launch_flags(command, eval_);
+    command->add_option("--layout", eval_.layout,
+                        "Degrees of pp, ddp, fsdp, cp, tp, ep and etp [fsdp over all ranks]");
+    command->add_option("--dtype", eval_.dtype, "What to compute in")
+        ->check(CLI::IsMember({"float32", "bfloat16"}))
+        ->capture_default_str();
     command
         ->add_option("--seq-len,--seq_len", eval_.seq_len,
-                     "[the run's validation.seq_len if it validated, else its training.seq_len]")
+                     "A sample's tokens [the run's validation.seq_len if it validated, else its "
+                     "training.seq_len]. "
+                     "With --choices, the longest input [the model's context]")
         ->check(CLI::Range(1, 1 << 24));
     command->add_option("--samples", eval_.samples, "Take only this many, from the start")
         ->check(CLI::Range(1, 1 << 30));
@@ -290,12 +307,12 @@ class CommandLine {
   }
 
   void add_generate() {
-    CLI::App* command = add("generate", "Sample text from a checkpoint",
+    CLI::App* command = add("generate", "Sample text from a model",
                             "Example:\n  meshtrain generate outputs/demo --prompt \"The \" "
                             "--temperature 0.7 --seed 1\n",
                             run_generate, generate_);
     command->option_defaults()->always_capture_default();
-    command->add_option("checkpoint", generate_.checkpoint, kCheckpointHelp)->required();
+    command->add_option("checkpoint", generate_.checkpoint, kWeightsHelp)->required();
     CLI::Option* prompt = command->add_option(
         "--prompt", generate_.prompt, "The text to continue. Special tokens in it are tokens");
     command

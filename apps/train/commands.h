@@ -70,6 +70,7 @@ struct PlanOptions : WithRegistry {
   int gpus_per_machine = 8;
   bool search = false;
   bool json = false;
+  std::string calibration;
 };
 int run_plan(const PlanOptions& options);
 
@@ -91,7 +92,7 @@ struct TokenizeOptions : DocumentFlags {
 };
 int run_tokenize(const TokenizeOptions& options);
 
-struct EvalOptions : DocumentFlags, WithRegistry {
+struct EvalOptions : DocumentFlags, WithRegistry, LaunchOptions {
   std::string checkpoint;
   std::string data;
   std::optional<int64_t> seq_len;
@@ -99,6 +100,9 @@ struct EvalOptions : DocumentFlags, WithRegistry {
   std::string token_dtype = "auto";
   std::string token_cache;
   bool json = false;
+  std::string choices;
+  std::string layout;
+  std::string dtype = "float32";
 };
 int run_eval(const EvalOptions& options);
 

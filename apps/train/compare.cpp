@@ -24,10 +24,12 @@ io::Outputs::Rule rule_for_page(const std::vector<std::string>& runs, bool force
 
 void check(const CompareOptions& options) {
   const bool has_config = lowercase(options.runs.front()).ends_with(".toml");
-  if (options.layouts.empty() ? has_config || options.runs.size() < 2
+  const size_t fewest = options.html.empty() && !options.json ? 2 : 1;
+  if (options.layouts.empty() ? has_config || options.runs.size() < fewest
                               : options.runs.size() != 1 || options.layouts.size() < 2) {
     throw InputError(
-        "compare takes two or more runs, or one config with two or more --layout options");
+        "compare takes two or more runs, one run with --html, "
+        "or one config with two or more --layout options");
   }
   if (options.layouts.empty() && !options.overrides.empty()) {
     throw InputError("--", options.overrides[0].key, " sets a config's key, so it needs --layout");

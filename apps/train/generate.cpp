@@ -7,8 +7,7 @@
 #include "device/cpu.h"
 #include "device/threads.h"
 #include "inference/generator.h"
-#include "trainer/state/attachments.h"
-#include "trainer/state/starting_point.h"
+#include "trainer/setup/model_sizes.h"
 
 namespace meshtrain::app {
 namespace {
@@ -17,14 +16,11 @@ using Json = nlohmann::json;
 
 /// Null if the checkpoint has none, or if a prompt of ids does without one that cannot be run.
 std::unique_ptr<data::Tokenizer> load_tokenizer(const GenerateOptions& options,
-                                                checkpoint::Reader& reader) {
-  if (!options.tokenizer.empty()) {
-    return data::Tokenizer::load(data::read_tokenizer_files(options.tokenizer), options.tokenizer);
-  }
-  const data::TokenizerFiles files = trainer::Attachments::of(reader).tokenizer;
-  const bool optional = files.empty() || !options.prompt_ids.empty();
+                                                const inference::StoredWeights& weights) {
+  const auto [files, origin] = weights.tokenizer(options.tokenizer);
+  const bool optional = options.tokenizer.empty() && (files.empty() || !options.prompt_ids.empty());
   return (optional ? data::Tokenizer::load_if_supported : data::Tokenizer::load)(
-      files, reader.folder().string());
+      files, options.tokenizer.empty() ? options.checkpoint : origin);
 }
 
 std::vector<int> prompt_ids(const GenerateOptions& options, const data::Tokenizer* tokenizer,
@@ -78,19 +74,19 @@ void append_rows(Json& rows, const at::Tensor& logits) {
 }  // namespace
 
 int run_generate(const GenerateOptions& options) {
-  checkpoint::Reader reader(checkpoint::find_checkpoint(options.checkpoint));
-  const trainer::Config config = trainer::saved_config(reader, options.registry);
-  const auto tokenizer = load_tokenizer(options, reader);
+  const inference::StoredWeights weights(options.checkpoint, options.registry, Log::console(true));
+  const trainer::Config& config = weights.config();
+  const auto tokenizer = load_tokenizer(options, weights);
   const int64_t vocab_size = trainer::sizes_of(config.model).vocab_size;
   std::vector<int> ids = prompt_ids(options, tokenizer.get(), vocab_size);
   // A model's vocabulary may be padded with ids that stand for nothing.
   const int64_t real_ids = tokenizer ? std::min(vocab_size, tokenizer->vocab_size()) : vocab_size;
 
   device::set_thread_count(std::min(device::thread_count(), device::usable_cores()));
-  inference::Generator generator(reader, options.registry);
+  inference::Generator generator(weights);
   std::mt19937_64 random(options.seed);
   Json all_logits = Json::array();
-  std::vector<int64_t> end_ids = trainer::Attachments::of(reader).eos_ids();
+  std::vector<int64_t> end_ids = weights.attachments().eos_ids();
   if (config.model.eos_id) end_ids.push_back(*config.model.eos_id);
   std::vector<int> fresh = ids;
   for (int count = 0; count < options.max_new_tokens; ++count) {

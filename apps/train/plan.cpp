@@ -5,7 +5,8 @@
 #include "apps/train/commands.h"
 #include "checkpoint/manifest.h"
 #include "trainer/config/format.h"
-#include "trainer/planning/estimate.h"
+#include "trainer/planning/budget.h"
+#include "trainer/planning/calibration.h"
 #include "trainer/setup/bitwise.h"
 #include "trainer/setup/experts.h"
 #include "trainer/setup/job.h"
@@ -63,12 +64,55 @@ OrderedJson as_json(const Estimate& estimate, const Machine& machine) {
                {"estimated_step_seconds", estimate.step_seconds},
                {"estimated_wps", estimate.tokens_per_second},
                {"estimated_mfu", estimate.mfu}});
+  const trainer::Budget budget(estimate);
+  json.update({{"tokens", budget.tokens},
+               {"estimated_days", budget.days},
+               {machine.is_gpu ? "estimated_gpu_hours" : "estimated_rank_hours", budget.rank_hours},
+               {"checkpoint_gib", gib(budget.checkpoint_bytes)},
+               {"calibrated", machine.is_calibrated}});
+  if (machine.is_gpu) {
+    constexpr double kShare = trainer::kPublishedShareOfEstimate;
+    json["at_published_speed"] = {{"wps", kShare * estimate.tokens_per_second},
+                                  {"mfu", kShare * estimate.mfu},
+                                  {"days", budget.days / kShare},
+                                  {"gpu_hours", budget.rank_hours / kShare}};
+  }
   for (const auto& [unit, cause] : estimate.counts.unpriced) json["unpriced_units"].push_back(unit);
   return json;
 }
 
 void print_row(std::string_view name, const std::string& value) {
   std::cout << "  " << std::left << std::setw(14) << name << value << "\n";
+}
+
+/// As in "0.035", "2.4" and "1,250".
+std::string rounded(double value) {
+  return value < 100 ? concat(std::setprecision(2 + (value < 10 ? 0 : 1)), value)
+                     : with_commas(std::llround(std::min(value, 1e18)));
+}
+
+void print_budget(const Estimate& estimate, const Machine& machine) {
+  constexpr double kShare = trainer::kPublishedShareOfEstimate;
+  const trainer::Budget budget(estimate);
+  const auto range = [&](double fast) {
+    return rounded(fast) + (machine.is_gpu ? " to " + rounded(fast / kShare) : "");
+  };
+  std::cout << concat("the run: ", counted(estimate.config.training.steps, "step"), " and ",
+                      with_commas(std::llround(std::min(budget.tokens, 1e18))), " tokens take ",
+                      range(budget.days), " days, or ", range(budget.rank_hours),
+                      machine.is_gpu ? " GPU-hours" : " rank-hours", ". A checkpoint has ",
+                      byte_size(budget.checkpoint_bytes), "\n");
+  if (!machine.is_gpu) return;
+  std::cout << concat(
+      "Nobody has measured this speed: meshtrain has not run on a GPU. It follows from ",
+      machine.is_calibrated ? "the rates that check\nmeasured"
+                            : "assumed shares of the\ndata sheet",
+      ". Budget for the slow end, ", with_commas(std::llround(kShare * estimate.tokens_per_second)),
+      " tokens/s and ", fixed(kShare * estimate.mfu, 0),
+      "% MFU, which is scaled to torchtitan's published figures.\n",
+      machine.is_calibrated ? ""
+                            : "To use your cluster's rates, pass the output of `meshtrain check "
+                              "--json` to --calibrate.\n");
 }
 
 void print(const Estimate& estimate, const Machine& machine) {
@@ -101,6 +145,7 @@ void print(const Estimate& estimate, const Machine& machine) {
                       "%\nestimated step time: ", fixed(estimate.step_seconds, 2), " s, or ",
                       with_commas(std::llround(estimate.tokens_per_second)),
                       " tokens/s a rank and ", fixed(estimate.mfu, 0), "% MFU\n");
+  print_budget(estimate, machine);
   for (const auto& [unit, cause] : counts.unpriced) {
     std::cout << concat("not priced: ", unit,
                         " and the units like it, which cannot run without data (", cause,
@@ -110,28 +155,46 @@ void print(const Estimate& estimate, const Machine& machine) {
 
 void print_ranking(const std::vector<Estimate>& ranking) {
   constexpr size_t kShown = 10;
-  const auto line = [](const std::string& layout, const auto&... cells) {
-    std::cout << std::left << std::setw(36) << layout << std::right;
-    ((std::cout << std::setw(12) << cells), ...) << "\n";
+  const auto line = [](const std::string& layout, const std::string& schedule,
+                       const std::string& checkpointing, const auto&... cells) {
+    std::cout << std::left << std::setw(34) << layout << std::setw(17) << schedule << std::setw(14)
+              << checkpointing << std::right;
+    ((std::cout << std::setw(13) << cells), ...) << "\n";
   };
-  std::cout << "\nThe best of the " << ranking.size() << " layouts that fit, by estimate:\n";
-  line("layout", "recompute", "samples", "GiB", "tokens/s", "MFU");
+  std::cout << "\nThe best layout by estimate, and others that fit:\n";
+  line("layout", "schedule", "checkpointing", "local batch", "global batch", "GiB", "tokens/s",
+       "MFU");
   for (size_t i = 0; i < std::min(kShown, ranking.size()); ++i) {
     const Estimate& one = ranking[i];
-    line(Layout::of(one.config).describe(), one.config.activation_checkpoint.mode,
-         one.config.training.global_batch_size, fixed(gib(one.memory_bytes), 1),
+    const Config& config = one.config;
+    const auto& [mode, option] = std::tie(config.activation_checkpoint.mode,
+                                          config.activation_checkpoint.selective_ac_option);
+    line(Layout::of(config).describe(),
+         Layout::of(config).pp > 1 ? config.parallelism.pipeline_parallel_schedule : "-",
+         mode == "selective" ? concat(mode, " ", option) : mode, config.training.local_batch_size,
+         config.training.global_batch_size, fixed(gib(one.memory_bytes), 1),
          with_commas(std::llround(one.tokens_per_second)), fixed(one.mfu, 0) + "%");
   }
+}
+
+Machine machine_for(const PlanOptions& options, const Config& config, int world_size) {
+  if (options.calibration.empty())
+    return Machine::named(options.device, config, world_size, options.gpus_per_machine);
+  const auto measured = trainer::Calibration::read(options.calibration);
+  Machine machine = Machine::named(options.device == "auto" ? measured.device : options.device,
+                                   config, world_size, options.gpus_per_machine);
+  measured.apply_to(machine);
+  return machine;
 }
 
 int search(const PlanOptions& options, const Config& config, int world_size,
            const Machine& machine) {
   const std::vector<Estimate> ranking = trainer::search_layouts(config, world_size, machine);
   if (ranking.empty()) {
-    throw InputError(
-        "no layout of ", world_size, " ranks suits these sizes and fits in the ",
-        fixed(gib(machine.memory_bytes), 1),
-        " GiB of each. Raise --world-size, or lower training.local_batch_size or training.seq_len");
+    throw InputError("no layout of ", world_size, " ranks suits these sizes and fits in the ",
+                     fixed(gib(machine.memory_bytes), 1),
+                     " GiB of each. Change --world-size or training.global_batch_size, or lower "
+                     "training.seq_len");
   }
   const std::string flags = flags_for(config, ranking[0].config);
   if (!options.json) {
@@ -157,8 +220,7 @@ int run_plan(const PlanOptions& options) {
   trainer::resolve_model_without_data(config);
   trainer::resolve_experts(config, log);
   const int world_size = options.world_size.value_or(trainer::fewest_ranks(config.parallelism));
-  const Machine machine =
-      Machine::named(options.device, config, world_size, options.gpus_per_machine);
+  const Machine machine = machine_for(options, config, world_size);
   // The search would only find that no layout suits.
   Config unsplit = config;
   Layout().write_to(unsplit);

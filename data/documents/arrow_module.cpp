@@ -12,21 +12,12 @@
 #include <map>
 #include <mutex>
 
+#include "data/documents/detail/arrow_errors.h"
 #include "data/documents/detail/scan_errors.h"
 #include "data/documents/parquet_module.h"
 
 namespace meshtrain::data {
 namespace {
-
-void check(const arrow::Status& status) {
-  if (!status.ok()) throw std::runtime_error(status.message());
-}
-
-template <class T>
-T checked(arrow::Result<T> result) {
-  check(result.status());
-  return std::move(result).ValueUnsafe();
-}
 
 /// The indices that lead to a column, through the structs that it lies in.
 using ColumnPath = std::vector<int>;

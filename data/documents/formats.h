@@ -45,6 +45,10 @@ std::string fault_of_ids(std::span<const int64_t> ids, const DocumentOptions& op
 std::string fault_of_words(std::string_view text, const DocumentOptions& options,
                            size_t& word_length);
 
+/// Loads the module that links Arrow from the program's RUNPATH, for good, and returns one of its
+/// functions. The file and its format are for the error.
+void* load_table_function(const char* name, const std::string& file, const char* format);
+
 void read_plain_text(const io::Path& path, DocumentSink& sink);
 /// Also reads an array of records, and records that span lines.
 void read_json_lines(const io::Path& path, DocumentSink& sink);

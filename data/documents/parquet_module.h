@@ -44,6 +44,17 @@ struct CsvLayout {
   std::function<void(int64_t, int)> take_bad_row;
 };
 
+/// The argument and results of reading all of a small table.
+struct RecordScan {
+  enum class Format : uint8_t { kCsv, kParquet, kArrow };
+
+  std::string_view bytes;
+  Format format = Format::kCsv;
+  std::vector<std::string> records;  ///< each row as a JSON object
+  std::string damage;
+};
+
+extern "C" void meshtrain_scan_records(RecordScan& scan);
 extern "C" void meshtrain_scan_parquet(ParquetScan& scan);
 extern "C" void meshtrain_scan_arrow(ParquetScan& scan);
 extern "C" void meshtrain_scan_csv(ParquetScan& scan, const CsvLayout& layout);

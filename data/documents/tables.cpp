@@ -37,19 +37,9 @@ class TableReader {
   TableReader(const TableReader&) = delete;
   TableReader& operator=(const TableReader&) = delete;
 
-  /// Loads the module from the program's RUNPATH and returns one of its functions. The module is
-  /// never unloaded.
   template <class Function>
   Function* load(const char* name) const {
-    void* module = ::dlopen("libmeshtrain_parquet.so", RTLD_NOW | RTLD_LOCAL);
-    void* function = module == nullptr ? nullptr : ::dlsym(module, name);
-    if (function == nullptr) {
-      throw InputError(
-          scan.path, " is ", format_, ", which this build cannot read (", ::dlerror(),
-          "). Build with Apache Arrow, as `make` does where it finds conda, or convert "
-          "the file to JSON Lines");
-    }
-    return reinterpret_cast<Function*>(function);
+    return reinterpret_cast<Function*>(load_table_function(name, scan.path, format_));
   }
 
   void read_with(const char* function) {
@@ -168,6 +158,14 @@ CsvLayout::Read csv_bytes(const io::Path& path, const CsvLayout& layout,
 }
 
 }  // namespace
+
+void* load_table_function(const char* name, const std::string& file, const char* format) {
+  void* module = ::dlopen("libmeshtrain_parquet.so", RTLD_NOW | RTLD_LOCAL);
+  if (void* function = module == nullptr ? nullptr : ::dlsym(module, name)) return function;
+  throw InputError(file, " is ", format, ", which this build cannot read (", ::dlerror(),
+                   "). Build with Apache Arrow, as `make` does where it finds conda, or convert "
+                   "the file to JSON Lines");
+}
 
 void read_parquet(const io::Path& path, DocumentSink& sink) {
   TableReader(path, "Parquet", sink).read_with("meshtrain_scan_parquet");

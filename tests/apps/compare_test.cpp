@@ -90,6 +90,26 @@ TEST_F(Compare, ThePageDrawsTheValidationLossWhereThereIsOne) {
   EXPECT_FALSE(contains(page_for(R"({"web":3.5})"), {"Validation loss"}));
 }
 
+TEST_F(Compare, RanksAnAblationByValidationLossAndCountsSteps) {
+  for (const char* lr : {"1e-5", "1e-2", "1e-3"}) {
+    succeed(train(lr, concat("--metrics.log_freq=5 --validation.enable --validation.seq_len=24 "
+                             "--validation.steps=1 --optimizer.lr=",
+                             lr)) +
+            Arguments{"--validation.dataset_path", folder / "text.txt"});
+  }
+  const Arguments command{"compare", folder / "1e-5", folder / "1e-2", folder / "1e-3"};
+  const Result result = run(command + words("--json"));
+  EXPECT_EQ(result.status, 1);
+  const Json runs = Json::parse(result.out).at("runs");
+  EXPECT_EQ(Json({runs[0].at("rank"), runs[1].at("rank"), runs[2].at("rank")}), Json({3, 1, 2}));
+  EXPECT_EQ(runs[1].at("val_loss"), metrics("1e-2").back().at("val_loss"));
+  EXPECT_EQ(runs[1].at("steps"), 12);
+  const std::string text = run(command).out;
+  EXPECT_TRUE(contains(text, {"1e-2 has the lowest validation loss", "optimizer.lr"}));
+  EXPECT_LT(text.find("/1e-2"), text.find("/1e-3"));
+  EXPECT_LT(text.find("/1e-3"), text.find("/1e-5"));
+}
+
 TEST_F(Compare, ThePageKeepsTextAsTextAndStaysSmall) {
   std::string lines;
   for (int step = 1; step <= 100000; ++step)

@@ -200,7 +200,8 @@ TEST_F(Data, ValidationGivesOneRanksLossOnEveryMeshAndLeavesTrainingAlone) {
   const MetricsRow expected = metrics("one").at(3);
   EXPECT_NEAR(expected.at("val_loss"),
               ((25 * expected.at("val_loss/a")) + (8 * expected.at("val_loss/b"))) / 33, 1e-12);
-  EXPECT_FALSE(metrics("one").at(4).contains("val_loss"));
+  EXPECT_FALSE(metrics("one").at(2).contains("val_loss"));
+  EXPECT_TRUE(metrics("one").at(4).contains("val_loss"));  // the last step
   const std::vector<std::pair<std::string, std::string>> cases{
       {"fsdp=3", ""},
       {"ddp=2,tp=3", "--parallelism.disable_loss_parallel"},

@@ -96,6 +96,19 @@ TEST_F(OwnModel, HasTheOtherAxesAndCommands) {
                                 .out);
   EXPECT_NEAR(evaluated.at("loss"), last.at("val_loss"), 0.02);
   succeed(own_model() + Arguments{"generate", folder / "run", "--max-new-tokens=3"});
+  // Each choice has a row of its own, so no other can change its score.
+  const auto first_score = [&](const std::string& choices, const std::string& layout) {
+    const io::Path task = folder.write(
+        "task.jsonl", R"({"context": "3 squared", "label": 0, "choices": )" + choices + "}");
+    return nlohmann::json::parse(
+               succeed(own_model() + Arguments{"eval", folder / "run", "--json", "--choices", task,
+                                               "--layout", layout})
+                   .out)
+        .at("log_likelihoods")[0][0]
+        .get<double>();
+  };
+  EXPECT_NEAR(first_score(R"(["is 9"])", "fsdp=1"),
+              first_score(R"(["is 9", "is not 10", "x"])", "fsdp=2,tp=2"), 1e-4);
 }
 
 TEST_F(OwnModel, WhatCannotWorkIsRefusedByName) {

@@ -122,6 +122,48 @@ TEST_F(PlanCommand, SearchRanksWhatFitsAndItsFlagsGiveTheBest) {
       {"--world-size"}));
 }
 
+TEST_F(PlanCommand, GivesABudgetWithARangeAndTakesMeasuredRates) {
+  const Arguments question = words(
+      "configs/llama3_8b.toml --device h100 --world-size 16 --training.steps=1000 "
+      "--training.stages=[{from_step=901,global_batch_size=1024}]");
+  const Json assumed = plan(question);
+  const double tokens = ((900 * 512.0) + (100 * 1024.0)) * 8192;
+  const double hours = tokens / assumed.at("estimated_wps").get<double>() / 3600;
+  EXPECT_EQ(assumed.at("tokens"), tokens);
+  EXPECT_NEAR(assumed.at("estimated_gpu_hours"), hours, 1e-6);
+  EXPECT_NEAR(assumed.at("estimated_days"), hours / 16 / 24, 1e-9);
+  EXPECT_GT(assumed.at("at_published_speed").at("gpu_hours"), 1.5 * hours);
+  EXPECT_NEAR(assumed.at("checkpoint_gib"), 12 * 8'030'261'248.0 / 0x1p30, 1e-6);
+  EXPECT_TRUE(contains(succeed(Arguments{"plan"} + question).out,
+                       {" days", "GPU-hours", "Nobody has measured this", "--calibrate"}));
+
+  const auto rates = [&](const std::string& device, double gemm, double network) {
+    const Json measured{{"device", device},
+                        {"dtype", "bfloat16"},
+                        {"gemm_flops_per_second", gemm},
+                        {"network_bytes_per_second", network}};
+    return Arguments{"--calibrate",
+                     folder.write("check.json", Json{{"measured", measured}}.dump())};
+  };
+  const double slow =
+      plan(question + rates("NVIDIA H100 80GB HBM3", 330e12, 0)).at("estimated_wps");
+  EXPECT_NEAR(slow / assumed.at("estimated_wps").get<double>(), 0.53, 0.04);
+  EXPECT_LT(plan(question + rates("NVIDIA H100 80GB HBM3", 330e12, 1e9)).at("estimated_wps"),
+            slow / 2);
+  EXPECT_TRUE(ends_with_error(run(Arguments{"plan"} + question + rates("cpu", 1e11, 0)), 2,
+                              {"a CPU", "H100"}));
+  EXPECT_TRUE(
+      ends_with_error(run(Arguments{"plan"} + question + rates("cpu", -1, 0)), 2, {"check.json"}));
+}
+
+TEST_F(PlanCommand, TakesWhatCheckPrints) {
+  const io::Path file = folder.write("check.json", succeed(words("check --json")).out);
+  EXPECT_EQ(
+      plan({"configs/demo.toml", "--training.mixed_precision_param=bfloat16", "--calibrate", file})
+          .at("calibrated"),
+      true);
+}
+
 TEST_F(PlanCommand, TrainRefusesActivationsThatCannotFit) {
   EXPECT_TRUE(ends_with_error(
       run(train("run", "--training.local_batch_size=100000000 --training.global_batch_size=-1")), 2,

@@ -120,6 +120,24 @@ def test_the_main_job(double, degrees):
         assert "CopyMatrices on a side stream" in calls
 
 
+def test_eval_gives_the_scores_of_the_cpu(double):
+    double.train(
+        "saved", "--training.steps=2", "--checkpoint.enable", device="cpu", config=ROOT / "configs/compare.toml"
+    )
+    questions = [{"context": "ab" * i, "choices": ["c", "de", "fgh"], "label": 0} for i in range(1, 6)]
+    (double.folder / "task.json").write_text(json.dumps(questions))
+
+    def scores(*flags):
+        result = double.run("eval", double.folder / "saved", "--choices", double.folder / "task.json", "--json", *flags)
+        return sum(json.loads(result.stdout)["log_likelihoods"], [])
+
+    expected = scores("--job.device=cpu")
+    assert scores("--layout=pp=2,tp=2") == pytest.approx(expected, abs=1e-4)
+    assert scores("--dtype=bfloat16") == pytest.approx(expected, abs=0.1)
+    assert "cublasLtMatmul" in double.calls()
+    assert "training.bitwise does not cover GPUs" in double.train("exact", "--training.bitwise", status=2).stderr
+
+
 @pytest.mark.parametrize(
     ("flags", "kernel", "slower_path"),
     [

@@ -153,9 +153,10 @@
   KEY(bool, enable, false, any(), "Measure the loss on held-out data while training") \
   KEY(Text, dataset_path, "", any(), "As training.dataset_path") \
   KEY(Sources, sets, {}, any(), "Several named sets, in place of dataset_path. They take no weight") \
+  KEY(Sources, tasks, {}, any(), "Multiple-choice tasks, each with a name and a path as `eval --choices` takes it") \
   KEY(int64_t, local_batch_size, 8, count(), "The samples that a data-parallel rank takes at a time") \
   KEY(int64_t, seq_len, 2048, between(1, 1 << 24), "The tokens of a sample") \
-  KEY(int64_t, freq, 10, at_least(1), "The steps between validations") \
+  KEY(int64_t, freq, 10, at_least(1), "The steps between validations. The last step is validated too, and so are weights that a run starts from") \
   KEY(int64_t, steps, -1, count_or_auto(), "Take this many times training.global_batch_size samples from the start of each set; -1 takes all")
 
 #define MESHTRAIN_KEYS_metrics(KEY) \
@@ -164,7 +165,9 @@
   KEY(Text, save_tb_folder, "tb", nonempty(), "Inside job.dump_folder") \
   KEY(bool, disable_color_printing, false, any(), "No colour, even on a terminal") \
   KEY(MaybeReal, peak_flops, {}, positive(), "A rank's peak FLOP/s, for MFU; by default from a table of GPUs, or measured") \
-  KEY(int64_t, layer_stats_freq, 0, at_least(0), "The steps between logs of each layer's activation, gradient and update sizes and largest attention logit; 0 is off")
+  KEY(int64_t, layer_stats_freq, 0, at_least(0), "The steps between logs of each layer's activation, gradient and update sizes and largest attention logit; 0 is off") \
+  KEY(Text, mlflow_uri, "", any(), "Also send the config and the metrics to the MLflow server at this http or https address") \
+  KEY(Text, mlflow_experiment, "meshtrain", nonempty(), "The name of the MLflow experiment, which is created if it is missing")
 
 #define MESHTRAIN_KEYS_profiling(KEY) \
   KEY(bool, enable_profiling, false, any(), "Write traces that Perfetto opens") \

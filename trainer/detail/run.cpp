@@ -10,6 +10,7 @@
 #include "trainer/config/format.h"
 #include "trainer/planning/memory_check.h"
 #include "trainer/report/detail/describe.h"
+#include "trainer/report/detail/mlflow_sink.h"
 #include "trainer/setup/agreement.h"
 #include "trainer/setup/stages.h"
 #include "trainer/state/dump_folder.h"
@@ -102,12 +103,22 @@ void Run::open_dump_folder() {
       .peak_flops = hardware_.peak_flops,
       .memory_bytes = device::total_memory_bytes(hardware_.compute.device())};
   metrics_.emplace(config, scale, progress_.step, log_);
+  if (config.metrics.mlflow_uri.empty()) return;
+  metrics_->add_sink(mlflow_sink(as_run, log_));
 }
 
 bool Run::has_steps_left() const { return progress_.step < job_->config.training.steps; }
 
 bool Run::validates(int64_t step) const {
-  return !job_->validation.empty() && step % job_->config.validation.freq == 0;
+  const Config& config = job_->config;
+  if (job_->validation.empty() && job_->tasks.empty()) return false;
+  return step % config.validation.freq == 0 || step == config.training.steps;
+}
+
+void Run::allow_for_new_shapes(bool allowed) {
+  const Config::Comm& comm = job_->config.comm;
+  world_->set_timeout(std::chrono::seconds(
+      std::max(allowed ? comm.init_timeout_seconds : 0, comm.train_timeout_seconds)));
 }
 
 bool Run::traces(int64_t step) const {
@@ -144,13 +155,8 @@ int64_t Run::begin_step() {
   if (layer_stats_freq > 0 && step % layer_stats_freq == 0) layers_.emplace(engine_);
   if (traces(step)) world_->trace().start();
   world_->activity().begin_step(step);
-  // Libraries load, compile and connect when they first see a shape, which can take minutes.
   brings_new_shapes_ = !has_stepped_ || (validates(step) && !has_validated_);
-  if (brings_new_shapes_) {
-    const Config::Comm& comm = job_->config.comm;
-    world_->set_timeout(
-        std::chrono::seconds(std::max(comm.init_timeout_seconds, comm.train_timeout_seconds)));
-  }
+  if (brings_new_shapes_) allow_for_new_shapes(true);
   return step;
 }
 
@@ -227,23 +233,36 @@ void Run::end_step(const StepTotals& totals, bool applied) {
 }
 
 // A request to stop does not put it off, or the resumed run would lack this step's loss.
-std::vector<SetLoss> Run::validate_if_due() {
+Validation Run::validate_if_due() {
   if (!validates(progress_.step)) return {};
   has_validated_ = true;
   const std::vector<SetLoss> losses =
       validate(*job_, engine_, world_->rank(), std::bind_front(&Run::noting_changed_files, this));
   changed_file_ = std::ranges::max(everyone_.share(changed_file_));
-  return changed_file_.empty() ? losses : std::vector<SetLoss>();
+  if (!changed_file_.empty()) return {};
+  return {.sets = losses, .tasks = score_tasks(*job_, engine_, world_->rank())};
 }
 
-void Run::report(const StepTotals& totals, double seconds, const std::vector<SetLoss>& validation) {
+void Run::validate_between_steps() {
+  const StartingPoint& start = job_->start;
+  const bool was_given = start.kind != StartingPoint::Kind::kSeed && !start.restores_progress();
+  const bool was_left_out = progress_.step > start.progress.step && !has_steps_left();
+  if (progress_.step == 0 ? !was_given : !was_left_out) return;
+  allow_for_new_shapes(true);
+  const Validation validation = validate_if_due();
+  allow_for_new_shapes(false);
+  if (metrics_) metrics_->record_validation(progress_, validation);
+  if (!changed_file_.empty()) stop_for_changed_file();
+}
+
+void Run::report(const StepTotals& totals, double seconds, const Validation& validation) {
   if (brings_new_shapes_) {
     has_stepped_ = true;
-    world_->set_timeout(std::chrono::seconds(job_->config.comm.train_timeout_seconds));
+    allow_for_new_shapes(false);
     fallbacks_.report();
   }
-  if (metrics_ &&
-      metrics_->record(progress_, totals, seconds, guard_.skipped_last(), validation, remarks_)) {
+  if (metrics_ && metrics_->record(progress_, totals, seconds, guard_.skipped_last(),
+                                   validation.sets, remarks_, validation.tasks)) {
     progress_.unlogged_peak.reset();
   }
   if (const auto reason = guard_.reason_to_stop(progress_.step, engine_)) give_up(*reason);
@@ -272,6 +291,13 @@ void Run::finish() {
   } else if (checkpoint.enable && checkpoint.last_save_in_hf) {
     saver_.export_last(progress_.step);
   }
+  using Ending = MetricsSink::Ending;
+  if (metrics_) metrics_->close(has_steps_left() ? Ending::kStopped : Ending::kFinished);
+}
+
+void Run::wind_down() const {
+  saver_.wait_at_most(std::chrono::seconds(2));
+  if (metrics_) metrics_->close(MetricsSink::Ending::kFailed);
 }
 
 void Run::save() {

@@ -39,15 +39,18 @@ class Run {
   /// learn.
   void end_step(const StepTotals& totals, bool applied);
   /// Empty unless validation is due.
-  [[nodiscard]] std::vector<SetLoss> validate_if_due();
+  [[nodiscard]] Validation validate_if_due();
+  /// The same for weights that no step has just made: those that the run was given, or those of a
+  /// last step that was left out.
+  void validate_between_steps();
   /// Writes the metrics. Throws if too many steps in a row were skipped.
-  void report(const StepTotals& totals, double seconds, const std::vector<SetLoss>& validation);
+  void report(const StepTotals& totals, double seconds, const Validation& validation);
   void save_if_due();
   /// Saves the last step, and waits until all ranks have.
   void finish();
 
-  /// Gives a background save the time that the report of an error can wait.
-  void let_save_end() const { saver_.wait_at_most(std::chrono::seconds(2)); }
+  /// Gives a background save and the metrics the time that the report of an error can wait.
+  void wind_down() const;
 
  private:
   void resume_progress(Progress restored);
@@ -57,6 +60,8 @@ class Run {
   [[nodiscard]] StepTotals run_step(const std::function<int()>& stop_signal, nn::Probe* probe);
   void seed_generators(const std::string& purpose) const;
   [[nodiscard]] bool validates(int64_t step) const;
+  /// Libraries load, compile and connect when they first see a shape, which can take minutes.
+  void allow_for_new_shapes(bool allowed);
   [[nodiscard]] bool traces(int64_t step) const;
   void write_trace();
   /// One rank cannot leave a step alone. So the reader notes a changed file, and gives zeros.

@@ -51,9 +51,9 @@ struct Estimate {
   double runtime_bytes = 0;      ///< what is not tensors, NCCL's buffers included
 };
 
-/// The layouts of that many ranks that fit, the fastest first. Of `config`, the model's sizes are
-/// resolved and the layout is not. A layout gets full activation checkpointing if only that makes
-/// it fit.
+/// Some layouts of that many ranks that fit, the fastest first, each with its local batch, pipeline
+/// schedule and activation checkpointing. Of `config`, the model's sizes are resolved and the
+/// layout is not.
 std::vector<Estimate> search_layouts(const Config& config, int world_size, const Machine& machine);
 
 }  // namespace meshtrain::trainer

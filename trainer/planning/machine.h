@@ -29,6 +29,7 @@ struct Machine {
   double network_rate = 0;  ///< between machines, for each rank
   double hop_seconds = 0;
   double bytes_per_group = 0;  ///< the buffers of one NCCL communicator
+  bool is_calibrated = false;
 };
 
 }  // namespace meshtrain::trainer

@@ -8,6 +8,24 @@
 #include "trainer/report/detail/file_sinks.h"
 
 namespace meshtrain::trainer {
+namespace {
+
+double seconds_since_1970() {
+  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
+void add_fields(MetricsRow& row, const Validation& validation) {
+  if (!validation.sets.empty()) row.emplace_back("val_loss", mean_loss(validation.sets));
+  for (const SetLoss& set : validation.sets) {
+    if (!set.name.empty()) row.emplace_back("val_loss/" + set.name, set.loss);
+  }
+  for (const TaskScore& task : validation.tasks) {
+    row.emplace_back("accuracy/" + task.name, task.accuracy);
+    row.emplace_back("accuracy_normalized/" + task.name, task.accuracy_normalized);
+  }
+}
+
+}  // namespace
 
 Metrics::Metrics(Options options, Scale scale, int64_t last_step, Log log)
     : options_(std::move(options)), scale_(scale), log_(std::move(log)) {
@@ -36,7 +54,8 @@ double Metrics::seconds_left(const Progress& progress) const {
 
 bool Metrics::record(const Progress& progress, const StepTotals& totals, double seconds,
                      bool skipped, const std::vector<SetLoss>& validation,
-                     const MetricsRow& remarks) {
+                     const MetricsRow& remarks, const std::vector<TaskScore>& tasks) {
+  const Validation validated{.sets = validation, .tasks = tasks};
   const double seconds_per_token =
       seconds / static_cast<double>(totals.tokens > 0 ? totals.tokens : options_.tokens_per_step);
   // A moving mean, from which the slow first step drops out at once.
@@ -44,12 +63,11 @@ bool Metrics::record(const Progress& progress, const StepTotals& totals, double 
   typical_seconds_per_token_ += (seconds_per_token - typical_seconds_per_token_) / window;
   const int64_t step = progress.step;
   const bool due = step == 1 || step == options_.steps || step % options_.log_freq == 0;
-  if (!due && !skipped && validation.empty() && remarks.empty()) return false;
+  if (!due && !skipped && validated.empty() && remarks.empty()) return false;
 
   const Speed speed = speed_of(seconds_per_token);
   const Reading peak =
       progress.unlogged_peak.value_or(Reading{.loss = totals.loss, .grad_norm = totals.grad_norm});
-  const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
   MetricsRow row{{"loss", totals.loss},
                  {"grad_norm", totals.grad_norm},
                  {"lr", lr_at(progress)},
@@ -63,7 +81,7 @@ bool Metrics::record(const Progress& progress, const StepTotals& totals, double 
                  {"comm_wait_seconds", totals.communication_seconds},
                  {"max_loss", peak.loss},
                  {"max_grad_norm", peak.grad_norm},
-                 {kTimestampField, now.count()}};
+                 {kTimestampField, seconds_since_1970()}};
   for (const auto& [name, loss] : totals.source_losses) row.emplace_back("loss/" + name, loss);
   for (const auto& [field, value] : totals.loss_terms) row.emplace_back(field, value);
   if (totals.expert_load) row.emplace_back("expert_load", totals.expert_load->worst);
@@ -72,18 +90,27 @@ bool Metrics::record(const Progress& progress, const StepTotals& totals, double 
     if (bytes > 0) row.emplace_back(concat("bytes_sent/", kAxes.at(axis).name), bytes);
   }
   if (skipped) row.emplace_back("skipped", int64_t{1});
-  if (!validation.empty()) row.emplace_back("val_loss", mean_loss(validation));
-  for (const SetLoss& set : validation) {
-    if (!set.name.empty()) row.emplace_back("val_loss/" + set.name, set.loss);
-  }
+  add_fields(row, validated);
   row.insert(row.end(), remarks.begin(), remarks.end());
   for (const auto& sink : sinks_) sink->write(step, row);
-  print(progress, totals, speed, validation);
+  print(progress, totals, speed);
+  print(step, validated);
   return true;
 }
 
-void Metrics::print(const Progress& progress, const StepTotals& totals, const Speed& speed,
-                    const std::vector<SetLoss>& validation) const {
+void Metrics::record_validation(const Progress& progress, const Validation& validation) {
+  if (validation.empty()) return;
+  MetricsRow row{{"tokens_seen", progress.tokens_seen}, {kTimestampField, seconds_since_1970()}};
+  add_fields(row, validation);
+  for (const auto& sink : sinks_) sink->write(progress.step, row);
+  print(progress.step, validation);
+}
+
+void Metrics::close(MetricsSink::Ending ending) const {
+  for (const auto& sink : sinks_) sink->close(ending);
+}
+
+void Metrics::print(const Progress& progress, const StepTotals& totals, const Speed& speed) const {
   const int64_t step = progress.step;
   std::string terms;
   for (const auto& [field, value] : totals.loss_terms) {
@@ -99,13 +126,19 @@ void Metrics::print(const Progress& progress, const StepTotals& totals, const Sp
             "%  progress: ", 100 * step / options_.steps,
             "%  left: ", duration(seconds_left(progress)),
             "  lr: ", concat(std::setprecision(4), lr_at(progress)));
+}
+
+void Metrics::print(int64_t step, const Validation& validation) const {
   if (validation.empty()) return;
-  std::string by_set;
-  for (const SetLoss& set : validation) {
-    if (!set.name.empty()) by_set += concat("  ", set.name, ": ", fixed(set.loss, 4));
+  std::string results;
+  if (!validation.sets.empty())
+    results = "  " + log_.highlighted("val_loss: " + fixed(mean_loss(validation.sets), 4));
+  for (const SetLoss& set : validation.sets) {
+    if (!set.name.empty()) results += concat("  ", set.name, ": ", fixed(set.loss, 4));
   }
-  log_.info("validated step ", step, "  ",
-            log_.highlighted("val_loss: " + fixed(mean_loss(validation), 4)), by_set);
+  for (const TaskScore& task : validation.tasks)
+    results += concat("  accuracy/", task.name, ": ", fixed(task.accuracy, 4));
+  log_.info("validated step ", step, results);
 }
 
 }  // namespace meshtrain::trainer

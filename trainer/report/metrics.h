@@ -43,7 +43,12 @@ class Metrics {
   /// Call it for every step that has run. It writes those that are due, were skipped or validated,
   /// or have `remarks`, which are further fields. Returns whether it wrote this one.
   bool record(const Progress& progress, const StepTotals& totals, double seconds, bool skipped,
-              const std::vector<SetLoss>& validation, const MetricsRow& remarks = {});
+              const std::vector<SetLoss>& validation, const MetricsRow& remarks = {},
+              const std::vector<TaskScore>& tasks = {});
+  /// For a step that has not run: step 0, or one that was left out.
+  void record_validation(const Progress& progress, const Validation& validation);
+  /// Call it last, for the sinks that send in the background.
+  void close(MetricsSink::Ending ending) const;
 
  private:
   struct Speed {
@@ -55,8 +60,8 @@ class Metrics {
   [[nodiscard]] Speed speed_of(double seconds_per_token) const;
   [[nodiscard]] double lr_at(const Progress& progress) const;
   [[nodiscard]] double seconds_left(const Progress& progress) const;
-  void print(const Progress& progress, const StepTotals& totals, const Speed& speed,
-             const std::vector<SetLoss>& validation) const;
+  void print(const Progress& progress, const StepTotals& totals, const Speed& speed) const;
+  void print(int64_t step, const Validation& validation) const;
 
   Options options_;
   Scale scale_;

@@ -17,12 +17,15 @@ constexpr const char* kTimestampField = "timestamp";
 /// A place that metrics go to. Only rank 0 has any.
 class MetricsSink {
  public:
+  enum class Ending : uint8_t { kFinished, kStopped, kFailed };
+
   MetricsSink() = default;
   MetricsSink(const MetricsSink&) = delete;
   MetricsSink& operator=(const MetricsSink&) = delete;
   virtual ~MetricsSink() = default;
 
   virtual void write(int64_t step, const MetricsRow& row) = 0;
+  virtual void close(Ending /*ending*/) {}
 };
 
 }  // namespace meshtrain::trainer

@@ -60,6 +60,8 @@ void check_ranks_agree(const Job& job, const std::string& version,
               everyone);
   expect_same("validation data of ", fingerprint_of(job.validation),
               "Give each machine the same files", everyone);
+  for (const data::Task& task : job.tasks)
+    expect_same("a task of ", task.fingerprint(), "Give each machine the same files", everyone);
   const std::vector<io::Path>& paths = job.start.paths;
   expect_same("",
               paths.empty() ? "nothing to resume from" : paths.front().string() + " to start from",

@@ -9,6 +9,7 @@
 #include "device/cpu.h"
 #include "io/hash.h"
 #include "trainer/setup/model_sizes.h"
+#include "trainer/setup/resolve_layout.h"
 #include "trainer/setup/stages.h"
 
 namespace meshtrain::trainer {
@@ -146,7 +147,7 @@ std::vector<DatasetFiles> find_training_data(const Config& config) {
 
 std::vector<DatasetFiles> find_validation_data(const Config& config) {
   const Config::Validation& validation = config.validation;
-  if (!validation.enable) return {};
+  if (!validates_loss(config)) return {};
   for (const Config::Source& set : validation.sets) {
     if (set.weight) throw InputError("validation.sets gives a weight, which only sources take");
   }

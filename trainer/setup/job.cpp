@@ -15,6 +15,7 @@
 #include "trainer/setup/resolve_layout.h"
 #include "trainer/setup/stage_samples.h"
 #include "trainer/setup/stages.h"
+#include "trainer/setup/tasks.h"
 #include "trainer/setup/trained_model.h"
 #include "trainer/state/hugging_face.h"
 #include "trainer/state/model_state.h"
@@ -89,6 +90,20 @@ void load_gpu_kernels_at_start_if_needed(const Config& config) {
       has_experts(config.model)) {
     ::setenv("CUDA_MODULE_LOADING", "EAGER", /*overwrite=*/0);
   }
+}
+
+/// The messages leave the address out, since it may hold a password.
+void check_mlflow_uri(const std::string& uri) {
+  if (uri.find('@') != std::string::npos || uri.find('?') != std::string::npos) {
+    throw InputError("metrics.mlflow_uri may hold no credentials, since the config is saved. Give ",
+                     "them in MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or in ",
+                     "MLFLOW_TRACKING_TOKEN");
+  }
+  if (uri.empty() || lowercase(uri).starts_with("http://") ||
+      lowercase(uri).starts_with("https://"))
+    return;
+  throw InputError("metrics.mlflow_uri must start with http:// or https://. For a folder or a ",
+                   "database, put `mlflow server` in front of it");
 }
 
 void check_same_optimizer(const Config& config, const StartingPoint& start) {
@@ -176,6 +191,7 @@ int64_t batch_size_to_keep(const Config::Training& training, const Config::Train
 }  // namespace
 
 Job prepare_job(Config config, RankCount ranks, const Log& log) {
+  check_mlflow_uri(config.metrics.mlflow_uri);
   std::vector<DatasetFiles> training_files = find_training_data(config);
   const std::vector<DatasetFiles> validation_files = find_validation_data(config);
   hold_out(validation_files, training_files, log);
@@ -199,7 +215,7 @@ Job prepare_job(Config config, RankCount ranks, const Log& log) {
   resolve_layout(config, ranks.total);
   check_memory(config, ranks.on_this_machine);
   // One sample first, since tokenizing may take long.
-  if (config.validation.enable) check_validation_memory(config, 1, ranks.on_this_machine);
+  if (!validation_files.empty()) check_validation_memory(config, 1, ranks.on_this_machine);
   if (start.saved_config) {
     list_changes(*start.saved_config, config, log);
     warn_of_overruled_changes(start.saved_config->training, config.training,
@@ -217,6 +233,7 @@ Job prepare_job(Config config, RankCount ranks, const Log& log) {
           .data_fingerprint = fingerprint_of(sources),
           .validation = open_all(opener, validation_files, config, config.validation.seq_len,
                                  "validation.seq_len")};
+  job.tasks = open_validation_tasks(config, tokenizer, log);
   job.model_files = model_files_for(tokenizer, opener.tokenizer(), job.start);
   for (const Dataset& set : job.validation) {
     check_validation_memory(config, validated_samples(config, set.corpus), ranks.on_this_machine);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "data/tasks/task.h"
 #include "trainer/setup/course.h"
 #include "trainer/setup/datasets.h"
 #include "trainer/state/starting_point.h"
@@ -17,6 +18,7 @@ struct Job {
   std::vector<Dataset> validation;
   data::TokenizerFiles model_files;  ///< as in Attachments
   data::RunOrder order;              ///< what each step draws from the sources
+  std::vector<data::Task> tasks;
 };
 
 /// How many ranks a run has.

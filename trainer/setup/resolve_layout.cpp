@@ -115,6 +115,11 @@ void check_stage_batches(const Config& config, const Layout& layout) {
 
 }  // namespace
 
+bool validates_loss(const Config& config) {
+  const Config::Validation& keys = config.validation;
+  return keys.enable && (keys.tasks.empty() || !keys.dataset_path.empty() || !keys.sets.empty());
+}
+
 void resolve_layout(Config& config, int world_size) {
   resolve_shard_degree(config.parallelism, world_size);
   resolve_experts(config, {});
@@ -122,7 +127,7 @@ void resolve_layout(Config& config, int world_size) {
   check_bitwise(config);
   check_expert_degrees(layout);
   check_sequence_and_heads(config, layout, config.training.seq_len, "training.seq_len");
-  if (config.validation.enable) {
+  if (validates_loss(config)) {
     check_sequence_and_heads(config, layout, config.validation.seq_len, "validation.seq_len");
   }
   resolve_batch(config, layout);

@@ -8,4 +8,7 @@ namespace meshtrain::trainer {
 /// The model's sizes must be resolved.
 void resolve_layout(Config& config, int world_size);
 
+/// Whether the run measures a validation loss. One with tasks needs none.
+bool validates_loss(const Config& config);
+
 }  // namespace meshtrain::trainer

@@ -234,6 +234,13 @@ Evaluation Engine::measure(const Batches& batches, const ReadSample& read) {
   return {.loss = sum / divisor_for(targets), .targets = targets};
 }
 
+void Engine::forward(const std::vector<nn::MicroBatch>& batches) {
+  const kernels::FixedOrder order(is_bitwise_);
+  if (world_->streams().concurrent) pipeline_.warm_up(batches.front(), nn::Gradients::kOff);
+  std::ignore = pipeline_.evaluate(batches);
+  std::ignore = sum_over_ranks({0});  // to meet, as `measure` does
+}
+
 at::Tensor Engine::zero() const { return at::zeros({}, sharded_.compute().dtype(at::kDouble)); }
 
 // Each element counts once, on the first of the ranks that hold it.

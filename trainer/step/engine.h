@@ -90,6 +90,13 @@ class Engine {
     return measure(batches, read).loss;
   }
 
+  /// Runs micro-batches forward, for their `token_losses`. All ranks give as many.
+  void forward(const std::vector<nn::MicroBatch>& batches);
+  /// True on one of the ranks that run the same samples, and that one has their losses.
+  [[nodiscard]] bool has_own_losses() const;
+  [[nodiscard]] std::vector<double> sum_over_ranks(std::vector<double> own) const;
+  [[nodiscard]] c10::Device device() const { return sharded_.compute().device(); }
+
   /// One for each trained parameter, in the model's order.
   [[nodiscard]] std::vector<NamedNorm> gradient_norms() const;
   /// The same for any tensor that is sharded as its parameter is. `local` gives this rank's part.
@@ -108,11 +115,8 @@ class Engine {
                                         const std::function<int()>& stop_signal,
                                         const StepRequest& request);
   [[nodiscard]] StepTotals totals_of(const Accumulated& own, int stop_signal) const;
-  [[nodiscard]] std::vector<double> sum_over_ranks(std::vector<double> own) const;
   [[nodiscard]] bool counts_here(const parallel::ShardedParameter& sharded) const;
-  [[nodiscard]] c10::Device device() const { return sharded_.compute().device(); }
   [[nodiscard]] at::Tensor zero() const;
-  [[nodiscard]] bool has_own_losses() const;
   [[nodiscard]] std::vector<at::Tensor> counted_gradients() const;
   [[nodiscard]] at::Tensor own_sum_of_squares() const;
   [[nodiscard]] at::Tensor own_expert_load() const;

@@ -45,6 +45,21 @@ struct SetLoss {
   int64_t tokens;  ///< the targets that are not masked
 };
 
+/// The result on one multiple-choice task.
+struct TaskScore {
+  std::string name;
+  double accuracy;
+  double accuracy_normalized;
+};
+
+/// The results of one validation.
+struct Validation {
+  [[nodiscard]] bool empty() const { return sets.empty() && tasks.empty(); }
+
+  std::vector<SetLoss> sets;
+  std::vector<TaskScore> tasks;
+};
+
 /// The mean over the tokens of all sets.
 double mean_loss(const std::vector<SetLoss>& sets);
 

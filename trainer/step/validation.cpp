@@ -1,5 +1,7 @@
 #include "trainer/step/validation.h"
 
+#include "trainer/step/choices.h"
+
 namespace meshtrain::trainer {
 
 std::vector<SetLoss> validate(const Job& job, Engine& engine, int rank) {
@@ -21,6 +23,16 @@ std::vector<SetLoss> validate(const Job& job, Engine& engine, int rank,
                       .tokens = result.targets});
   }
   return losses;
+}
+
+std::vector<TaskScore> score_tasks(const Job& job, Engine& engine, int rank) {
+  std::vector<TaskScore> scores;
+  for (const data::Task& task : job.tasks) {
+    const data::Accuracy accuracy = task.accuracy_of(
+        score_choices(task, job.config, trained_context(job.config), engine, rank));
+    scores.push_back({task.name, accuracy.plain, accuracy.normalized});
+  }
+  return scores;
 }
 
 }  // namespace meshtrain::trainer

@@ -16,4 +16,7 @@ std::vector<SetLoss> validate(const Job& job, Engine& engine, int rank);
 std::vector<SetLoss> validate(const Job& job, Engine& engine, int rank,
                               const std::function<ReadSample(ReadSample)>& guard);
 
+/// Scores each of `validation.tasks`, likewise.
+std::vector<TaskScore> score_tasks(const Job& job, Engine& engine, int rank);
+
 }  // namespace meshtrain::trainer

@@ -38,6 +38,7 @@ void Findings::print_result() const {
     for (const auto& [name, ok, detail] : all_) {
       result["checks"].push_back({{"name", name}, {"ok", ok}, {"detail", detail}});
     }
+    if (measured.gemm_flops > 0) result["measured"] = Json::parse(measured.to_json());
     std::cout << result.dump(-1, ' ', false, Json::error_handler_t::replace) << "\n";
   } else {
     std::cout << all_.size() - failures().size() << " of " << all_.size() << " checks passed\n";

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "parallel/comm/group.h"
+#include "trainer/planning/calibration.h"
 
 namespace meshtrain::app {
 
@@ -23,6 +24,8 @@ class Findings {
   void print_result() const;
   /// Returns the names of the failed checks.
   [[nodiscard]] std::vector<std::string> failures() const;
+
+  trainer::Calibration measured;  ///< for `plan --calibrate`
 
  private:
   struct Finding {

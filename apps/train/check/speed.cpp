@@ -5,6 +5,8 @@
 #include <set>
 
 #include "apps/train/check/checks.h"
+#include "checkpoint/manifest.h"
+#include "device/gpu.h"
 #include "diagnostics/stopwatch.h"
 #include "diagnostics/text.h"
 #include "kernels/detail/gemm_rate.h"
@@ -88,6 +90,11 @@ void check_gemms(const CheckedRank& rank, const std::vector<std::string>& hosts,
                             in_flops(rates[other]), "; "));
     }
   }
+  const c10::Device device = rank.compute.device();
+  findings.measured = {
+      .device = device.is_cuda() ? device::gpu_properties(device.index()).name : "cpu",
+      .dtype = checkpoint::dtype_name(rank.compute.dtype().toScalarType()),
+      .gemm_flops = median};
   const auto [least, most] = std::ranges::minmax(rates);
   findings.add(
       "speed of GEMMs", slow.empty(),
@@ -178,10 +185,11 @@ void measure_links(const CheckedRank& rank, const parallel::Group& group,
   }
 }
 
-/// Compares the links of one kind. Returns the names of the slow ones, and adds to `summary`.
+/// Compares the links of one kind. Returns the names of the slow ones, and adds to `summary`
+/// and `measured`.
 std::string find_slow_links(const std::vector<Link>& links, bool between_machines,
                             const std::vector<std::string>& hosts,
-                            std::vector<std::string>& summary) {
+                            std::vector<std::string>& summary, trainer::Calibration& measured) {
   std::vector<double> rates;
   for (const Link& link : links) {
     if (link.between_machines == between_machines) rates.push_back(link.rate);
@@ -189,6 +197,7 @@ std::string find_slow_links(const std::vector<Link>& links, bool between_machine
   if (rates.empty()) return "";
   // The lower one, since a machine whose GPUs are bridged in pairs has as many fast links as slow.
   const double median = nth_smallest(rates, (rates.size() - 1) / 2);
+  (between_machines ? measured.network_bytes : measured.link_bytes) = median;
   summary.push_back(concat("the median link ",
                            between_machines ? "between machines" : "within a machine", " carries ",
                            in_bytes(median), " each way"));
@@ -211,8 +220,8 @@ void check_links(const CheckedRank& rank, const parallel::Group& group,
   for (int round = 0; round < kMostRounds && (round == 0 || !slow.empty()); ++round) {
     measure_links(rank, group, links);
     summary.clear();
-    slow = find_slow_links(links, /*between_machines=*/false, hosts, summary);
-    slow += find_slow_links(links, /*between_machines=*/true, hosts, summary);
+    slow = find_slow_links(links, /*between_machines=*/false, hosts, summary, findings.measured);
+    slow += find_slow_links(links, /*between_machines=*/true, hosts, summary, findings.measured);
   }
   findings.add("speed of links", slow.empty(), slow + join(summary, "; "));
 }

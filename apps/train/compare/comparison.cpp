@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <numeric>
+#include <span>
 
 #include "trainer/config/format.h"
 
@@ -65,6 +67,11 @@ RunSummary summarize(RunLog log, const std::vector<LoggedStep>& first, double to
     }
     if (!within && !summary.first_step_beyond) summary.first_step_beyond = own.step;
   }
+  const auto recent = std::span(log.steps).last((log.steps.size() + 9) / 10);
+  for (const LoggedStep& own : recent) {
+    summary.recent_loss = summary.recent_loss.value_or(0) +
+                          (own.loss.value_or(NAN) / static_cast<double>(recent.size()));
+  }
   summary.log = std::move(log);
   return summary;
 }
@@ -101,9 +108,75 @@ bool used_bfloat16(const RunLog& log) {
          log.config->debug.cpu_bfloat16 != "off";
 }
 
+/// Without their configs, runs that disagree and have validation losses count as an ablation.
+Comparison::Kind kind_of(const Comparison& comparison) {
+  if (comparison.runs.size() == 1) return Comparison::Kind::kReport;
+  const bool has_configs = std::ranges::all_of(
+      comparison.runs, [](const RunSummary& run) { return run.log.config.has_value(); });
+  const bool differ =
+      std::ranges::any_of(comparison.differing_keys, changes_training, &DifferingKey::key) ||
+      (!has_configs && comparison.ranks_by_validation());
+  return differ && !comparison.passes() ? Comparison::Kind::kAblation : Comparison::Kind::kParity;
+}
+
+std::string report_on(const RunLog& log) {
+  const auto ends_at = [&](const char* what, const char* field) {
+    const std::optional<double> last = log.last_of(field);
+    return last ? concat(", a ", what, " of ", fixed(*last, 4)) : "";
+  };
+  return concat(log.name, " has ", counted(log.last_step(), "step"), ends_at("loss", "loss"),
+                ends_at("validation loss", "val_loss"), ", and ",
+                counted(std::ssize(log.values_of("spike")), "spike"), ".");
+}
+
+std::string ranking_of(const Comparison& comparison) {
+  const RunSummary& best = comparison.runs[comparison.order[0]];
+  const bool is_level = std::ranges::all_of(comparison.runs, [&](const RunSummary& run) {
+    return run.log.last_step() == best.log.last_step();
+  });
+  return concat("The runs differ, and ", best.log.name, " has the lowest ",
+                comparison.ranks_by_validation() ? "validation loss: " : "training loss: ",
+                fixed(comparison.score_of(best), 4), ".",
+                comparison.ranks_by_validation()
+                    ? ""
+                    : " Set validation.enable in all to rank them on held-out data.",
+                is_level ? "" : " They end at different steps.");
+}
+
 }  // namespace
 
-bool Comparison::passes() const { return std::ranges::all_of(runs, &RunSummary::passes); }
+bool changes_training(const std::string& key) {
+  if (key == "debug.seed" || key.starts_with("checkpoint.initial_load")) return true;
+  constexpr std::array kOfExecution{"parallelism.",
+                                    "activation_checkpoint.",
+                                    "checkpoint.",
+                                    "comm.",
+                                    "debug.",
+                                    "job.",
+                                    "metrics.",
+                                    "profiling.",
+                                    "validation.",
+                                    "model.attention_backend",
+                                    "training.bitwise",
+                                    "training.local_batch_size",
+                                    "training.token_cache"};
+  return std::ranges::none_of(kOfExecution,
+                              [&](const char* start) { return key.starts_with(start); });
+}
+
+bool Comparison::passes() const {
+  return runs.size() == 1 ? !runs[0].log.series.empty()
+                          : std::ranges::all_of(runs, &RunSummary::passes);
+}
+
+bool Comparison::ranks_by_validation() const {
+  return std::ranges::all_of(
+      runs, [](const RunSummary& run) { return run.log.series.contains("val_loss"); });
+}
+
+double Comparison::score_of(const RunSummary& run) const {
+  return (ranks_by_validation() ? run.log.last_of("val_loss") : run.recent_loss).value_or(NAN);
+}
 
 bool Comparison::is_bit_identical() const {
   return passes() && std::ranges::none_of(runs, [](const RunSummary& run) {
@@ -112,6 +185,7 @@ bool Comparison::is_bit_identical() const {
 }
 
 std::string Comparison::verdict() const {
+  if (kind == Kind::kReport) return report_on(runs[0].log);
   if (is_bit_identical()) {
     const auto shared = [](const RunSummary& run) { return std::ssize(run.loss_differences); };
     return concat("The runs are bit-identical at the ",
@@ -124,6 +198,7 @@ std::string Comparison::verdict() const {
   const std::string bits = first ? concat(" The bits first differ at step ", *first,
                                           runs.size() > 2 ? ", in " + earliest->log.name : "", ".")
                                  : "";
+  if (kind == Kind::kAblation) return ranking_of(*this) + bits;
   const auto failing = std::ranges::find_if_not(runs, &RunSummary::passes);
   if (failing == runs.end()) return concat("The runs agree within ", tolerance, ".", bits);
   if (const std::optional<int64_t> step = failing->first_step_beyond) {
@@ -143,6 +218,14 @@ Comparison compare_runs(std::vector<RunLog> logs, std::optional<double> toleranc
   const std::vector<LoggedStep> first = logs.at(0).steps;
   for (RunLog& log : logs)
     comparison.runs.push_back(summarize(std::move(log), first, comparison.tolerance));
+  comparison.kind = kind_of(comparison);
+  comparison.order.resize(comparison.runs.size());
+  std::iota(comparison.order.begin(), comparison.order.end(), 0);
+  if (comparison.kind != Comparison::Kind::kAblation) return comparison;
+  std::ranges::stable_sort(comparison.order, {}, [&](size_t run) {
+    const double score = comparison.score_of(comparison.runs[run]);
+    return std::isnan(score) ? HUGE_VAL : score;
+  });
   return comparison;
 }
 

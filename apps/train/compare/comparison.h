@@ -11,12 +11,6 @@ namespace meshtrain::app {
 constexpr double kFloat32Tolerance = 1e-4;
 constexpr double kBfloat16Tolerance = 5e-2;
 
-/// One value of a per-step series.
-struct Point {
-  int64_t step;
-  double value;
-};
-
 /// A run's metrics, and its differences from the first run, which is the baseline.
 struct RunSummary {
   [[nodiscard]] bool passes() const { return !loss_differences.empty() && !first_step_beyond; }
@@ -33,7 +27,8 @@ struct RunSummary {
   // Medians, without the steps that warm up.
   std::optional<double> wps;
   std::optional<double> mfu;
-  std::optional<double> memory_gib;  ///< the peak
+  std::optional<double> memory_gib;   ///< the peak
+  std::optional<double> recent_loss;  ///< the mean over the last tenth of the logged steps
 };
 
 /// A config key whose value differs between the runs.
@@ -44,6 +39,16 @@ struct DifferingKey {
 
 /// The result of `meshtrain compare`.
 struct Comparison {
+  enum class Kind : uint8_t {
+    kParity,    ///< the runs should be the same
+    kAblation,  ///< they differ in more than their layout, and are ranked
+    kReport,    ///< there is one
+  };
+
+  /// Whether all runs have a validation loss. If not, an ablation goes by the recent training loss.
+  [[nodiscard]] bool ranks_by_validation() const;
+  /// What a run is ranked by. NaN if it has none.
+  [[nodiscard]] double score_of(const RunSummary& run) const;
   [[nodiscard]] bool passes() const;
   [[nodiscard]] bool is_bit_identical() const;
   /// Returns the result in a sentence or two.
@@ -52,7 +57,12 @@ struct Comparison {
   double tolerance;
   std::vector<RunSummary> runs;
   std::vector<DifferingKey> differing_keys;
+  Kind kind = Kind::kParity;
+  std::vector<size_t> order;  ///< of the runs in a table: the best first in an ablation
 };
+
+/// Whether a key can change what a run learns, beyond rounding.
+bool changes_training(const std::string& key);
 
 /// Compares each run with the first. The default tolerance is bfloat16's if any run used bfloat16,
 /// and otherwise float32's.

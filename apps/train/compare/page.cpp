@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <limits>
+#include <set>
 #include <span>
 
+#include "apps/train/compare/charts.h"
 #include "apps/train/compare/tables.h"
 
 namespace meshtrain::app {
@@ -16,183 +17,218 @@ constexpr const char* kPageStart =
     "<meta name='viewport' content='width=device-width, initial-scale=1'>\n"
     "<title>meshtrain compare</title>\n";
 
-using Series = std::vector<Point>;
-
-constexpr double kLeft = 64;
-constexpr double kRight = 548;
-constexpr double kTop = 10;
-constexpr double kBottom = 214;
-
+// The radio buttons come before <main>, so that these rules can follow them without a script.
 constexpr const char* kStyle = R"(
 :root { color-scheme: light dark; }
 body { font: 15px/1.4 system-ui, sans-serif; max-width: 1180px; margin: 24px auto; padding: 0 16px; }
-h1 { font-size: 22px; margin: 0; } h2 { font-size: 15px; margin: 0; }
+h1 { font-size: 22px; margin: 0; overflow-wrap: anywhere; } h3 { font-size: 15px; margin: 0; overflow-wrap: anywhere; }
+h2, summary { font-size: 18px; font-weight: bold; margin: 20px 0 8px; } summary { cursor: pointer; }
 .pass { color: #1a8a4a; } .fail { color: #d03030; }
-.table { overflow-x: auto; margin: 16px 0; } table { border-collapse: collapse; font-size: 13px; white-space: nowrap; }
-th, td { padding: 3px 12px 3px 0; text-align: left; border-bottom: 1px solid #8884; font-variant-numeric: tabular-nums; }
-.charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(340px, 1fr)); gap: 16px; }
+.table { overflow-x: auto; margin: 16px 0; } table { border-collapse: collapse; font-size: 13px; white-space: pre; }
+th, td { padding: 3px 12px 3px 0; text-align: left; vertical-align: bottom; border-bottom: 1px solid #8884; font-variant-numeric: tabular-nums; }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(340px, 100%), 1fr)); gap: 16px; }
+.legend { font-size: 12px; margin: 0; } .legend i { font-style: normal; }
+label { margin-right: 10px; } b.choice { margin-right: 4px; } label + b.choice { margin-left: 16px; }
 svg text { font-size: 15px; fill: currentColor; opacity: .75; } svg line { stroke: #8884; }
-svg line.limit { stroke: #d03030; stroke-dasharray: 5 4; }
-svg path { fill: none; stroke-width: 2; stroke-linecap: round; stroke-linejoin: round; }
+svg line.limit, svg line.stage { stroke: #d03030; stroke-dasharray: 5 4; } svg line.stage { stroke: #888; stroke-width: 2; }
+svg line.spike { stroke: #d0303088; stroke-width: 2; }
+svg path { fill: none; stroke-width: 2; stroke-linecap: round; stroke-linejoin: round; } svg path.dot { stroke-width: 7; }
+svg, path.light, path.strong { display: none; } path.raw { opacity: .25; }
+#step:checked ~ main svg.step, #tokens:checked ~ main svg.tokens, #time:checked ~ main svg.time { display: block; }
+#light:checked ~ main path.light, #strong:checked ~ main path.strong { display: inline; }
+#none:checked ~ main path.raw { opacity: 1; }
 )";
 
-/// Okabe and Ito's colours, which colour-blind readers can tell apart.
-const char* color_of(size_t run) {
-  constexpr std::array kColors{"#0072b2", "#e69f00", "#009e73", "#cc79a7",
-                               "#d55e00", "#56b4e9", "#888"};
-  return kColors.at(run % kColors.size());
-}
+enum class Section : uint8_t { kLearning, kExperts, kLayers, kSpeed, kOther };
+constexpr std::array kSections{"Learning", "Experts", "Layers", "Speed and memory", "Other series"};
 
-std::string escaped(const std::string& text) {
-  std::string result;
-  for (const char letter : text) {
-    const bool special = std::string_view("<>&\"'").find(letter) != std::string_view::npos;
-    result += special ? concat("&#", int{letter}, ";") : std::string(1, letter);
-  }
-  return result;
-}
-
-/// Drops non-finite points, and downsamples to each bucket's min and max, so that spikes remain.
-Series thinned(Series series) {
-  constexpr size_t kRuns = 400;
-  std::erase_if(series, [](const Point& point) { return !(std::abs(point.value) < 1e300); });
-  if (series.size() <= 2 * kRuns) return series;
-  Series kept;
-  for (size_t run = 0; run < kRuns; ++run) {
-    const size_t begin = series.size() * run / kRuns;
-    const auto part = std::span(series).subspan(begin, (series.size() * (run + 1) / kRuns) - begin);
-    const auto [low, high] = std::ranges::minmax_element(part, {}, &Point::value);
-    kept.insert(kept.end(), {*std::min(low, high), *std::max(low, high)});
-  }
-  return kept;
-}
-
-struct Axis {
-  void include(double value) {
-    low = std::min(low, value);
-    high = std::max(high, value);
-  }
-  /// Round values within the range, at least `finest` apart.
-  [[nodiscard]] std::vector<double> ticks(double finest) const {
-    const double rough = std::max(finest, (high - low) / 5);
-    double step = std::pow(10, std::floor(std::log10(rough)));
-    for (const double factor : {2.0, 2.5, 2.0}) step *= step < rough ? factor : 1;
-    std::vector<double> values;
-    for (int i = 0; i < 8; ++i) {
-      const double value = (std::ceil(low / step) + i) * step;
-      if (value <= high) values.push_back(value + 0.0);  // the sum turns -0 into 0
-    }
-    return values;
-  }
-  [[nodiscard]] std::string place(double value, double from, double to) const {
-    return fixed(std::lerp(from, to, high > low ? (value - low) / (high - low) : 0.5), 1);
-  }
-
-  double low = std::numeric_limits<double>::infinity();
-  double high = -low;
-};
-
-struct Chart {
+/// A field of the metrics, or with a final slash a family of them.
+struct Field {
+  std::string name;
   std::string title;
-  std::vector<Series> runs;
+  Section section;
   bool from_zero = false;
-  /// Drawn as a line. If set, the limit and all values are base-10 logarithms.
-  std::optional<double> limit;
+  bool is_noisy = false;
 };
 
-std::string draw_axes(const Chart& chart, const Axis& x, const Axis& y) {
-  std::ostringstream svg;
-  const auto line = [&](double value, const char* style) {
-    const std::string at = y.place(value, kBottom, kTop);
-    svg << "<line class='" << style << "' x1='" << kLeft << "' x2='" << kRight << "' y1='" << at
-        << "' y2='" << at << "'/>";
-  };
-  for (const double tick : y.ticks(chart.limit ? 1 : 1e-6 * std::max(1e-9, std::abs(y.high)))) {
-    line(tick, "grid");
-    svg << "<text x='" << kLeft - 6 << "' y='" << y.place(tick, kBottom, kTop)
-        << "' dy='5' text-anchor='end'>" << (chart.limit ? "1e" : "") << tick << "</text>";
-  }
-  for (const double tick : x.ticks(1)) {
-    svg << "<text x='" << x.place(tick, kLeft, kRight) << "' y='" << kBottom + 20
-        << "' text-anchor='middle'>" << with_commas(std::llround(tick)) << "</text>";
-  }
-  if (chart.limit) line(*chart.limit, "limit");
-  return svg.str();
+/// In the order of the page.
+std::vector<Field> known_fields() {
+  using enum Section;
+  return {{"loss", "Loss", kLearning, false, true},
+          {"val_loss", "Validation loss", kLearning},
+          {"grad_norm", "Gradient norm", kLearning, true, true},
+          {"lr", "Learning rate", kLearning, true},
+          {"val_loss/", "Validation loss of each set", kLearning},
+          {"accuracy/", "Accuracy", kLearning},
+          {"accuracy_normalized/", "Accuracy, normalized by length", kLearning},
+          {"loss/", "Loss of each source", kLearning, false, true},
+          {"z_loss", "z-loss", kLearning, false, true},
+          {"expert_load", "The busiest expert's tokens over the mean", kExperts, true, true},
+          {"balance_loss", "Balance loss", kExperts, false, true},
+          {"activation_rms/", "Activation RMS", kLayers, true},
+          {"max_attention_logit/", "Largest attention logit", kLayers, true},
+          {"grad_norm/", "Gradient norm of each layer", kLayers, true},
+          {"weight_norm/", "Weight norm", kLayers, true},
+          {"update_norm/", "Update norm", kLayers, true},
+          {"wps", "Tokens per second per rank", kSpeed, true, true},
+          {"mfu", "MFU, %", kSpeed, true, true},
+          {"memory_gib", "Peak memory over the ranks, GiB", kSpeed, true},
+          {"step_seconds", "Step time, seconds", kSpeed, true, true},
+          {"data_wait_seconds", "Wait for data, seconds", kSpeed, true, true},
+          {"comm_wait_seconds", "Wait for communication, seconds", kSpeed, true, true},
+          {"bytes_sent/", "Bytes that a rank sends in a step", kSpeed, true},
+          {"tflops", "TFLOP/s per rank", kOther, true, true},
+          {"max_loss", "Highest loss since the line before", kOther},
+          {"max_grad_norm", "Highest gradient norm since the line before", kOther, true}};
 }
 
-std::string draw(Chart chart) {
-  Axis x;
-  Axis y;
-  for (Series& series : chart.runs) {
-    series = thinned(std::move(series));
-    for (const auto& [step, value] : series) {
-      x.include(static_cast<double>(step));
-      y.include(value);
+/// The embedding, then the blocks by their numbers, then the head.
+auto depth_of(const std::string& name) {
+  return std::tuple(name.ends_with("/head"), !name.ends_with("/embedding"), name.size(), name);
+}
+
+class Charts {
+ public:
+  explicit Charts(const Comparison& comparison) : comparison_(&comparison) {
+    std::vector<const RunLog*> logs;
+    for (const RunSummary& run : comparison.runs) {
+      logs.push_back(&run.log);
+      for (const auto& [name, series] : run.log.series) left_.insert(name);
+    }
+    axes_ = x_axes_of(logs);
+    for (const char* axis : {"tokens_seen", "timestamp"}) left_.erase(axis);
+    if (logs.size() == 1) mark_events(*logs[0]);
+    for (const Field& field : known_fields()) {
+      add(field);
+      if (field.name == "loss" && comparison.kind == Comparison::Kind::kParity) add_differences();
+    }
+    // A file of another trainer's may have any number of them.
+    constexpr int kMostOthers = 200;
+    for (int i = 0; i < kMostOthers && !left_.empty(); ++i)
+      add({*left_.begin(), *left_.begin(), Section::kOther, false, true});
+  }
+
+  [[nodiscard]] std::string controls() const {
+    const auto radio = [](const char* group, const std::string& id, const std::string& label,
+                          bool on) {
+      return concat("<input type='radio' name='", group, "' id='", id, "'", on ? " checked" : "",
+                    "><label for='", id, "'>", label, "</label>");
+    };
+    std::string html = "<b class='choice'>Against</b>";
+    for (const XAxis& axis : axes_)
+      html += radio("x", axis.id, axis.id == "step" ? "steps" : axis.id, axis.id == "step");
+    html += "<b class='choice'>Smoothing</b>";
+    const std::string usual = comparison_->kind == Comparison::Kind::kParity ? "none" : "light";
+    for (const char* level : {"none", "light", "strong"})
+      html += radio("smoothing", level, level, level == usual);
+    return html + "\n";
+  }
+
+  [[nodiscard]] std::string sections() const {
+    std::string html;
+    for (const auto& [section, charts] : drawn_) {
+      const bool is_long =
+          section == Section::kOther || (section == Section::kLayers && !is_report());
+      html += concat("<details", is_long ? "" : " open", "><summary>",
+                     kSections.at(static_cast<size_t>(section)), "</summary><div class='charts'>\n",
+                     charts, "</div></details>\n");
+    }
+    return html;
+  }
+
+ private:
+  [[nodiscard]] bool is_report() const { return comparison_->kind == Comparison::Kind::kReport; }
+
+  void mark_events(const RunLog& log) {
+    constexpr size_t kMostMarked = 100;
+    for (const Event& event : events_of(log)) {
+      if (markers_.size() == kMostMarked) break;
+      markers_.push_back({event.step, event.is_stage ? "stage" : "spike",
+                          concat("step ", event.step, ": ", event.what)});
+    }
+    for (const char* name : {"spike", "skipped"}) left_.erase(name);
+  }
+
+  [[nodiscard]] Chart empty_chart(const Field& field, std::string title) const {
+    return {.title = std::move(title),
+            .from_zero = field.from_zero,
+            .is_noisy = field.is_noisy,
+            .bins = field.name == "loss" || field.name == "grad_norm" ? size_t{400} : size_t{100},
+            .markers = markers_};
+  }
+
+  void add(const Field& field) {
+    std::vector<std::string> names;
+    std::ranges::copy_if(left_, std::back_inserter(names), [&](const std::string& name) {
+      return field.name.ends_with('/') ? name.starts_with(field.name) : name == field.name;
+    });
+    for (const std::string& name : names) left_.erase(name);
+    if (field.section == Section::kLayers) std::ranges::sort(names, {}, depth_of);
+    if (is_report() && field.name.ends_with('/') && !names.empty()) {
+      add_family(field, names);
+      return;
+    }
+    for (const std::string& name : names) {
+      const std::string member = name.substr(field.name.size());
+      Chart chart = empty_chart(field, member.empty() ? field.title : field.title + ": " + member);
+      for (size_t run = 0; run < comparison_->runs.size(); ++run)
+        chart.lines.push_back(line_of(run, comparison_->runs[run].log.values_of(name)));
+      drawn_[field.section] += draw(chart, axes_);
     }
   }
-  if (x.low > x.high)
-    return concat("<section><h2>", chart.title, "</h2><p>Not logged.</p></section>\n");
-  if (chart.from_zero || chart.limit) y.include(chart.limit.value_or(0));
-  y.include(y.high + ((y.high - y.low) / 20));
-  std::ostringstream svg;
-  svg << "<section><h2>" << chart.title << "</h2><svg viewBox='0 0 580 240' role='img' aria-label='"
-      << chart.title << " by step'>" << draw_axes(chart, x, y);
-  for (size_t run = 0; run < chart.runs.size(); ++run) {
-    // Later runs are dashed, so that the earlier ones show where they agree.
-    svg << "<path stroke='" << color_of(run) << "' stroke-dasharray='"
-        << (run == 0 ? "none" : concat("7 ", 8 * run)) << "' d='";
-    const char* move = "M";
-    for (const auto& [step, value] : chart.runs[run]) {
-      svg << std::exchange(move, "L") << x.place(static_cast<double>(step), kLeft, kRight) << " "
-          << y.place(value, kBottom, kTop);
+
+  /// One chart for all of a run's layers, sources or tasks.
+  void add_family(const Field& field, const std::vector<std::string>& names) {
+    Chart chart = empty_chart(field, field.title);
+    chart.has_legend = true;
+    for (size_t i = 0; i < names.size(); ++i) {
+      const std::string by_depth =
+          concat("hsl(", 250 - (230 * i / std::max<size_t>(1, names.size() - 1)), ",75%,48%)");
+      chart.lines.push_back({.run = 0,
+                             .label = names[i].substr(field.name.size()),
+                             .color = field.section == Section::kLayers ? by_depth : color_of(i),
+                             .points = comparison_->runs[0].log.values_of(names[i])});
     }
-    svg << (chart.runs[run].size() == 1 ? "h0" : "") << "'/>";
+    drawn_[field.section] += draw(chart, axes_);
   }
-  return svg.str() + "</svg></section>\n";
-}
 
-Chart chart_of(const Comparison& comparison, std::string title, Column column, bool from_zero) {
-  Chart chart{.title = std::move(title), .from_zero = from_zero};
-  for (const RunSummary& run : comparison.runs) {
-    Series& series = chart.runs.emplace_back();
-    for (const LoggedStep& row : run.log.steps)
-      series.push_back({.step = row.step, .value = (row.*column).value_or(NAN)});
+  void add_differences() {
+    const auto power = [](double value) { return std::log10(std::max(value, 1e-10)); };
+    Chart chart{.title = "Difference in loss, and the tolerance",
+                .limit = power(comparison_->tolerance)};
+    for (size_t run = 1; run < comparison_->runs.size(); ++run) {
+      chart.lines.push_back(line_of(run, comparison_->runs[run].loss_differences));
+      for (Point& point : chart.lines.back().points) point.value = power(point.value);
+    }
+    drawn_[Section::kLearning] += draw(chart, axes_);
   }
-  return chart;
-}
 
-/// Nothing if no run validates.
-std::string draw_validation(const Comparison& comparison) {
-  const bool is_logged = std::ranges::any_of(comparison.runs, [](const RunSummary& run) {
-    return std::ranges::any_of(run.log.steps,
-                               [](const LoggedStep& row) { return row.val_loss.has_value(); });
-  });
-  return is_logged ? draw(chart_of(comparison, "Validation loss", &LoggedStep::val_loss, false))
-                   : "";
-}
-
-Chart difference_chart(const Comparison& comparison) {
-  const auto power = [](double value) { return std::log10(std::max(value, 1e-10)); };
-  Chart chart{.title = "Difference in loss, and the tolerance",
-              .runs = {{}},
-              .limit = power(comparison.tolerance)};
-  for (const RunSummary& run : std::span(comparison.runs).subspan(1)) {
-    for (Point& point : chart.runs.emplace_back(run.loss_differences))
-      point.value = power(point.value);
+  [[nodiscard]] Line line_of(size_t run, Series points) const {
+    return {.run = run,
+            .label = comparison_->runs[run].log.name,
+            .color = color_of(run),
+            .points = std::move(points),
+            .is_dashed = run > 0 && comparison_->kind == Comparison::Kind::kParity};
   }
-  return chart;
-}
 
-std::string draw(const Table& table, bool rows_are_runs) {
+  const Comparison* comparison_;
+  std::vector<XAxis> axes_;
+  std::vector<Marker> markers_;
+  std::set<std::string> left_;  ///< the series that have no chart yet
+  std::map<Section, std::string> drawn_;
+};
+
+/// `runs` has the run of each row below the heading, or is empty.
+std::string draw(const Table& table, const std::vector<size_t>& runs = {}) {
+  if (table.size() < 2) return "";
   std::ostringstream html;
   html << "<div class='table'><table>\n";
   for (size_t row = 0; row < table.size(); ++row) {
     const char* tag = row == 0 ? "th" : "td";
     html << "<tr>";
-    if (rows_are_runs)
+    if (!runs.empty())
       html << (row == 0 ? "<th></th>"
-                        : concat("<td style='color:", color_of(row - 1), "'>&#9632;&nbsp;", row,
-                                 "</td>"));
+                        : concat("<td style='color:", color_of(runs[row - 1]), "'>&#9632;</td>"));
     for (const std::string& cell : table[row])
       html << "<" << tag << ">" << escaped(cell) << "</" << tag << ">";
     html << "</tr>\n";
@@ -205,20 +241,19 @@ std::string draw(const Table& table, bool rows_are_runs) {
 std::string as_page(const Comparison& comparison) {
   Table runs = run_table(comparison);
   runs[0].emplace_back("description");
-  for (size_t run = 0; run < comparison.runs.size(); ++run) {
-    const std::optional<trainer::Config>& config = comparison.runs[run].log.config;
-    runs[run + 1].push_back(config ? config->job.description : "-");
+  for (size_t row = 0; row < comparison.order.size(); ++row) {
+    const std::optional<trainer::Config>& config =
+        comparison.runs[comparison.order[row]].log.config;
+    runs[row + 1].push_back(config ? config->job.description : "-");
   }
-  return concat(
-      kPageStart, "<style>", kStyle, "</style>\n<h1 class='", comparison.passes() ? "pass" : "fail",
-      "'>", escaped(comparison.verdict()), "</h1>\n", draw(runs, true), "<div class='charts'>\n",
-      draw(chart_of(comparison, "Loss", &LoggedStep::loss, false)), draw_validation(comparison),
-      draw(difference_chart(comparison)),
-      draw(chart_of(comparison, "Gradient norm", &LoggedStep::grad_norm, true)),
-      draw(chart_of(comparison, "Tokens per second per rank", &LoggedStep::wps, true)),
-      draw(chart_of(comparison, "Memory of the fullest rank, GiB", &LoggedStep::memory_gib, true)),
-      "</div>\n", comparison.differing_keys.empty() ? "" : draw(key_table(comparison), false),
-      "</html>\n");
+  const bool is_parity = comparison.kind == Comparison::Kind::kParity;
+  const bool is_report = comparison.kind == Comparison::Kind::kReport;
+  const Charts charts(comparison);
+  return concat(kPageStart, "<style>", kStyle, "</style>\n<h1 class='",
+                is_parity ? (comparison.passes() ? "pass" : "fail") : "", "'>",
+                escaped(comparison.verdict()), "</h1>\n", draw(runs, comparison.order),
+                draw(is_report ? event_table(comparison.runs[0].log) : key_table(comparison)),
+                charts.controls(), "<main>\n", charts.sections(), "</main>\n</html>\n");
 }
 
 bool is_our_page(const io::Path& file) { return io::file_starts_with(file, kPageStart); }

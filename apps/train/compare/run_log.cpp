@@ -22,10 +22,11 @@ class LineReader final : public Json::json_sax_t {
   std::optional<double> step;
   LoggedStep row;
   std::string not_a_number;  ///< the key that should have had one
+  std::vector<std::pair<std::string, double>> numbers;
 
   bool key(std::string& name) override {
     field_ = depth_ == 1 ? field_named(name) : nullptr;
-    if (field_ != nullptr) key_ = name;
+    if (depth_ == 1) key_ = name;
     return true;
   }
   bool null() override { return take(NAN); }
@@ -55,6 +56,7 @@ class LineReader final : public Json::json_sax_t {
     return name == "memory_gib" ? &row.memory_gib : nullptr;
   }
   bool take(double value) {
+    if (depth_ == 1 && key_ != "step") numbers.emplace_back(key_, value);
     if (field_ != nullptr) *std::exchange(field_, nullptr) = value;
     return true;
   }
@@ -80,10 +82,31 @@ std::string with_nulls(std::string line) {
   return line;
 }
 
-std::vector<LoggedStep> read_steps(const io::Path& file, const Log& log) {
+/// Of the lines of one step, the last counts.
+template <class Item>
+void sort_by_step(std::vector<Item>& items) {
+  std::ranges::reverse(items);
+  std::ranges::stable_sort(items, {}, &Item::step);
+  items.erase(std::ranges::unique(items, {}, &Item::step).begin(), items.end());
+}
+
+void add_line(RunLog& run, LineReader& line, const std::function<std::string()>& place) {
+  if (!line.not_a_number.empty())
+    throw InputError(place(), ": \"", line.not_a_number, "\" must be a number");
+  const double step = line.step.value_or(NAN);
+  if (step != std::trunc(step) || std::abs(step) > 0x1p53) {
+    if (!line.row.loss) return;
+    throw InputError(place(), R"( has a "loss", so it needs a whole number as its "step")");
+  }
+  line.row.step = static_cast<int64_t>(step);
+  if (line.row.loss) run.steps.push_back(line.row);
+  for (const auto& [name, value] : line.numbers) run.series[name].push_back({line.row.step, value});
+}
+
+RunLog read_lines(const io::Path& file, const Log& log) {
   const std::string contents = io::read_file(file, int64_t{2} << 30, "a run's metrics");
   io::refuse_utf16(contents, file.string());
-  std::vector<LoggedStep> steps;
+  RunLog run;
   int64_t number = 0;
   for (std::string_view rest = io::without_byte_order_mark(contents); !rest.empty();) {
     const size_t end = std::min(rest.find('\n'), rest.size());
@@ -95,31 +118,57 @@ std::vector<LoggedStep> read_steps(const io::Path& file, const Log& log) {
     const auto place = [&] { return concat(file.string(), ":", number); };
     LineReader reader;
     if (!Json::sax_parse(line, &reader)) {
-      if (!unfinished || steps.empty()) throw InputError(place(), " is not a JSON object");
+      if (!unfinished || run.series.empty()) throw InputError(place(), " is not a JSON object");
       log.warn(place(), " is cut short, and is left out");
       break;
     }
-    if (!reader.not_a_number.empty())
-      throw InputError(place(), ": \"", reader.not_a_number, "\" must be a number");
-    if (!reader.row.loss) continue;
-    const double step = reader.step.value_or(NAN);
-    if (step != std::trunc(step) || std::abs(step) > 0x1p53) {
-      throw InputError(place(), R"( has a "loss", so it needs a whole number as its "step")");
-    }
-    reader.row.step = static_cast<int64_t>(step);
-    steps.push_back(reader.row);
+    add_line(run, reader, place);
   }
-  std::ranges::reverse(steps);
-  std::ranges::stable_sort(steps, {}, &LoggedStep::step);
-  steps.erase(std::ranges::unique(steps, {}, &LoggedStep::step).begin(), steps.end());
-  return steps;
+  sort_by_step(run.steps);
+  for (auto& [name, series] : run.series) sort_by_step(series);
+  return run;
+}
+
+std::string describe(const trainer::Config::Stage& stage) {
+  std::vector<std::string> changes;
+  if (stage.global_batch_size) changes.push_back(concat("global batch ", *stage.global_batch_size));
+  for (const auto& [source, weight] : stage.weights)
+    changes.push_back(concat(source, " at weight ", weight));
+  return concat("a stage begins", changes.empty() ? "" : ", with ", join(changes));
 }
 
 }  // namespace
 
+Series RunLog::values_of(const std::string& field) const {
+  const auto found = series.find(field);
+  return found == series.end() ? Series() : found->second;
+}
+
+std::optional<double> RunLog::last_of(const std::string& field) const {
+  const auto found = series.find(field);
+  return found == series.end() ? std::nullopt : std::optional(found->second.back().value);
+}
+
+std::vector<Event> events_of(const RunLog& log) {
+  std::vector<Event> events;
+  for (const auto& [field, what] :
+       {std::pair("spike", "a spike"), {"skipped", "the step is skipped"}}) {
+    for (const Point& point : log.values_of(field)) {
+      if (point.value > 0) events.push_back({point.step, what});
+    }
+  }
+  for (const auto& stage : log.config ? log.config->training.stages : trainer::Config::Stages()) {
+    if (stage.from_step <= log.last_step())
+      events.push_back({stage.from_step, describe(stage), true});
+  }
+  std::ranges::stable_sort(events, {}, &Event::step);
+  return events;
+}
+
 RunLog read_run(const io::Path& path, const Log& log) {
   const io::Path file = fs::is_directory(path) ? path / trainer::kMetricsFile : path;
-  RunLog run{.name = path.string(), .steps = read_steps(file, log)};
+  RunLog run = read_lines(file, log);
+  run.name = path.string();
   const io::Path config = file.parent_path() / "config.toml";
   if (file.filename() != trainer::kMetricsFile || !fs::exists(config)) return run;
   try {

@@ -1,0 +1,94 @@
+#include "data/tasks/task.h"
+
+#include <algorithm>
+
+#include "data/utf8.h"
+#include "io/hash.h"
+
+namespace meshtrain::data {
+namespace {
+
+constexpr int64_t kLongestChoice = 1 << 16;
+
+std::string with_choice(const Question& question, const std::string& choice) {
+  const bool is_parted = is_white_space(last_characters(question.context, 1)) ||
+                         is_white_space(first_character(choice));
+  return question.context + (is_parted && !question.always_adds_space ? "" : " ") + choice;
+}
+
+EncodedQuestion encode_question(const Question& question, const Tokenizer& tokenizer,
+                                std::optional<int64_t> eos_id) {
+  const auto ids_of = [&](std::string_view text) {
+    std::vector<int> ids = tokenizer.encode_with_special_tokens(text);
+    const std::optional<int64_t> start = tokenizer.bos_id();
+    if (start && (ids.empty() || ids.front() != *start))
+      ids.insert(ids.begin(), static_cast<int>(*start));
+    return ids;
+  };
+  // White space at the context's end belongs to the choice's first token.
+  EncodedQuestion encoded{.context = ids_of(without_trailing_space(question.context)),
+                          .label = question.label};
+  for (const std::string& choice : question.choices) {
+    const std::vector<int> whole = ids_of(with_choice(question, choice));
+    const int64_t length = std::ssize(whole) - std::ssize(encoded.context);
+    if (length < 1 || length > kLongestChoice) {
+      throw InputError(question.place, ": choice ", encoded.continuations.size(), " adds ",
+                       with_commas(length), " tokens to the context; it must add from 1 to ",
+                       with_commas(kLongestChoice));
+    }
+    encoded.continuations.emplace_back(whole.end() - length, whole.end());
+    encoded.characters.push_back(character_count(choice));
+  }
+  if (!encoded.context.empty()) return encoded;
+  if (!eos_id) {
+    throw InputError(question.place,
+                     ": the context is empty, and the tokenizer has no token to start from");
+  }
+  encoded.context = {static_cast<int>(*eos_id)};
+  return encoded;
+}
+
+}  // namespace
+
+Task Task::encode(std::string name, const Questions& questions, const Tokenizer& tokenizer,
+                  std::optional<int64_t> eos_id, int64_t vocab_size) {
+  Task task{.name = std::move(name)};
+  for (const Question& question : questions.all) {
+    const EncodedQuestion& encoded = task.questions.emplace_back(
+        encode_question(question, tokenizer, eos_id ? eos_id : tokenizer.eos_id()));
+    int highest = std::ranges::max(encoded.context);
+    for (const auto& ids : encoded.continuations)
+      highest = std::max(highest, std::ranges::max(ids));
+    if (highest < vocab_size) continue;
+    throw InputError(question.place, " has the token id ", highest,
+                     ", but the model's vocabulary has ", vocab_size, ". Check the tokenizer");
+  }
+  return task;
+}
+
+Accuracy Task::accuracy_of(const LogLikelihoods& scores) const {
+  Accuracy right{};
+  for (size_t i = 0; i < questions.size(); ++i) {
+    const auto is_right = [&](const std::vector<double>& of_choices) {
+      return std::ranges::max_element(of_choices) - of_choices.begin() == questions[i].label;
+    };
+    std::vector<double> own = scores.at(i);
+    right.plain += is_right(own) ? 1 : 0;
+    for (size_t j = 0; j < own.size(); ++j)
+      own[j] /= static_cast<double>(questions[i].characters[j]);
+    right.normalized += is_right(own) ? 1 : 0;
+  }
+  const auto count = static_cast<double>(questions.size());
+  return {.plain = right.plain / count, .normalized = right.normalized / count};
+}
+
+std::string Task::fingerprint() const {
+  uint64_t hash = 0;
+  for (const EncodedQuestion& question : questions) {
+    hash = io::hash(join(question.context), hash + question.label);
+    for (const auto& ids : question.continuations) hash = io::hash(join(ids), hash);
+  }
+  return concat(counted(std::ssize(questions), "question"), " with the hash ", io::to_hex(hash));
+}
+
+}  // namespace meshtrain::data

@@ -1,0 +1,199 @@
+"""MLflow's own server and client, and Weights & Biases in its offline mode."""
+
+import base64
+import json
+import os
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+from conftest import PROGRAM
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+@pytest.fixture(autouse=True)
+def only_loopback(monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+def wait_until(condition, seconds=240):
+    end = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < end
+        time.sleep(0.1)
+
+
+class Server:
+    def __init__(self, folder):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self.folder, self.uri, self.process = folder, f"http://127.0.0.1:{self.port}", None
+
+    def answers(self):
+        assert self.process.poll() is None
+        try:
+            with socket.create_connection(("127.0.0.1", self.port)) as connection:
+                connection.sendall(b"GET /health HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n")
+                return b" 200 " in connection.recv(100)
+        except OSError:
+            return False
+
+    def start(self):
+        command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={self.port}", "--workers=1"]
+        self.process = subprocess.Popen(
+            [*command, "--backend-store-uri=sqlite:///mlflow.db"],
+            cwd=self.folder,
+            env=os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
+            start_new_session=True,
+        )
+        wait_until(self.answers)
+
+    def kill(self):
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+
+
+@pytest.fixture
+def server(tmp_path):
+    started = Server(tmp_path)
+    try:
+        started.start()
+        yield started
+    finally:
+        started.kill()
+
+
+def test_mlflow_has_every_step_across_outages_and_resumes(workspace, sizes, server):
+    from mlflow import MlflowClient
+
+    client = MlflowClient(server.uri)
+    name = "it's <an> experiment & more"
+    (workspace.folder / "config.toml").write_text(
+        (workspace.folder / "config.toml").read_text()
+        + "validation = {enable = true, seq_len = 24, steps = 1, sets = [{name = '../a*//', path = 'tokens.bin'}]}"
+    )
+    flags = f"{sizes} --metrics.mlflow_uri={server.uri}/ --metrics.layer_stats_freq=1 --lr_scheduler.total_steps=100"
+    experiment = f"--metrics.mlflow_experiment={name}"
+
+    def the_run():
+        found = client.get_experiment_by_name(name)
+        runs = client.search_runs([found.experiment_id]) if found else []
+        assert len(runs) <= 1
+        return runs[0] if runs else None
+
+    def sent(field):
+        run = the_run()
+        history = client.get_metric_history(run.info.run_id, field) if run else []
+        return sorted((metric.step, metric.value) for metric in history)
+
+    def logged(field):
+        lines = (workspace.folder / "run/metrics.jsonl").read_text().split("\n")[:-1]
+        return [(row["step"], row[field]) for row in map(json.loads, lines) if field in row]
+
+    # More than a batch's 1,000 metrics. Then the server is away for the whole of a resume.
+    workspace.train(f"{flags} --training.steps=40", experiment)
+    server.kill()
+    workspace.train(f"{flags} --training.steps=50 --nproc=2", experiment)
+    assert "the same command sends them" in (workspace.folder / "run/meshtrain.log").read_text()
+
+    # It comes back during another, which is held meanwhile so that the run stays short.
+    command = [PROGRAM, "train", "config.toml", "--training.dataset_path=tokens.bin", "--job.dump_folder=run"]
+    with subprocess.Popen(
+        [*command, *flags.split(), experiment, "--training.steps=1000000", "--metrics.layer_stats_freq=0"]
+        + ["--metrics.log_freq=20", "--validation.freq=100"],
+        cwd=workspace.folder,
+        stdout=subprocess.DEVNULL,
+    ) as trainer:
+        try:
+            wait_until(lambda: (workspace.folder / "run/meshtrain.log").read_text().count("cannot send") == 2)
+            trainer.send_signal(signal.SIGSTOP)
+            server.start()
+            trainer.send_signal(signal.SIGCONT)
+            wait_until(lambda: len(sent("loss")) > 50)
+            assert the_run().info.status == "RUNNING"
+            trainer.terminate()
+            assert trainer.wait(100) == 128 + signal.SIGTERM
+        finally:
+            trainer.kill()
+
+    last = max(int(path.name.removeprefix("step-")) for path in (workspace.folder / "run/checkpoint").glob("step-*"))
+    rows = workspace.train(f"{flags} --training.steps={last + 2}", experiment)
+    run = the_run()
+    assert run.info.status == "FINISHED" and run.info.run_name == "run"
+    assert len(run.data.metrics) == len({field for row in rows for field in row} - {"step", "timestamp"})
+    for field in ("loss", "grad_norm", "val_loss", "update_norm/layers.1", "tokens_seen"):
+        assert sent(field) == logged(field), field
+    assert run.data.params["model.dim"] == "42" and run.data.params["training.steps"] == "40"
+    assert run.data.tags["resumed.training.steps"] == str(last + 2)
+
+
+@pytest.mark.parametrize("kind", ["token", "password"])
+def test_credentials_reach_the_server_and_no_file(workspace, sizes, monkeypatch, kind):
+    seen = []
+
+    class Refuser(BaseHTTPRequestHandler):
+        def do_GET(self):
+            seen.append(self.headers["Authorization"])
+            self.send_error(401, explain=f"hush-hush {seen[-1]}")
+
+    encoded = base64.b64encode(b"me:hush-hush").decode()
+    for name, value in (
+        {"TOKEN": "hush-hush"} if kind == "token" else {"USERNAME": "me", "PASSWORD": "hush-hush"}
+    ).items():
+        monkeypatch.setenv(f"MLFLOW_TRACKING_{name}", value)
+    with HTTPServer(("127.0.0.1", 0), Refuser) as refuser:
+        threading.Thread(target=refuser.serve_forever, daemon=True).start()
+        workspace.train(f"{sizes} --metrics.mlflow_uri=http://127.0.0.1:{refuser.server_port}")
+        refuser.shutdown()
+    assert set(seen) == {"Bearer hush-hush" if kind == "token" else f"Basic {encoded}"}
+    assert "HTTP 401" in (workspace.folder / "run/meshtrain.log").read_text()
+    written = b"".join(file.read_bytes() for file in (workspace.folder / "run").rglob("*") if file.is_file())
+    assert b"hush-hush" not in written and encoded.encode() not in written
+    refusal = workspace.refusal("train", "config.toml", "--metrics.mlflow_uri=http://me:hush-hush@127.0.0.1")
+    assert "MLFLOW_TRACKING_PASSWORD" in refusal and "hush-hush" not in refusal
+
+
+def test_a_server_that_never_answers_does_not_fail_the_run(workspace, sizes):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        assert len(workspace.train(f"{sizes} --metrics.mlflow_uri=http://127.0.0.1:{silent.getsockname()[1]}")) == 3
+    assert "may lack the last metrics" in (workspace.folder / "run/meshtrain.log").read_text()
+
+
+def wandb_records(file):
+    """A short file is one block: a header, and then records, each after its checksum, length and kind."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    rest = file.read_bytes()[7:]
+    while rest:
+        _, length, kind = struct.unpack("<IHB", rest[:7])
+        assert kind == 1, "a record spans blocks"
+        yield Record.FromString(rest[7 : 7 + length])
+        rest = rest[7 + length :]
+
+
+def test_tensorboard_files_reach_weights_and_biases(workspace, sizes, monkeypatch):
+    for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(workspace.folder))
+    workspace.train(f"{sizes} --metrics.enable_tensorboard --training.steps=2")
+    rows = workspace.train(f"{sizes} --metrics.enable_tensorboard --training.steps=4")
+    script = ROOT / "scripts/tensorboard_to_wandb.py"
+    subprocess.run([sys.executable, script, "run"], cwd=workspace.folder, check=True, timeout=300)
+    losses = [
+        json.loads(item.value_json)
+        for record in wandb_records(next(workspace.folder.glob("wandb/offline-run-*/*.wandb")))
+        for item in record.history.item
+        if "loss" in (item.key, *item.nested_key)
+    ]
+    assert losses == pytest.approx([row["loss"] for row in rows])

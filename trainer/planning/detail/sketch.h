@@ -1,0 +1,79 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "trainer/planning/machine.h"
+#include "trainer/planning/rank_replay.h"
+#include "trainer/setup/layout.h"
+
+// An Estimate takes tens of milliseconds, and a search has some hundred thousand candidates. A
+// sketch takes a microsecond. It adds up the same prices in closed form, and errs on the side of
+// speed and of fitting, so that the search can take the candidates in its order and stop early.
+namespace meshtrain::trainer {
+
+/// What one sample costs in a unit, on one rank of a tensor- and context-parallel group.
+struct UnitPrice {
+  std::array<UnitCost, 3> by_keep;  ///< indexed by nn::Keep
+  double elements = 0;              ///< of its weights on this rank, without the experts
+  double expert_elements = 0;       ///< of all its experts
+  double trained_share = 1;         ///< of those elements
+  double state_share = 2;           ///< the optimizer's elements for each of them
+  double routed_bytes = 0;          ///< of the tokens that it dispatches to experts
+  double stream_bytes = 0;
+  double matrix_flops = 0;  ///< the optimizer's work on whole matrices
+};
+
+/// `config` is resolved, with a local batch of one.
+std::vector<UnitPrice> price_units(const Config& config, c10::ScalarType dtype);
+
+/// How a rank's samples go through a step.
+struct BatchSplit {
+  int64_t passes;
+  int64_t micro_batches;  ///< in a pass
+  int64_t micro_batch;
+};
+
+/// One layout, schedule and kind of activation checkpointing, for any batch.
+class Sketch {
+ public:
+  /// Of `pipeline`, only the stages and their ranks count.
+  Sketch(const std::vector<UnitPrice>& prices, const parallel::PipelinePlan& pipeline,
+         parallel::ScheduleKind schedule, const parallel::FsdpOptions& fsdp, const Layout& layout,
+         const Machine& machine);
+
+  /// A step's seconds at the least, or nothing if it cannot fit.
+  [[nodiscard]] std::optional<double> seconds(const BatchSplit& batch) const;
+
+ private:
+  struct Rank {
+    RankStep of_sample;
+    std::vector<std::pair<int, double>> kept_by_stage;  ///< a sample's activations
+    double transient_bytes = 0;
+    double gathered = 0;    ///< elements, of weights that are sharded
+    double received = 0;    ///< those of them that other ranks hold
+    double regathered = 0;  ///< those of `received` that backward gathers again
+    double trained_received = 0;
+    double trained_gathered = 0;
+    double trained_own = 0;
+    double copied = 0;
+    double state_bytes = 0;
+    int units = 0;
+  };
+
+  void add_unit(Rank& rank, const UnitPrice& price, nn::Keep keep, bool is_regathered) const;
+  [[nodiscard]] double bubble(int64_t micro_batches) const;
+  [[nodiscard]] double least_bytes(int index, const BatchSplit& batch) const;
+  [[nodiscard]] RankStep step_of(const Rank& rank, const BatchSplit& batch) const;
+
+  std::vector<Rank> ranks_;
+  parallel::ScheduleKind schedule_;
+  int stages_;
+  parallel::Reshard reshard_;
+  Layout layout_;
+  const Machine* machine_;
+  double value_bytes_;
+};
+
+}  // namespace meshtrain::trainer

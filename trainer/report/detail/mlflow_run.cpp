@@ -1,0 +1,197 @@
+#include "trainer/report/detail/mlflow_run.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+
+#include "data/utf8.h"
+#include "io/hash.h"
+#include "trainer/report/sink.h"
+
+namespace meshtrain::trainer {
+namespace {
+
+using io::Json;
+
+constexpr const char* kLogTag = "meshtrain.log";
+constexpr const char* kSentTag = "meshtrain.sent_until";
+// The API's limits. A batch holds 1,000 items, of which one may be our tag, and 100 params or tags.
+constexpr size_t kMostMetrics = 999;
+constexpr size_t kMostParams = 100;
+constexpr size_t kLongestKey = 250;
+constexpr size_t kLongestValue = 5000;
+
+int64_t milliseconds_now() {
+  using namespace std::chrono;  // NOLINT(google-build-using-namespace)
+  return duration_cast<milliseconds>(system_clock::now().time_since_epoch()).count();
+}
+
+Json entry(const std::string& key, std::string_view value) {
+  return {{"key", key}, {"value", data::first_piece(value, kLongestValue)}};
+}
+
+std::map<std::string, std::string> by_key(const Json& entries) {
+  std::map<std::string, std::string> values;
+  for (const Json& one : entries) values[one.at("key")] = one.value("value", "");
+  return values;
+}
+
+/// A source's name may be any path or glob. MLflow takes few signs, and only a normalised path.
+std::string metric_key(const std::string& field) {
+  std::string key;
+  for (std::string_view rest = field; !rest.empty();) {
+    const std::string_view character = data::first_character(rest);
+    rest.remove_prefix(character.size());
+    const bool starts_part = key.empty() || key.back() == '/';
+    const bool is_sign =
+        character == "-" || character == " " ||
+        (!starts_part && (character == "." || (character == "/" && !rest.empty())));
+    key += is_sign || data::is_word_character(character) ? character : "_";
+  }
+  if (key == field && key.size() <= kLongestKey) return key;
+  // Two names must not become one.
+  return concat(data::first_piece(key, kLongestKey - 7), "_",
+                io::to_hex(io::hash(field)).substr(0, 6));
+}
+
+}  // namespace
+
+MlflowRun::MlflowRun(Options options, const std::atomic<bool>& cancelled, Log log)
+    : options_(std::move(options)),
+      client_(options_.uri, cancelled),
+      log_(std::move(log)),
+      file_(io::File::open(options_.file)),
+      earlier_bytes_(file_.size()) {}
+
+std::deque<MlflowRun::Line> MlflowRun::unsent_lines() const {
+  constexpr int64_t kBytesAtATime = int64_t{4} << 20;
+  const std::string text =
+      file_.read(queued_bytes_, std::min(kBytesAtATime, file_.size() - queued_bytes_));
+  std::deque<Line> lines;
+  for (size_t begin = 0, end = text.find('\n'); end != std::string::npos;
+       begin = end + 1, end = text.find('\n', begin)) {
+    lines.push_back(
+        {.fields = io::parse_json_or_null(std::string_view(text).substr(begin, end - begin)),
+         .end = queued_bytes_ + static_cast<int64_t>(end) + 1});
+  }
+  return lines;
+}
+
+std::string MlflowRun::find_experiment() {
+  try {
+    return client_.get("experiments/get-by-name", "experiment_name", options_.experiment)
+        .at("experiment")
+        .at("experiment_id");
+  } catch (const MlflowError& error) {
+    if (error.status != 404) throw;
+  }
+  return client_.post("experiments/create", {{"name", options_.experiment}}).at("experiment_id");
+}
+
+// It searches first, so a creation whose answer was lost makes no second run.
+void MlflowRun::open() {
+  const std::deque<Line> lines = unsent_lines();
+  if (lines.empty()) return;
+  const Json& first = lines.front().fields;
+  const std::string log_id = io::to_hex(io::hash(first.dump()));
+  const std::string experiment = find_experiment();
+  const Json found =
+      client_.post("runs/search", {{"experiment_ids", Json::array({experiment})},
+                                   {"filter", concat("tags.`", kLogTag, "` = '", log_id, "'")},
+                                   {"max_results", 1}});
+  const bool exists = !found.value("runs", Json::array()).empty();
+  const Json run =
+      exists
+          ? found.at("runs").at(0)
+          : client_
+                .post("runs/create",
+                      {{"experiment_id", experiment},
+                       {"run_name", options_.name},
+                       {"start_time", milliseconds_now()},
+                       {"tags", Json::array({entry(kLogTag, log_id),
+                                             entry("mlflow.note.content", options_.description)})}})
+                .at("run");
+  const std::string id = run.at("info").at("run_id");
+  if (exists) client_.post("runs/update", {{"run_id", id}, {"status", "RUNNING"}});
+  const Json data = run.value("data", Json::object());
+  const auto tags = by_key(data.value("tags", Json::array()));
+  if (const auto sent = tags.find(kSentTag); sent != tags.end())
+    sent_until_ = std::stod(sent->second);
+  queue_params(by_key(data.value("params", Json::array())));
+  for (const auto& [key, value] : options_.params) {
+    if (tags.contains("resumed." + key))
+      batches_.push_back({{"tags", Json::array({entry("resumed." + key, value)})}});
+  }
+  run_id_ = id;
+  log_.info("MLflow: ", exists ? "continuing" : "started", " the run ", id, " in the experiment ",
+            options_.experiment);
+}
+
+// MLflow refuses to change a param, so a key that a resume has changed becomes a tag.
+void MlflowRun::queue_params(const std::map<std::string, std::string>& known) {
+  std::map<std::string, std::vector<Json>> lists;
+  for (const auto& [key, value] : options_.params) {
+    const Json param = entry(key, value);
+    const auto before = known.find(key);
+    if (before == known.end()) {
+      lists["params"].push_back(param);
+    } else if (param.at("value") != before->second) {
+      lists["tags"].push_back(entry("resumed." + key, value));
+    }
+  }
+  for (const auto& [kind, all] : lists) {
+    for (size_t i = 0; i < all.size(); ++i) {
+      if (i % kMostParams == 0) batches_.push_back(Json::object());
+      batches_.back()[kind].push_back(all[i]);
+    }
+  }
+}
+
+bool MlflowRun::queue_metrics() {
+  const std::deque<Line> lines = unsent_lines();
+  for (const auto& [fields, end] : lines) {
+    queued_bytes_ = end;
+    if (!fields.is_object() || !fields.contains("step")) continue;
+    const double seconds = fields.value(kTimestampField, 0.0);
+    if (end <= earlier_bytes_ && seconds <= sent_until_) continue;
+    for (const auto& [field, value] : fields.items()) {
+      if (field == "step" || field == kTimestampField || !(value.is_number() || value.is_null()))
+        continue;
+      if (batches_.empty() || batches_.back()["metrics"].size() == kMostMetrics)
+        batches_.push_back(Json::object());
+      batches_.back()["metrics"].push_back({{"key", metric_key(field)},
+                                            {"value", value.is_null() ? Json("NaN") : value},
+                                            {"timestamp", std::llround(1000 * seconds)},
+                                            {"step", fields.at("step")}});
+    }
+    if (!batches_.empty()) batches_.back()["tags"] = Json::array({entry(kSentTag, exact(seconds))});
+  }
+  return !lines.empty();
+}
+
+bool MlflowRun::send_next() {
+  if (run_id_.empty()) {
+    open();
+    return !run_id_.empty();
+  }
+  if (batches_.empty()) return queue_metrics();
+  batches_.front()["run_id"] = run_id_;
+  try {
+    client_.post("runs/log-batch", batches_.front());
+  } catch (const MlflowError& error) {
+    // It would refuse the same batch again, and hold up all later ones.
+    if (error.status != 400) throw;
+    if (!std::exchange(told_of_refusal_, true))
+      log_.warn("MLflow refused a batch (", error.what(), "). Has the run been deleted there?");
+  }
+  batches_.pop_front();
+  return true;
+}
+
+void MlflowRun::set_status(const std::string& status) {
+  if (run_id_.empty()) return;
+  client_.post("runs/update",
+               {{"run_id", run_id_}, {"status", status}, {"end_time", milliseconds_now()}});
+}
+
+}  // namespace meshtrain::trainer

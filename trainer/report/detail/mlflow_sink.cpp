@@ -1,0 +1,156 @@
+#include "trainer/report/detail/mlflow_sink.h"
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "trainer/config/keys.h"
+#include "trainer/report/detail/mlflow_run.h"
+#include "trainer/report/metrics.h"
+
+namespace meshtrain::trainer {
+namespace {
+
+using std::chrono::seconds;
+using Ending = MetricsSink::Ending;
+
+/// The sending thread's work. It may outlive the sink, if a request hangs.
+class Sender {
+ public:
+  Sender(MlflowRun::Options options, const Log& log)
+      : log_(log), run_(std::move(options), cancelled_, log) {}
+
+  void send_until_closed() {
+    constexpr seconds kUsualPause(2);
+    constexpr seconds kLongestPause(30);
+    for (seconds pause = kUsualPause; !cancelled_;) {
+      std::unique_lock lock(mutex_);
+      changed_.wait_for(lock, pause, [&] { return !status_.empty(); });
+      const std::string status = status_;
+      lock.unlock();
+      const bool is_up_to_date = catch_up(status);
+      pause = is_up_to_date ? kUsualPause : std::min(2 * pause, kLongestPause);
+      if (status.empty()) continue;
+      lock.lock();
+      outcome_ = is_up_to_date;
+      changed_.notify_all();
+      return;
+    }
+  }
+
+  /// Waits while the server makes progress, up to `most`. Returns whether all has been sent.
+  bool close(const std::string& status, seconds most) {
+    constexpr seconds kPatience(5);
+    const auto end = std::chrono::steady_clock::now() + most;
+    std::unique_lock lock(mutex_);
+    status_ = status;
+    changed_.notify_all();
+    for (int64_t seen = -1; !outcome_ && seen != requests_;) {
+      seen = requests_;
+      changed_.wait_until(lock, std::min(end, std::chrono::steady_clock::now() + kPatience),
+                          [&] { return outcome_ || seen != requests_; });
+      if (std::chrono::steady_clock::now() >= end) break;
+    }
+    cancelled_ = true;
+    return outcome_.value_or(false);
+  }
+
+ private:
+  bool catch_up(const std::string& final_status) {
+    try {
+      while (!cancelled_ && run_.send_next()) {
+        const std::scoped_lock lock(mutex_);
+        ++requests_;
+        changed_.notify_all();
+      }
+      if (cancelled_) return false;
+      if (!final_status.empty()) run_.set_status(final_status);
+      if (std::exchange(is_down_, false))
+        log_.info("MLflow answers again, and has all the metrics");
+      return true;
+    } catch (const MlflowError& error) {
+      note_failure(error.what());
+    } catch (const InputError& error) {
+      note_failure(error.what());
+    } catch (const std::exception&) {
+      note_failure("its answer is not MLflow's");
+    }
+    return false;
+  }
+
+  void note_failure(const std::string& cause) {
+    if (cancelled_ || std::exchange(is_down_, true)) return;
+    log_.warn("cannot send to metrics.mlflow_uri: ", cause, ". What it misses is sent later");
+  }
+
+  Log log_;
+  std::atomic<bool> cancelled_ = false;
+  MlflowRun run_;
+  bool is_down_ = false;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::string status_;  ///< the run's last, once it has ended
+  int64_t requests_ = 0;
+  std::optional<bool> outcome_;
+};
+
+class MlflowSink final : public MetricsSink {
+ public:
+  MlflowSink(MlflowRun::Options options, bool can_resume, const Log& log)
+      : sender_(std::make_shared<Sender>(std::move(options), log)),
+        can_resume_(can_resume),
+        log_(log),
+        thread_(&Sender::send_until_closed, sender_) {}
+  MlflowSink(const MlflowSink&) = delete;
+  MlflowSink& operator=(const MlflowSink&) = delete;
+  ~MlflowSink() override { end("FAILED", seconds(0)); }
+
+  void write(int64_t /*step*/, const MetricsRow& /*row*/) override { has_trained_ = true; }
+
+  void close(Ending ending) override {
+    // A finished run that is started again has nothing to do but this.
+    const seconds usual(has_trained_ ? 20 : 3600);
+    const bool has_all = ending == Ending::kFinished
+                             ? end("FINISHED", usual)
+                             : end(ending == Ending::kStopped ? "KILLED" : "FAILED", seconds(2));
+    if (has_all || ending == Ending::kFailed) return;
+    log_.warn("MLflow may lack the last metrics. They are in ", kMetricsFile,
+              can_resume_ ? ", and the same command sends them" : "");
+  }
+
+ private:
+  bool end(const std::string& status, seconds most) {
+    if (!thread_.joinable()) return true;
+    const bool has_all = sender_->close(status, most);
+    has_all ? thread_.join() : thread_.detach();
+    return has_all;
+  }
+
+  std::shared_ptr<Sender> sender_;
+  bool can_resume_;
+  bool has_trained_ = false;
+  Log log_;
+  std::thread thread_;
+};
+
+}  // namespace
+
+std::unique_ptr<MetricsSink> mlflow_sink(Config config, const Log& log) {
+  const io::Path folder =
+      std::filesystem::weakly_canonical(std::filesystem::absolute(config.job.dump_folder));
+  MlflowRun::Options options{.uri = config.metrics.mlflow_uri,
+                             .experiment = config.metrics.mlflow_experiment,
+                             .name = folder.filename(),
+                             .description = config.job.description,
+                             .file = folder / kMetricsFile};
+  for (const Key& key : keys_of(config)) {
+    const Value value = key.get();
+    const auto* text = std::get_if<std::string>(&value);
+    const std::string spelled = text != nullptr ? *text : format_value(value);
+    if (!spelled.empty()) options.params[key.full_name()] = spelled;
+  }
+  return std::make_unique<MlflowSink>(std::move(options), config.checkpoint.enable, log);
+}
+
+}  // namespace meshtrain::trainer
