@@ -5,6 +5,7 @@
 #include <deque>
 #include <map>
 #include <optional>
+#include <set>
 
 namespace meshtrain::parallel {
 namespace {
@@ -128,19 +129,20 @@ std::vector<Actions> with_transfers(const Schedule& schedule) {
   }
   std::vector<Actions> result(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
+    std::set<Action> started;
     const auto start_receive_for = [&](const Action& action) {
       const auto receive = transfer_of(schedule, action, false);
-      if (!receive) return;
+      if (!receive || started.erase(*receive) > 0) return;
       const int sender = schedule.rank_of_stage[receive->counterpart().stage];
       auto& waiting = channels[{rank, sender, receive->moves_gradient()}];
       const auto found = std::ranges::find(waiting, *receive);
-      if (found == waiting.end()) return;
+      started.insert(waiting.begin(), found);
       result[rank].insert(result[rank].end(), waiting.begin(), found + 1);
       waiting.erase(waiting.begin(), found + 1);
     };
     const Actions& computing = schedule.actions[rank];
     for (size_t i = 0; i < computing.size(); ++i) {
-      start_receive_for(computing[i]);
+      if (i == 0) start_receive_for(computing[i]);
       if (i + 1 < computing.size()) start_receive_for(computing[i + 1]);
       result[rank].push_back(computing[i]);
       if (const auto send = transfer_of(schedule, computing[i], true))

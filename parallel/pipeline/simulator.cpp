@@ -1,5 +1,7 @@
 #include "parallel/pipeline/simulator.h"
 
+#include <c10/util/SmallVector.h>
+
 #include <algorithm>
 #include <map>
 #include <set>
@@ -34,9 +36,9 @@ void check_channels(const Schedule& schedule) {
 }
 
 /// What must have happened before an action can.
-std::vector<Action> prerequisites(const Schedule& schedule, const Action& action) {
+c10::SmallVector<Action, 3> prerequisites(const Schedule& schedule, const Action& action) {
   const auto [kind, stage, batch] = action;
-  std::vector<Action> needed;
+  c10::SmallVector<Action, 3> needed;
   const auto need_from = [&](int source, Kind producer, Kind transfer) {
     if (source < 0 || source >= schedule.stages()) return;
     if (schedule.rank_of_stage[source] == schedule.rank_of_stage[action.stage]) {
@@ -59,6 +61,26 @@ std::vector<Action> prerequisites(const Schedule& schedule, const Action& action
   return needed;
 }
 
+/// When each action has ended, or -1. The planner's search plays hundreds of long schedules.
+class EndTimes {
+ public:
+  explicit EndTimes(const Schedule& schedule)
+      : stages_(schedule.stages()), times_(kKinds * stages_ * schedule.micro_batches, -1) {}
+
+  int& operator[](const Action& action) {
+    const size_t index = (((action.micro_batch * stages_) + action.stage) * kKinds) +
+                         static_cast<size_t>(action.kind);
+    if (index >= times_.size()) throw Error("the pipeline schedule has no room for ", action);
+    return times_[index];
+  }
+
+ private:
+  static constexpr size_t kKinds = static_cast<size_t>(Kind::kReceiveGradient) + 1;
+
+  size_t stages_;
+  std::vector<int> times_;
+};
+
 struct RankClock {
   size_t next = 0;
   int time = 0;
@@ -70,25 +92,24 @@ struct RankClock {
 
 /// Returns whether the next action is a first launch that is blocked by an unmatched transfer.
 bool first_launch_must_wait(const std::vector<Action>& actions, const RankClock& clock,
-                            const std::map<Action, int>& end_times) {
+                            EndTimes& end_times) {
   const Action& action = actions[clock.next];
   if (!action.computes() || clock.launched.contains({action.kind, action.stage})) return false;
   return std::any_of(actions.begin(), actions.begin() + static_cast<ptrdiff_t>(clock.next),
                      [&](const Action& earlier) {
-                       return !earlier.computes() && !end_times.contains(earlier.counterpart());
+                       return !earlier.computes() && end_times[earlier.counterpart()] < 0;
                      });
 }
 
 /// False if the action has to wait.
 bool try_to_run(const Schedule& schedule, const Action& action, RankClock& clock,
-                std::map<Action, int>& end_times) {
+                EndTimes& end_times) {
   int start = clock.time;
   for (const Action& needed : prerequisites(schedule, action)) {
-    const auto done = end_times.find(needed);
-    if (done == end_times.end()) return false;
-    start = std::max(start, done->second);
+    if (end_times[needed] < 0) return false;
+    start = std::max(start, end_times[needed]);
   }
-  std::vector<Kind> parts{action.kind};
+  c10::SmallVector<Kind, 2> parts{action.kind};
   if (action.kind == Kind::kBackward) parts = {Kind::kBackwardInputs, Kind::kBackwardWeights};
   const int cost = action.computes() ? static_cast<int>(parts.size()) : 0;
   clock.time = start + cost;
@@ -113,7 +134,7 @@ Simulation simulate(const Schedule& schedule, FirstLaunch first_launch) {
     }
   }
   const bool launches_wait = first_launch == FirstLaunch::kWaitsForTransfers;
-  std::map<Action, int> end_times;
+  EndTimes end_times(schedule);
   for (bool moved = true; moved;) {
     moved = false;
     for (size_t rank = 0; rank < clocks.size(); ++rank) {

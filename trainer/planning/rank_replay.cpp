@@ -280,7 +280,6 @@ class RankReplay {
   /// The all-reduces of partial gradients, and of a weight that is tied across ranks.
   void count_last_sums() {
     const Rehearsal& rehearsal = replay_->rehearsal;
-    const auto holders = replay_->pipeline->holders(*rehearsal.model);
     std::map<int, int64_t> partial_bytes;  // by the number of ranks that add them
     for (nn::Parameter* parameter : parameters_) {
       if (parameter->is_frozen()) continue;
@@ -289,7 +288,7 @@ class RankReplay {
       const parallel::ParameterLayout& layout = rehearsal.layouts->at(parameter);
       if (layout.partial_gradient) partial_bytes[layout.spec.mesh().size()] += bytes;
       account_.step.sent[kPp] +=
-          Traffic::of_all_reduce(bytes, std::ssize(holders.at(parameter->name())));
+          Traffic::of_all_reduce(bytes, std::ssize(replay_->holders.at(parameter->name())));
     }
     for (const auto& [ranks, bytes] : partial_bytes) {
       account_.step.sent[kTp] += Traffic::of_all_reduce(bytes, ranks);
@@ -345,6 +344,7 @@ double state_elements(const optim::Optimizer* optimizer, const nn::Parameter& pa
 
 RankStep replay_rank(Replay& replay, int pipeline_rank) {
   if (replay.first_of_kind.empty()) replay.first_of_kind = first_of_each_kind(replay.rehearsal);
+  if (replay.holders.empty()) replay.holders = replay.pipeline->holders(*replay.rehearsal.model);
   return RankReplay(replay, pipeline_rank).step();
 }
 

@@ -51,7 +51,8 @@ struct Replay {
   const optim::Optimizer* optimizer = nullptr;         ///< null counts AdamW's state
   bool rehearses = true;  ///< if not, each unit is given its `least_cost`
   std::vector<int> first_of_kind;
-  std::map<std::string, std::string> unpriced;  ///< the units whose rehearsal failed, and why
+  std::map<std::string, std::string> unpriced;   ///< the units whose rehearsal failed, and why
+  std::map<std::string, std::set<int>> holders;  ///< as in PipelinePlan
 };
 
 /// The elements of optimizer state for a shard of the parameter that has `shard_numel` elements.

@@ -46,6 +46,7 @@ struct Candidate {
   Recomputation recomputation = kRecomputations[0];
   BatchSplit batch{1, 1, 1};
   double most_tokens_per_second = 0;
+  bool is_likely_to_fit = false;
 };
 
 std::vector<int> divisors(int64_t number, int64_t most) {
@@ -149,14 +150,15 @@ class Search {
       const Sketch sketched(prices, pipeline, candidate.schedule.kind, fsdp_options(scratch_),
                             candidate.layout, *machine_);
       for (const BatchSplit& split : splits) {
-        const std::optional<double> seconds = sketched.seconds(split);
-        if (!seconds) continue;
+        const std::optional<Sketch::Bound> bound = sketched.bound(split);
+        if (!bound) continue;
         const int64_t samples = split.passes * split.micro_batches * split.micro_batch *
                                 candidate.layout.data_parallel();
         Candidate& added = all.emplace_back(candidate);
         added.batch = split;
+        added.is_likely_to_fit = bound->share_of_memory < 0.85;
         added.most_tokens_per_second = static_cast<double>(samples * config_.training.seq_len) /
-                                       *seconds / candidate.layout.world_size();
+                                       bound->seconds / candidate.layout.world_size();
       }
     }
   }
@@ -214,7 +216,7 @@ std::vector<Estimate> search_layouts(const Config& config, int world_size, const
     const std::string layout = candidate.layout.describe();
     const auto known = by_layout.find(layout);
     if (candidate.most_tokens_per_second <= kWorthALook * best) {
-      if (known != by_layout.end()) continue;
+      if (known != by_layout.end() || !candidate.is_likely_to_fit) continue;
       if (by_layout.size() >= kRanked || ++tries_for_ranking > kMostTriesForTheRanking) break;
     }
     std::optional<Estimate> estimate = search.estimate(candidate);

@@ -115,8 +115,9 @@ Comparison::Kind kind_of(const Comparison& comparison) {
       comparison.runs, [](const RunSummary& run) { return run.log.config.has_value(); });
   const bool differ =
       std::ranges::any_of(comparison.differing_keys, changes_training, &DifferingKey::key) ||
-      (!has_configs && comparison.ranks_by_validation());
-  return differ && !comparison.passes() ? Comparison::Kind::kAblation : Comparison::Kind::kParity;
+      (!has_configs && comparison.ranks_by_validation() && !comparison.passes());
+  return differ && !comparison.is_bit_identical() ? Comparison::Kind::kAblation
+                                                  : Comparison::Kind::kParity;
 }
 
 std::string report_on(const RunLog& log) {
@@ -134,7 +135,7 @@ std::string ranking_of(const Comparison& comparison) {
   const bool is_level = std::ranges::all_of(comparison.runs, [&](const RunSummary& run) {
     return run.log.last_step() == best.log.last_step();
   });
-  return concat("The runs differ, and ", best.log.name, " has the lowest ",
+  return concat(best.log.name, " has the lowest ",
                 comparison.ranks_by_validation() ? "validation loss: " : "training loss: ",
                 fixed(comparison.score_of(best), 4), ".",
                 comparison.ranks_by_validation()
@@ -198,7 +199,11 @@ std::string Comparison::verdict() const {
   const std::string bits = first ? concat(" The bits first differ at step ", *first,
                                           runs.size() > 2 ? ", in " + earliest->log.name : "", ".")
                                  : "";
-  if (kind == Kind::kAblation) return ranking_of(*this) + bits;
+  if (kind == Kind::kAblation) {
+    return concat(ranking_of(*this),
+                  first ? concat(" The runs first differ at step ", *first, ".") : "",
+                  passes() ? concat(" They agree within ", tolerance, ".") : "");
+  }
   const auto failing = std::ranges::find_if_not(runs, &RunSummary::passes);
   if (failing == runs.end()) return concat("The runs agree within ", tolerance, ".", bits);
   if (const std::optional<int64_t> step = failing->first_step_beyond) {

@@ -197,7 +197,7 @@ RankStep Sketch::step_of(const Rank& rank, const BatchSplit& batch) const {
   return step;
 }
 
-std::optional<double> Sketch::seconds(const BatchSplit& batch) const {
+std::optional<Sketch::Bound> Sketch::bound(const BatchSplit& batch) const {
   const auto groups_for = [](int degree, int groups) { return degree > 1 ? groups : 0; };
   const int groups = groups_for(layout_.world_size(), 1) +
                      groups_for(layout_.fsdp * layout_.cp, 2) + groups_for(layout_.ddp, 1) +
@@ -205,13 +205,15 @@ std::optional<double> Sketch::seconds(const BatchSplit& batch) const {
                      groups_for(layout_.pp, stages_ == 2 ? 2 : 4) + groups_for(layout_.ep, 2);
   const double room = (kUsableShareOfMemory * machine_->memory_bytes) - machine_->runtime_bytes -
                       (groups * machine_->bytes_per_group);
-  double slowest = 0;
+  Bound worst;
   for (int rank = 0; rank < layout_.pp; ++rank) {
-    if (least_bytes(rank, batch) > room) return std::nullopt;
-    slowest = std::max(slowest, seconds_of(step_of(ranks_[rank], batch),
-                                           bubble(batch.micro_batches), layout_, *machine_));
+    const double bytes = least_bytes(rank, batch);
+    if (bytes > room) return std::nullopt;
+    const double seconds =
+        seconds_of(step_of(ranks_[rank], batch), bubble(batch.micro_batches), layout_, *machine_);
+    worst = {std::max(worst.seconds, seconds), std::max(worst.share_of_memory, bytes / room)};
   }
-  return slowest;
+  return worst;
 }
 
 }  // namespace meshtrain::trainer

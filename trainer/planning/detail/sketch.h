@@ -43,8 +43,13 @@ class Sketch {
          parallel::ScheduleKind schedule, const parallel::FsdpOptions& fsdp, const Layout& layout,
          const Machine& machine);
 
-  /// A step's seconds at the least, or nothing if it cannot fit.
-  [[nodiscard]] std::optional<double> seconds(const BatchSplit& batch) const;
+  /// What a step takes at the least.
+  struct Bound {
+    double seconds = 0;
+    double share_of_memory = 0;
+  };
+  /// Nothing if it cannot fit.
+  [[nodiscard]] std::optional<Bound> bound(const BatchSplit& batch) const;
 
  private:
   struct Rank {
