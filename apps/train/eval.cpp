@@ -147,7 +147,8 @@ class Evaluation {
     const data::LogLikelihoods scores =
         trainer::score_choices(task_, config_, seq_len_, engine, rank);
     const data::Accuracy accuracy = task_.accuracy_of(scores);
-    return {{"questions", samples_},
+    return {{"files", std::vector<std::string>(task_.files.begin(), task_.files.end())},
+            {"questions", samples_},
             {"accuracy", accuracy.plain},
             {"accuracy_normalized", accuracy.normalized},
             {"log_likelihoods", scores}};
@@ -173,7 +174,7 @@ std::string as_line(const OrderedJson& results) {
   }
   return concat(number("step", 0), number("loss", 4), number("perplexity", 2),
                 number("bits_per_byte", 4), "tokens: ", with_commas(results.at("tokens")),
-                " in samples of ", results.at("seq_len"));
+                " in samples of ", results.at("seq_len").get<int64_t>());
 }
 
 }  // namespace
@@ -196,7 +197,11 @@ int run_eval(const EvalOptions& options) {
   const auto run = [&](parallel::World& world, const trainer::Process& process) {
     const OrderedJson results = evaluation.value().run(world, process);
     if (world.rank() == 0)
-      std::cout << (options.json ? results.dump() : as_line(results)) << "\n" << std::flush;
+      std::cout << (options.json
+                        ? results.dump(-1, ' ', false, OrderedJson::error_handler_t::replace)
+                        : as_line(results))
+                << "\n"
+                << std::flush;
     return 0;
   };
   return run_on_ranks(launch, {.before_launch = before_launch, .prepare = prepare, .run = run});

@@ -64,7 +64,7 @@ OrderedJson as_json(const Estimate& estimate, const Machine& machine) {
                {"estimated_step_seconds", estimate.step_seconds},
                {"estimated_wps", estimate.tokens_per_second},
                {"estimated_mfu", estimate.mfu}});
-  const trainer::Budget budget(estimate);
+  const trainer::Budget budget(estimate, machine);
   json.update({{"tokens", budget.tokens},
                {"estimated_days", budget.days},
                {machine.is_gpu ? "estimated_gpu_hours" : "estimated_rank_hours", budget.rank_hours},
@@ -93,7 +93,7 @@ std::string rounded(double value) {
 
 void print_budget(const Estimate& estimate, const Machine& machine) {
   constexpr double kShare = trainer::kPublishedShareOfEstimate;
-  const trainer::Budget budget(estimate);
+  const trainer::Budget budget(estimate, machine);
   const auto range = [&](double fast) {
     return rounded(fast) + (machine.is_gpu ? " to " + rounded(fast / kShare) : "");
   };

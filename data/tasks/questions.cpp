@@ -20,6 +20,8 @@ using Texts = std::vector<std::string>;
 class Unlabelled : public InputError {
  public:
   using InputError::InputError;
+
+  bool is_first = false;  ///< or else the split has labels, and this record is at fault
 };
 
 /// A record's fields, with errors that name its place.
@@ -183,7 +185,13 @@ Questions read_all(const std::vector<io::Path>& files) {
     read_records(file, [&](Json record, const std::string& place) {
       if (number < labels.size() && record.is_object()) record.emplace("label", labels[number]);
       ++number;
-      Question& question = questions.all.emplace_back(question_of(record, place, file));
+      try {
+        questions.all.push_back(question_of(record, place, file));
+      } catch (Unlabelled& error) {
+        error.is_first = questions.all.empty();
+        throw;
+      }
+      Question& question = questions.all.back();
       question.place = place;
       if (question.label >= std::ssize(question.choices))
         throw InputError(place, " has fewer choices than labels");
@@ -207,6 +215,13 @@ std::vector<io::Path> with_word(std::vector<io::Path> files, const io::Path& fol
 
 Questions read_folder(const io::Path& folder, std::vector<io::Path> files) {
   std::erase_if(files, std::not_fn(is_named_as_records));
+  // ARC comes in two formats, and MMLU's auxiliary_train has a file named mc_test.csv.
+  std::erase_if(files, [](io::Path file) {
+    return io::has_extension(file, {".csv"}) && fs::exists(file.replace_extension(".jsonl"));
+  });
+  if (const auto training = with_word(files, folder, {"train"}); training.size() < files.size())
+    std::erase_if(files,
+                  [&](const io::Path& file) { return std::ranges::count(training, file) > 0; });
   // The Hub's MMLU has each subject by itself, and again in this folder.
   if (const auto joined = with_word(files, folder, {"all"});
       !joined.empty() && fs::is_directory(folder / "all"))
@@ -216,8 +231,8 @@ Questions read_folder(const io::Path& folder, std::vector<io::Path> files) {
   const std::vector<io::Path> test = with_word(files, folder, {"test", "tests"});
   try {
     if (!test.empty()) return read_all(test);
-  } catch (const Unlabelled&) {
-    if (held_out.empty()) throw;
+  } catch (const Unlabelled& error) {
+    if (held_out.empty() || !error.is_first) throw;
   }
   return read_all(held_out.empty() ? files : held_out);
 }

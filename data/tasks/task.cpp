@@ -52,7 +52,7 @@ EncodedQuestion encode_question(const Question& question, const Tokenizer& token
 
 Task Task::encode(std::string name, const Questions& questions, const Tokenizer& tokenizer,
                   std::optional<int64_t> eos_id, int64_t vocab_size) {
-  Task task{.name = std::move(name)};
+  Task task{.name = std::move(name), .files = questions.files};
   for (const Question& question : questions.all) {
     const EncodedQuestion& encoded = task.questions.emplace_back(
         encode_question(question, tokenizer, eos_id ? eos_id : tokenizer.eos_id()));

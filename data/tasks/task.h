@@ -38,6 +38,7 @@ struct Task {
   [[nodiscard]] std::string fingerprint() const;
 
   std::string name;
+  std::vector<io::Path> files;
   std::vector<EncodedQuestion> questions;
 };
 

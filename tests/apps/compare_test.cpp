@@ -57,6 +57,32 @@ TEST_F(Compare, NoCommonStepOrANanNeverPasses) {
   }
 }
 
+TEST_F(Compare, FindsTheFirstBitThatDiffersPastASkippedStep) {
+  const std::string start = "{\"step\": 1, \"loss\": 5}\n{\"step\": 2, \"loss\": null}\n";
+  const io::Path first = folder.write("a.jsonl", start + R"({"step": 9, "loss": 1})");
+  const Result same = run({"compare", first, first});
+  EXPECT_EQ(same.status, 1);
+  EXPECT_TRUE(contains(same.out, {"bit-identical at the 3 steps", "but step 2 of"}));
+  const io::Path other =
+      folder.write("b.jsonl", start + R"({"step": 9, "loss": 1.0000000000000002})");
+  EXPECT_TRUE(contains(run({"compare", first, other}).out,
+                       {"first differ at step 9, or in the unlogged steps from 3."}));
+}
+
+TEST_F(Compare, TakesValidationLossesOnLinesOfTheirOwnAndSkipsNulls) {
+  const auto log_with = [&](const std::string& name, double training, double validation) {
+    return folder.write(name, concat(R"({"step": 1, "loss": 3, "val_loss": null})", "\n",
+                                     R"({"step": 1, "val_loss": )", validation, "}\n",
+                                     R"({"step": 2, "val_loss": null, "loss": )", training, "}\n"));
+  };
+  const io::Path first = log_with("a.jsonl", 2, 2.5);
+  EXPECT_TRUE(contains(succeed({"compare", first, first}).out, {"bit-identical"}));
+  EXPECT_TRUE(contains(succeed({"compare", first, log_with("b.jsonl", 2, 2.7)}).out,
+                       {"first differ at step 1."}));
+  EXPECT_TRUE(contains(run({"compare", first, log_with("b.jsonl", 3, 1.5)}).out,
+                       {"b.jsonl has the lowest validation loss: 1.5"}));
+}
+
 TEST_F(Compare, RefusesWhatIsNotALog) {
   EXPECT_TRUE(ends_with_error(against_first("step,loss\n1,5\n"), 2, {"b.jsonl:1"}));
   EXPECT_TRUE(

@@ -104,6 +104,10 @@ TEST_F(Eval, AnExportHasItsCheckpointsLossAndTextOnAnyMesh) {
   EXPECT_EQ(succeed(Arguments{"generate", folder / "exported"} + prompt).out,
             succeed(Arguments{"generate", folder / "run"} + prompt).out);
   const Arguments command{"eval", folder / "run"};
+  EXPECT_TRUE(contains(succeed(command + odd).out,
+                       {"step: 12  loss: ", "bits_per_byte: ", "in samples of 23"}));
+  EXPECT_TRUE(
+      contains(succeed(command + task()).out, {"accuracy_normalized: 0.", "questions: 60"}));
   EXPECT_TRUE(ends_with_error(run(command), 2, {"--data", "--choices"}));
   EXPECT_TRUE(ends_with_error(run(command + odd + words("--model.dim=5")), 2, {"--model.dim"}));
   EXPECT_TRUE(ends_with_error(run(command + odd + words("--layout tp=4")), 2, {"model.n_heads"}));

@@ -128,7 +128,10 @@ TEST_F(PlanCommand, GivesABudgetWithARangeAndTakesMeasuredRates) {
       "--training.stages=[{from_step=901,global_batch_size=1024}]");
   const Json assumed = plan(question);
   const double tokens = ((900 * 512.0) + (100 * 1024.0)) * 8192;
-  const double hours = tokens / assumed.at("estimated_wps").get<double>() / 3600;
+  const double later =
+      plan(question + words("--training.global_batch_size=1024")).at("estimated_step_seconds");
+  const double hours =
+      16 * ((900 * assumed.at("estimated_step_seconds").get<double>()) + (100 * later)) / 3600;
   EXPECT_EQ(assumed.at("tokens"), tokens);
   EXPECT_NEAR(assumed.at("estimated_gpu_hours"), hours, 1e-6);
   EXPECT_NEAR(assumed.at("estimated_days"), hours / 16 / 24, 1e-9);

@@ -40,6 +40,22 @@ TEST(Questions, ABadOneIsRefusedWithItsLine) {
                       {"--choices", "no questions"}));
 }
 
+TEST(Questions, AFolderGivesItsTestSplitIfThatHasLabels) {
+  const TempFolder folder;
+  const auto taken = [&] { return data::read_questions(folder.path(), "--choices").files; };
+  const std::string unlabelled = replaced(kQuestion, "1}", "-1}");
+  for (const char* other :
+       {"auxiliary_train/mc_test.jsonl", "dev.jsonl", "README.md", "Set-Test.csv"})
+    std::ignore = folder.write(other, "not read");
+  const io::Path validation = folder.write("val/a.jsonl", kQuestion);
+  const io::Path test = folder.write("Set-Test.jsonl", kQuestion);
+  EXPECT_EQ(taken(), std::vector{test});
+  io::replace_file(test, unlabelled);
+  EXPECT_EQ(taken(), std::vector{validation});
+  io::replace_file(test, concat(kQuestion, "\n", unlabelled));
+  EXPECT_TRUE(refuses(taken, {"Set-Test.jsonl:2"}));
+}
+
 TEST(Questions, OneSpacePartsAChoiceFromItsContext) {
   const auto bytes = data::Tokenizer::load(data::byte_tokenizer_files(), "bytes");
   data::Questions questions{

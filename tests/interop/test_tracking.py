@@ -165,6 +165,33 @@ def test_credentials_reach_the_server_and_no_file(workspace, sizes, monkeypatch,
     assert "MLFLOW_TRACKING_PASSWORD" in refusal and "hush-hush" not in refusal
 
 
+def test_a_batch_that_a_busy_server_fails_is_sent_again(workspace, sizes):
+    failures, steps = [{"error_code": "BAD_REQUEST"}], set()
+
+    class Busy(BaseHTTPRequestHandler):
+        def answer(self, status, body):
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+        def do_GET(self):
+            self.answer(200, {"experiment": {"experiment_id": "1"}})
+
+        def do_POST(self):
+            metrics = json.loads(self.rfile.read(int(self.headers["Content-Length"]))).get("metrics", [])
+            if metrics and failures:
+                return self.answer(400, failures.pop())
+            steps.update(metric["step"] for metric in metrics)
+            self.answer(200, {"runs": [{"info": {"run_id": "1"}}]})
+
+    with HTTPServer(("127.0.0.1", 0), Busy) as busy:
+        threading.Thread(target=busy.serve_forever, daemon=True).start()
+        for _ in range(2):
+            workspace.train(f"{sizes} --metrics.mlflow_uri=http://127.0.0.1:{busy.server_port}")
+        busy.shutdown()
+    assert steps == {1, 2, 3} and not failures
+
+
 def test_a_server_that_never_answers_does_not_fail_the_run(workspace, sizes):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         assert len(workspace.train(f"{sizes} --metrics.mlflow_uri=http://127.0.0.1:{silent.getsockname()[1]}")) == 3

@@ -11,11 +11,13 @@ using trainer::Machine;
 
 std::vector<Layout> every_layout(int ranks, int experts) {
   std::vector<Layout> layouts{{}};
-  for (int Layout::* axis :
-       {&Layout::pp, &Layout::ddp, &Layout::fsdp, &Layout::cp, &Layout::tp, &Layout::ep}) {
+  for (int Layout::* axis : {&Layout::pp, &Layout::ddp, &Layout::fsdp, &Layout::cp, &Layout::tp,
+                             &Layout::ep, &Layout::etp}) {
     for (Layout layout : std::exchange(layouts, {})) {
       for (layout.*axis = 1; layout.*axis <= ranks; ++(layout.*axis)) {
-        if (ranks % layout.world_size() == 0 && experts % layout.ep == 0) layouts.push_back(layout);
+        if (ranks % layout.world_size() == 0 && experts % layout.ep == 0 &&
+            (experts > 1 || layout.etp == 1))
+          layouts.push_back(layout);
       }
     }
   }

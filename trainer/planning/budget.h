@@ -9,11 +9,11 @@ constexpr double kPublishedShareOfEstimate = 5762.0 / 10153;
 
 /// What a whole run takes, without its validations, checkpoints and restarts.
 struct Budget {
-  explicit Budget(const Estimate& estimate);
+  Budget(const Estimate& estimate, const Machine& machine);
 
   double tokens = 0;
-  double rank_hours;
-  double days;
+  double days = 0;
+  double rank_hours = 0;
   int64_t checkpoint_bytes = 0;  ///< the weights and the optimizer's state
 };
 

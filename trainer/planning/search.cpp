@@ -1,7 +1,9 @@
 // Branch and bound over the layouts, schedules, batches and kinds of activation checkpointing.
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
+#include <set>
 
 #include "diagnostics/error.h"
 #include "trainer/planning/detail/sketch.h"
@@ -57,7 +59,19 @@ std::vector<int> divisors(int64_t number, int64_t most) {
   return found;
 }
 
-/// `ep` deals the experts out evenly. Tensor parallelism across machines is slow, but may be all
+/// `ep` deals the experts out evenly.
+void add_expert_degrees(Layout layout, int64_t experts, std::vector<Layout>& layouts) {
+  for (const int etp : std::set{1, experts > 1 ? layout.tp : 1}) {
+    layout.etp = etp;
+    for (const int ep :
+         divisors(std::gcd(experts, layout.fsdp * layout.cp * layout.tp / etp), experts)) {
+      layout.ep = ep;
+      layouts.push_back(layout);
+    }
+  }
+}
+
+/// Tensor parallelism across machines is slow, but may be all
 /// that fits.
 std::vector<Layout> layouts_of(int world_size, int64_t experts, const Machine& machine) {
   constexpr int kMostTensorRanks = 16;
@@ -69,9 +83,8 @@ std::vector<Layout> layouts_of(int world_size, int64_t experts, const Machine& m
       for (const int cp : divisors(world_size / tp / pp, kMostContextRanks)) {
         const int rest = world_size / tp / pp / cp;
         for (const int ddp : divisors(rest, rest)) {
-          for (const int ep : divisors(std::gcd(experts, rest / ddp * cp * tp), experts))
-            layouts.push_back(
-                {.pp = pp, .ddp = ddp, .fsdp = rest / ddp, .cp = cp, .tp = tp, .ep = ep});
+          add_expert_degrees({.pp = pp, .ddp = ddp, .fsdp = rest / ddp, .cp = cp, .tp = tp},
+                             experts, layouts);
         }
       }
     }
@@ -79,7 +92,8 @@ std::vector<Layout> layouts_of(int world_size, int64_t experts, const Machine& m
   return layouts;
 }
 
-/// Without a global batch, the local one may be up to 8, or divide the config's.
+/// Without a global batch, the local one may be up to 8, or a power of two with up to 64K tokens,
+/// or divide the config's.
 std::vector<BatchSplit> batch_splits(const Config::Training& training, const Layout& layout) {
   constexpr int64_t kLargestLocalBatch = 512;
   const bool is_free = training.global_batch_size == -1;
@@ -93,8 +107,10 @@ std::vector<BatchSplit> batch_splits(const Config::Training& training, const Lay
   }
   std::vector<BatchSplit> all;
   for (int64_t local = 1; local <= kLargestLocalBatch; ++local) {
-    if (each % local != 0 || (is_free && local > 8 && training.local_batch_size % local != 0))
-      continue;
+    const bool is_usual =
+        local <= 8 || training.local_batch_size % local == 0 ||
+        (std::has_single_bit(static_cast<uint64_t>(local)) && local * training.seq_len <= 1 << 16);
+    if (each % local != 0 || (is_free && !is_usual)) continue;
     const int64_t passes = is_free ? 1 : globals[0] / layout.data_parallel() / local;
     for (const int micro_batches : divisors(local, layout.pp > 1 ? local : 1))
       all.push_back({passes, micro_batches, local / micro_batches});
@@ -128,8 +144,12 @@ class Search {
   [[nodiscard]] std::optional<Estimate> estimate(const Candidate& candidate) const {
     Config config = config_;
     candidate.write_to(config);
+    return estimate(config, candidate.layout.world_size());
+  }
+
+  [[nodiscard]] std::optional<Estimate> estimate(Config config, int world_size) const {
     try {
-      resolve_layout(config, candidate.layout.world_size());
+      resolve_layout(config, world_size);
     } catch (const InputError&) {
       return std::nullopt;
     }
@@ -165,10 +185,10 @@ class Search {
 
   /// Empty if the model's sizes do not allow the layout's `tp` and `cp`.
   const std::vector<UnitPrice>& prices_for(const Layout& layout) {
-    const auto [entry, is_new] = prices_.try_emplace({layout.tp, layout.cp});
+    const auto [entry, is_new] = prices_.try_emplace({layout.tp, layout.cp, layout.etp});
     if (!is_new) return entry->second;
     Config config = config_;
-    const Candidate one_group{.layout = {.cp = layout.cp, .tp = layout.tp}};
+    const Candidate one_group{.layout = {.cp = layout.cp, .tp = layout.tp, .etp = layout.etp}};
     one_group.write_to(config);
     config.training.global_batch_size = 1;
     config.training.stages.clear();
@@ -198,7 +218,7 @@ class Search {
   Config scratch_ = config_;
   const Machine* machine_;
   std::unique_ptr<nn::Model> model_;
-  std::map<std::pair<int, int>, std::vector<UnitPrice>> prices_;
+  std::map<std::array<int, 3>, std::vector<UnitPrice>> prices_;
   std::map<std::pair<int, parallel::ScheduleKind>, parallel::PipelinePlan> pipelines_;
 };
 
@@ -211,6 +231,11 @@ std::vector<Estimate> search_layouts(const Config& config, int world_size, const
   Search search(config, machine);
   std::map<std::string, Estimate> by_layout;
   double best = 0;
+  // It may have settings that the search does not try.
+  if (std::optional<Estimate> given = search.estimate(config, world_size)) {
+    best = given->tokens_per_second;
+    by_layout.emplace(Layout::of(given->config).describe(), *given);
+  }
   int tries_for_ranking = 0;
   for (const Candidate& candidate : search.sketch_all(world_size)) {
     const std::string layout = candidate.layout.describe();

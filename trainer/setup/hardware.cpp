@@ -38,6 +38,17 @@ c10::ScalarType choose_dtype(const Config& config, const parallel::Group& everyo
   return c10::kFloat;
 }
 
+/// The width of a vector decides the order of a sum.
+void check_one_instruction_set(const parallel::Group& everyone) {
+  const std::vector<std::string> names = everyone.share(device::name_of(device::instruction_set()));
+  const auto other =
+      std::ranges::find_if(names, [&](const std::string& name) { return name != names[0]; });
+  if (other == names.end()) return;
+  throw InputError("training.bitwise needs one instruction set, but rank 0 has ", names[0],
+                   " and rank ", other - names.begin(), " has ", *other,
+                   ". Set debug.cpu_instructions to one that all have");
+}
+
 struct Description {
   Hardware hardware;
   std::string name;
@@ -122,6 +133,7 @@ c10::ScalarType planned_dtype(const Config& config, bool is_gpu) {
 Hardware set_up_hardware(const Config& config, c10::Device device, int ranks_on_this_machine,
                          const parallel::Group& everyone, const Log& log) {
   device::limit_instruction_set(limit_for(config.debug.cpu_instructions));
+  if (config.training.bitwise) check_one_instruction_set(everyone);
   const double cores = take_cores(ranks_on_this_machine, /*may_pin=*/device.is_cpu(), everyone);
   auto [hardware, name, source] = device.is_cuda() ? set_up_gpu(config, device, everyone)
                                                    : set_up_cpu(config, cores, everyone, log);

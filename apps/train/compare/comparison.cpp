@@ -34,6 +34,19 @@ void keep_worst(std::optional<double>& worst, double difference) {
   if (!worst || std::isnan(difference) || difference > *worst) worst = difference;
 }
 
+bool have_other_bits(std::optional<double> ours, std::optional<double> theirs) {
+  return ours && theirs && ours != theirs && !(std::isnan(*ours) && std::isnan(*theirs));
+}
+
+/// A validation loss may stand on a line of its own.
+void compare_validation(const Series& own, const Series& first, RunSummary& summary) {
+  for (const auto& [step, value] : own) {
+    const auto other = std::ranges::lower_bound(first, step, {}, &Point::step);
+    if (other != first.end() && other->step == step && have_other_bits(value, other->value))
+      summary.first_different_step = std::min(step, summary.first_different_step.value_or(step));
+  }
+}
+
 /// Returns whether the step is within the tolerance.
 bool compare_step(const LoggedStep& own, const LoggedStep& first, double tolerance,
                   RunSummary& summary) {
@@ -46,14 +59,14 @@ bool compare_step(const LoggedStep& own, const LoggedStep& first, double toleran
       norm = std::abs((*own.grad_norm / *first.grad_norm) - 1);
     keep_worst(summary.worst_grad_norm_difference, norm);
   }
-  for (const Column column : {&LoggedStep::loss, &LoggedStep::grad_norm, &LoggedStep::val_loss}) {
-    if (own.*column && first.*column && own.*column != first.*column)
-      summary.first_different_step = summary.first_different_step.value_or(own.step);
-  }
+  if (!summary.first_different_step &&
+      (have_other_bits(own.loss, first.loss) || have_other_bits(own.grad_norm, first.grad_norm)))
+    summary.first_different_step = own.step;
   return loss <= tolerance && norm <= tolerance;
 }
 
-RunSummary summarize(RunLog log, const std::vector<LoggedStep>& first, double tolerance) {
+RunSummary summarize(RunLog log, const RunLog& baseline, double tolerance) {
+  const std::vector<LoggedStep>& first = baseline.steps;
   RunSummary summary{.wps = steady_median(log, &LoggedStep::wps),
                      .mfu = steady_median(log, &LoggedStep::mfu)};
   if (const auto memory = values_of(log, &LoggedStep::memory_gib, 0); !memory.empty()) {
@@ -66,6 +79,11 @@ RunSummary summarize(RunLog log, const std::vector<LoggedStep>& first, double to
       within = compare_step(own, *other, tolerance, summary) && within;
     }
     if (!within && !summary.first_step_beyond) summary.first_step_beyond = own.step;
+  }
+  compare_validation(log.values_of("val_loss"), baseline.values_of("val_loss"), summary);
+  for (const Point& shared : summary.loss_differences) {
+    if (shared.step < summary.first_different_step.value_or(INT64_MAX))
+      summary.last_same_step = shared.step;
   }
   const auto recent = std::span(log.steps).last((log.steps.size() + 9) / 10);
   for (const LoggedStep& own : recent) {
@@ -127,11 +145,22 @@ std::string report_on(const RunLog& log) {
   };
   return concat(log.name, " has ", counted(log.last_step(), "step"), ends_at("loss", "loss"),
                 ends_at("validation loss", "val_loss"), ", and ",
-                counted(std::ssize(log.values_of("spike")), "spike"), ".");
+                counted(std::ranges::count(log.values_of("spike"), 1, &Point::value), "spike"),
+                ".");
 }
 
 std::string ranking_of(const Comparison& comparison) {
   const RunSummary& best = comparison.runs[comparison.order[0]];
+  if (std::isnan(comparison.score_of(best))) return "No run ends with a finite loss to rank it by.";
+  // Runs that validate on other text, or cut it into other tokens, have other losses.
+  const auto changes_measure = [&](const std::string& key) {
+    constexpr std::array kKeys{"validation.dataset_path", "validation.sets", "validation.seq_len",
+                               "validation.steps"};
+    return key == "model.tokenizer_path" || key == "model.vocab_size" ||
+           (comparison.ranks_by_validation() && std::ranges::count(kKeys, key) > 0);
+  };
+  const auto& keys = comparison.differing_keys;
+  const auto unlike = std::ranges::find_if(keys, changes_measure, &DifferingKey::key);
   const bool is_level = std::ranges::all_of(comparison.runs, [&](const RunSummary& run) {
     return run.log.last_step() == best.log.last_step();
   });
@@ -141,7 +170,10 @@ std::string ranking_of(const Comparison& comparison) {
                 comparison.ranks_by_validation()
                     ? ""
                     : " Set validation.enable in all to rank them on held-out data.",
-                is_level ? "" : " They end at different steps.");
+                is_level ? "" : " They end at different steps.",
+                unlike == keys.end()
+                    ? ""
+                    : " Their losses may not be comparable, since " + unlike->key + " differs.");
 }
 
 }  // namespace
@@ -180,31 +212,37 @@ double Comparison::score_of(const RunSummary& run) const {
 }
 
 bool Comparison::is_bit_identical() const {
-  return passes() && std::ranges::none_of(runs, [](const RunSummary& run) {
-           return run.first_different_step.has_value();
-         });
+  return std::ranges::all_of(
+      runs, [](const RunSummary& run) { return run.last_same_step && !run.first_different_step; });
 }
 
 std::string Comparison::verdict() const {
   if (kind == Kind::kReport) return report_on(runs[0].log);
+  const auto failing = std::ranges::find_if_not(runs, &RunSummary::passes);
   if (is_bit_identical()) {
     const auto shared = [](const RunSummary& run) { return std::ssize(run.loss_differences); };
     return concat("The runs are bit-identical at the ",
                   counted(shared(*std::ranges::min_element(runs, {}, shared)), "step"),
-                  " that they all logged.");
+                  " that they all logged",
+                  failing == runs.end()
+                      ? "."
+                      : concat(", but step ", failing->first_step_beyond.value_or(0), " of ",
+                               failing->log.name, " is not finite."));
   }
   const auto earliest = std::ranges::min_element(
       runs, {}, [](const RunSummary& run) { return run.first_different_step.value_or(INT64_MAX); });
   const std::optional<int64_t> first = earliest->first_different_step;
-  const std::string bits = first ? concat(" The bits first differ at step ", *first,
+  const int64_t unseen = earliest->last_same_step.value_or(first.value_or(0) - 1) + 1;
+  const std::string when =
+      concat("at step ", first.value_or(0),
+             unseen < first ? concat(", or in the unlogged steps from ", unseen) : "");
+  const std::string bits = first ? concat(" The bits first differ ", when,
                                           runs.size() > 2 ? ", in " + earliest->log.name : "", ".")
                                  : "";
   if (kind == Kind::kAblation) {
-    return concat(ranking_of(*this),
-                  first ? concat(" The runs first differ at step ", *first, ".") : "",
+    return concat(ranking_of(*this), first ? concat(" The runs first differ ", when, ".") : "",
                   passes() ? concat(" They agree within ", tolerance, ".") : "");
   }
-  const auto failing = std::ranges::find_if_not(runs, &RunSummary::passes);
   if (failing == runs.end()) return concat("The runs agree within ", tolerance, ".", bits);
   if (const std::optional<int64_t> step = failing->first_step_beyond) {
     return concat("The runs differ: ", failing->log.name, " is not within ", tolerance, " at step ",
@@ -220,7 +258,8 @@ Comparison compare_runs(std::vector<RunLog> logs, std::optional<double> toleranc
   if (std::ranges::any_of(logs, used_bfloat16)) usual = kBfloat16Tolerance;
   Comparison comparison{.tolerance = tolerance.value_or(usual),
                         .differing_keys = differing_keys(logs)};
-  const std::vector<LoggedStep> first = logs.at(0).steps;
+  const RunLog first{.steps = logs.at(0).steps,
+                     .series = {{"val_loss", logs[0].values_of("val_loss")}}};
   for (RunLog& log : logs)
     comparison.runs.push_back(summarize(std::move(log), first, comparison.tolerance));
   comparison.kind = kind_of(comparison);

@@ -24,6 +24,7 @@ struct RunSummary {
   std::optional<int64_t> first_step_beyond;
   /// The first step whose loss, gradient norm or validation loss has other bits.
   std::optional<int64_t> first_different_step;
+  std::optional<int64_t> last_same_step;  ///< of those before it that both logged
   // Medians, without the steps that warm up.
   std::optional<double> wps;
   std::optional<double> mfu;

@@ -50,7 +50,6 @@ class LineReader final : public Json::json_sax_t {
     if (name == "step") return &step;
     if (name == "loss") return &row.loss;
     if (name == "grad_norm") return &row.grad_norm;
-    if (name == "val_loss") return &row.val_loss;
     if (name == "wps") return &row.wps;
     if (name == "mfu") return &row.mfu;
     return name == "memory_gib" ? &row.memory_gib : nullptr;
@@ -61,8 +60,7 @@ class LineReader final : public Json::json_sax_t {
     return true;
   }
   bool skip(int deeper) {
-    // Another trainer may have a table of sets there, and no verdict depends on it.
-    if (std::exchange(field_, nullptr) != nullptr && key_ != "val_loss") not_a_number = key_;
+    if (std::exchange(field_, nullptr) != nullptr) not_a_number = key_;
     depth_ += deeper;
     return true;
   }
@@ -118,7 +116,7 @@ RunLog read_lines(const io::Path& file, const Log& log) {
     const auto place = [&] { return concat(file.string(), ":", number); };
     LineReader reader;
     if (!Json::sax_parse(line, &reader)) {
-      if (!unfinished || run.series.empty()) throw InputError(place(), " is not a JSON object");
+      if (!unfinished || run.steps.empty()) throw InputError(place(), " is not a JSON object");
       log.warn(place(), " is cut short, and is left out");
       break;
     }
@@ -170,7 +168,13 @@ RunLog read_run(const io::Path& path, const Log& log) {
   RunLog run = read_lines(file, log);
   run.name = path.string();
   const io::Path config = file.parent_path() / "config.toml";
-  if (file.filename() != trainer::kMetricsFile || !fs::exists(config)) return run;
+  if (file.filename() != trainer::kMetricsFile || !fs::exists(config)) {
+    // Other trainers write null on the steps that do not validate.
+    Series& losses = run.series["val_loss"];
+    std::erase_if(losses, [](const Point& point) { return std::isnan(point.value); });
+    if (losses.empty()) run.series.erase("val_loss");
+    return run;
+  }
   try {
     run.config = trainer::parse_saved_config(trainer::read_config_text(config), config.string());
     run.layout = trainer::Layout::of(*run.config).describe();

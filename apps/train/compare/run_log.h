@@ -20,7 +20,6 @@ struct LoggedStep {
   std::optional<double> wps;
   std::optional<double> mfu;
   std::optional<double> memory_gib;
-  std::optional<double> val_loss;
 };
 using Column = std::optional<double> LoggedStep::*;
 

@@ -117,13 +117,14 @@ void Sketch::add_unit(Rank& rank, const UnitPrice& price, nn::Keep keep, bool is
     rank.transient_bytes = static_cast<double>(cost.backward.peak_bytes);
   const int shards = layout_.fsdp * layout_.cp;
   const int stage_ranks = shards * layout_.tp;
+  const int expert_ranks = layout_.ep * layout_.etp;
   // There and back in forward and in backward, and there again in a recomputation.
   rank.of_sample.sent[kEp] += std::llround((keep == nn::Keep::kInput ? 5 : 4) * price.routed_bytes *
                                            (layout_.ep - 1) / layout_.ep);
   rank.of_sample.optimizer_flops += price.matrix_flops / stage_ranks / layout_.ddp;
   for (const auto& [elements, degree] :
        {std::pair(price.elements, shards),
-        {price.expert_elements / layout_.ep, stage_ranks / layout_.ep}}) {
+        {price.expert_elements / expert_ranks, stage_ranks / expert_ranks}}) {
     const double own = elements / degree;
     rank.of_sample.own_parameters += std::llround(own);
     rank.state_bytes +=

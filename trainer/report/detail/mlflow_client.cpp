@@ -53,14 +53,32 @@ size_t keep_answer(char* bytes, size_t /*one*/, size_t count, void* answer) {
                                                                                          : count;
 }
 
+std::string error_code_of(const io::Json& answer) {
+  const io::Json code = answer.is_object() ? answer.value("error_code", io::Json()) : io::Json();
+  const std::string text = code.is_string() ? code.get<std::string>() : "";
+  return text.size() < 40 &&
+                 text.find_first_not_of("ABCDEFGHIJKLMNOPQRSTUVWXYZ_") == std::string::npos
+             ? text
+             : "";
+}
+
+const char* advice_for(int64_t status, const std::string& answer) {
+  if (status == 200) return ", with an answer that is not MLflow's";
+  if (answer.find("Invalid Host header") != std::string::npos)
+    return ". Add the address's host to the --allowed-hosts of `mlflow server`";
+  if (status != 401 && status != 403) return "";
+  return ". Check MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN";
+}
+
 int stop_if_cancelled(void* cancelled, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
   return *static_cast<const std::atomic<bool>*>(cancelled) ? 1 : 0;
 }
 
 }  // namespace
 
-MlflowClient::MlflowClient(std::string uri, const std::atomic<bool>& cancelled)
+MlflowClient::MlflowClient(std::string uri, MlflowTraffic& traffic)
     : base_(std::move(uri)),
+      traffic_(&traffic),
       headers_(curl_slist_append(nullptr, "Content-Type: application/json"), curl_slist_free_all),
       curl_(curl_easy_init(), curl_easy_cleanup) {
   base_.erase(base_.find_last_not_of('/') + 1);
@@ -72,7 +90,7 @@ MlflowClient::MlflowClient(std::string uri, const std::atomic<bool>& cancelled)
   curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, keep_answer);
   curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
   curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, stop_if_cancelled);
-  curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &cancelled);
+  curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &traffic.is_cancelled);
   set_credentials(curl);
 }
 
@@ -100,15 +118,14 @@ io::Json MlflowClient::send(const std::string& endpoint_and_query) {
   long status = 0;  // NOLINT(google-runtime-int): libcurl's type
   curl_easy_getinfo(curl_.get(), CURLINFO_RESPONSE_CODE, &status);
   io::Json answer = io::parse_json_or_null(text);
+  ++traffic_->answers;
   if (status == 200 && answer.is_object()) return answer;
+  const std::string code = error_code_of(answer);
   throw MlflowError(
       status,
-      concat("HTTP ", status, " for ", endpoint_and_query.substr(0, endpoint_and_query.find('?')),
-             status == 200 ? ", with an answer that is not MLflow's" : "",
-             status == 401 || status == 403
-                 ? ". Check MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or "
-                   "MLFLOW_TRACKING_TOKEN"
-                 : ""));
+      concat("HTTP ", status, code.empty() ? "" : " ", code, " for ",
+             endpoint_and_query.substr(0, endpoint_and_query.find('?')), advice_for(status, text)),
+      code);
 }
 
 }  // namespace meshtrain::trainer

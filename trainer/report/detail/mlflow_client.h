@@ -12,17 +12,23 @@ namespace meshtrain::trainer {
 /// A request that failed. Its message has no text of the server's, which might repeat a credential.
 class MlflowError : public Error {
  public:
-  MlflowError(int64_t http_status, const std::string& message)
-      : Error(message), status(http_status) {}
+  MlflowError(int64_t http_status, const std::string& message, std::string error_code = "")
+      : Error(message), status(http_status), code(std::move(error_code)) {}
 
-  int64_t status;  ///< 0 without an answer
+  int64_t status;    ///< 0 without an answer
+  std::string code;  ///< as in "INVALID_PARAMETER_VALUE", or empty
+};
+
+/// What another thread may see of a client.
+struct MlflowTraffic {
+  std::atomic<bool> is_cancelled = false;  ///< ends a request within a second
+  std::atomic<int64_t> answers = 0;
 };
 
 /// MLflow's REST API, with the credentials and TLS settings of its usual environment variables.
 class MlflowClient {
  public:
-  /// Setting `cancelled` ends a request within a second.
-  MlflowClient(std::string uri, const std::atomic<bool>& cancelled);
+  MlflowClient(std::string uri, MlflowTraffic& traffic);
 
   /// `endpoint` is as in "runs/create".
   io::Json post(const std::string& endpoint, const io::Json& body);
@@ -32,6 +38,7 @@ class MlflowClient {
   io::Json send(const std::string& endpoint_and_query);
 
   std::string base_;
+  MlflowTraffic* traffic_;
   std::shared_ptr<void> headers_;
   std::shared_ptr<void> curl_;
 };

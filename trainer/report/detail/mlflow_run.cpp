@@ -56,9 +56,9 @@ std::string metric_key(const std::string& field) {
 
 }  // namespace
 
-MlflowRun::MlflowRun(Options options, const std::atomic<bool>& cancelled, Log log)
+MlflowRun::MlflowRun(Options options, MlflowTraffic& traffic, Log log)
     : options_(std::move(options)),
-      client_(options_.uri, cancelled),
+      client_(options_.uri, traffic),
       log_(std::move(log)),
       file_(io::File::open(options_.file)),
       earlier_bytes_(file_.size()) {}
@@ -93,7 +93,7 @@ void MlflowRun::open() {
   const std::deque<Line> lines = unsent_lines();
   if (lines.empty()) return;
   const Json& first = lines.front().fields;
-  const std::string log_id = io::to_hex(io::hash(first.dump()));
+  const std::string log_id = io::to_hex(io::hash(options_.name + first.dump()));
   const std::string experiment = find_experiment();
   const Json found =
       client_.post("runs/search", {{"experiment_ids", Json::array({experiment})},
@@ -180,7 +180,7 @@ bool MlflowRun::send_next() {
     client_.post("runs/log-batch", batches_.front());
   } catch (const MlflowError& error) {
     // It would refuse the same batch again, and hold up all later ones.
-    if (error.status != 400) throw;
+    if (error.code != "INVALID_PARAMETER_VALUE") throw;
     if (!std::exchange(told_of_refusal_, true))
       log_.warn("MLflow refused a batch (", error.what(), "). Has the run been deleted there?");
   }

@@ -9,8 +9,8 @@
 
 namespace meshtrain::trainer {
 
-/// Copies a metrics file to an MLflow run. The file's first line identifies the run, and a tag of
-/// the run says how far it has come. So a resume finds both, and nothing else is stored.
+/// Copies a metrics file to an MLflow run. The name and the file's first line identify the run, and
+/// a tag of the run says how far it has come. So a resume finds both, and nothing else is stored.
 class MlflowRun {
  public:
   struct Options {
@@ -23,7 +23,7 @@ class MlflowRun {
   };
 
   /// The lines that the file has by now may have been sent before.
-  MlflowRun(Options options, const std::atomic<bool>& cancelled, Log log);
+  MlflowRun(Options options, MlflowTraffic& traffic, Log log);
 
   /// Makes one request, or a few to find the run. Returns false if all has been sent. If it
   /// throws, it can be called again.

@@ -18,12 +18,12 @@ using Ending = MetricsSink::Ending;
 class Sender {
  public:
   Sender(MlflowRun::Options options, const Log& log)
-      : log_(log), run_(std::move(options), cancelled_, log) {}
+      : log_(log), run_(std::move(options), traffic_, log) {}
 
   void send_until_closed() {
     constexpr seconds kUsualPause(2);
     constexpr seconds kLongestPause(30);
-    for (seconds pause = kUsualPause; !cancelled_;) {
+    for (seconds pause = kUsualPause; !traffic_.is_cancelled;) {
       std::unique_lock lock(mutex_);
       changed_.wait_for(lock, pause, [&] { return !status_.empty(); });
       const std::string status = status_;
@@ -38,32 +38,28 @@ class Sender {
     }
   }
 
-  /// Waits while the server makes progress, up to `most`. Returns whether all has been sent.
-  bool close(const std::string& status, seconds most) {
-    constexpr seconds kPatience(5);
+  /// Waits up to `most`, while the server answers within `patience`. Returns whether all has been
+  /// sent.
+  bool close(const std::string& status, seconds patience, seconds most) {
     const auto end = std::chrono::steady_clock::now() + most;
     std::unique_lock lock(mutex_);
     status_ = status;
     changed_.notify_all();
-    for (int64_t seen = -1; !outcome_ && seen != requests_;) {
-      seen = requests_;
-      changed_.wait_until(lock, std::min(end, std::chrono::steady_clock::now() + kPatience),
-                          [&] { return outcome_ || seen != requests_; });
+    for (int64_t seen = -1; !outcome_ && seen != traffic_.answers;) {
+      seen = traffic_.answers;
+      changed_.wait_until(lock, std::min(end, std::chrono::steady_clock::now() + patience),
+                          [&] { return outcome_.has_value(); });
       if (std::chrono::steady_clock::now() >= end) break;
     }
-    cancelled_ = true;
+    traffic_.is_cancelled = true;
     return outcome_.value_or(false);
   }
 
  private:
   bool catch_up(const std::string& final_status) {
     try {
-      while (!cancelled_ && run_.send_next()) {
-        const std::scoped_lock lock(mutex_);
-        ++requests_;
-        changed_.notify_all();
-      }
-      if (cancelled_) return false;
+      for (bool has_more = true; has_more && !traffic_.is_cancelled;) has_more = run_.send_next();
+      if (traffic_.is_cancelled) return false;
       if (!final_status.empty()) run_.set_status(final_status);
       if (std::exchange(is_down_, false))
         log_.info("MLflow answers again, and has all the metrics");
@@ -79,19 +75,18 @@ class Sender {
   }
 
   void note_failure(const std::string& cause) {
-    if (cancelled_ || std::exchange(is_down_, true)) return;
+    if (traffic_.is_cancelled || std::exchange(is_down_, true)) return;
     log_.warn("cannot send to metrics.mlflow_uri: ", cause, ". What it misses is sent later");
   }
 
   Log log_;
-  std::atomic<bool> cancelled_ = false;
+  MlflowTraffic traffic_;
   MlflowRun run_;
   bool is_down_ = false;
 
   std::mutex mutex_;
   std::condition_variable changed_;
   std::string status_;  ///< the run's last, once it has ended
-  int64_t requests_ = 0;
   std::optional<bool> outcome_;
 };
 
@@ -122,7 +117,7 @@ class MlflowSink final : public MetricsSink {
  private:
   bool end(const std::string& status, seconds most) {
     if (!thread_.joinable()) return true;
-    const bool has_all = sender_->close(status, most);
+    const bool has_all = sender_->close(status, seconds(has_trained_ ? 5 : 120), most);
     has_all ? thread_.join() : thread_.detach();
     return has_all;
   }
