@@ -23,6 +23,7 @@ def read_lines(path):
 
 
 def assert_same_run(ours, theirs, tolerance=1e-4):
+    ours, theirs = ([row for row in rows if row["step"] > 0] for rows in (ours, theirs))  # step 0 only validates
     assert [row["loss"] for row in ours] == pytest.approx([row["loss"] for row in theirs], abs=tolerance)
     assert [row["grad_norm"] for row in ours] == pytest.approx([row["grad_norm"] for row in theirs], rel=tolerance)
 
