@@ -182,7 +182,7 @@ std::string as_line(const OrderedJson& results) {
 int run_eval(const EvalOptions& options) {
   if (options.data.empty() == options.choices.empty())
     throw InputError("eval takes either --data, for the loss, or --choices, for a task");
-  LaunchOptions launch = options;
+  EvalOptions launch = options;
   if (!options.layout.empty() && !options.nproc && !options.nnodes &&
       !parallel::LaunchEnvironment::read(options.master))
     launch.nproc = trainer::Layout::parse(options.layout).world_size();

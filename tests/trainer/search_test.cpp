@@ -9,10 +9,10 @@ using trainer::Estimate;
 using trainer::Layout;
 using trainer::Machine;
 
-std::vector<Layout> every_layout(int ranks, int experts) {
+std::vector<Layout> every_layout(int ranks, int64_t experts) {
   std::vector<Layout> layouts{{}};
-  for (int Layout::* axis : {&Layout::pp, &Layout::ddp, &Layout::fsdp, &Layout::cp, &Layout::tp,
-                             &Layout::ep, &Layout::etp}) {
+  for (int Layout::* const axis : {&Layout::pp, &Layout::ddp, &Layout::fsdp, &Layout::cp,
+                                   &Layout::tp, &Layout::ep, &Layout::etp}) {
     for (Layout layout : std::exchange(layouts, {})) {
       for (layout.*axis = 1; layout.*axis <= ranks; ++(layout.*axis)) {
         if (ranks % layout.world_size() == 0 && experts % layout.ep == 0 &&
@@ -48,7 +48,7 @@ std::vector<Config> every_batch_and_schedule(Config config) {
 std::vector<std::pair<double, double>> exhaust(Config config, int ranks, const Machine& machine) {
   std::vector<std::pair<double, double>> found;
   for (const Layout& layout :
-       every_layout(ranks, std::max<int>(1, config.model.num_experts.value_or(0)))) {
+       every_layout(ranks, std::max<int64_t>(1, config.model.num_experts.value_or(0)))) {
     layout.write_to(config);
     for (Config one : every_batch_and_schedule(config)) {
       for (const auto& [mode, option] :

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "diagnostics/error.h"
+#include "nn/mixture_of_experts.h"
 #include "trainer/planning/detail/sketch.h"
 #include "trainer/planning/estimate.h"
 #include "trainer/setup/parallelize.h"

@@ -54,6 +54,7 @@ std::string count_cell(const std::optional<double>& value) {
 /// The runs' last folders, unless those are alike.
 std::vector<std::string> short_names(const Comparison& comparison) {
   std::vector<std::string> names;
+  names.reserve(comparison.runs.size());
   for (const RunSummary& run : comparison.runs)
     names.push_back(printable((io::Path(run.log.name) / "").parent_path().filename().string()));
   if (std::set(names.begin(), names.end()).size() == names.size()) return names;

@@ -144,7 +144,7 @@ void Sketch::add_unit(Rank& rank, const UnitPrice& price, nn::Keep keep, bool is
 // The last rank waits for the first micro-batch, and a micro-batch goes through every stage twice.
 double Sketch::bubble(int64_t micro_batches) const {
   const int chunks = stages_ / layout_.pp;
-  const auto busy = static_cast<double>(3 * chunks * micro_batches);
+  const auto busy = static_cast<double>(3 * micro_batches * chunks);
   const int each_way = schedule_ == ScheduleKind::kZeroBubbleV ? 2 : 3;
   const double idle = (schedule_ == ScheduleKind::kZeroBubbleV ? 1.0 : 3.0) * (layout_.pp - 1);
   const auto one_trip = static_cast<double>(each_way * (stages_ + micro_batches - 1));
