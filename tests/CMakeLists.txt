@@ -30,7 +30,7 @@ add_executable(meshtrain_tests
   checkpoint/checkpoint_test.cpp fuzz/replay_test.cpp
   trainer/config_test.cpp trainer/open_model_test.cpp trainer/registry_test.cpp
   checkpoint/checkpointer_test.cpp trainer/object_store_test.cpp trainer/spikes_test.cpp trainer/split_check_test.cpp trainer/start_test.cpp
-  inference/generator_test.cpp
+  inference/generator_test.cpp apps/speed_report_test.cpp
   apps/compare_test.cpp apps/data_test.cpp apps/reference_test.cpp apps/resume_test.cpp
   apps/cluster_test.cpp apps/gpu_test.cpp apps/plan_test.cpp apps/train_test.cpp
   apps/check_test.cpp apps/fault_test.cpp apps/health_test.cpp apps/own_model_test.cpp

@@ -182,19 +182,6 @@ Html legend_of(const std::vector<Line>& lines) {
   return fill("legend", {{"entries", entries}});
 }
 
-/// The seconds of training up to each step. Unlike timestamps, they leave out the time between
-/// runs.
-Series training_seconds(Series step_seconds) {
-  double total = 0;
-  int64_t before = step_seconds.empty() ? 0 : step_seconds.front().step - 1;
-  for (Point& point : step_seconds) {
-    total += point.value * static_cast<double>(point.step - before);
-    before = point.step;
-    point.value = total;
-  }
-  return step_seconds;
-}
-
 }  // namespace
 
 std::string color_of(size_t index) {
@@ -209,7 +196,7 @@ std::vector<XAxis> x_axes_of(const std::vector<RunSummary>& runs) {
   double longest = 0;
   for (const RunSummary& run : runs) {
     tokens.by_run.push_back(only_finite(run.log.values_of("tokens_seen")));
-    time.by_run.push_back(training_seconds(only_finite(run.log.values_of("step_seconds"))));
+    time.by_run.push_back(only_finite(training_seconds(run.log)));
     if (!time.by_run.back().empty()) longest = std::max(longest, time.by_run.back().back().value);
   }
   const double unit = longest > 7200 ? 3600 : (longest > 300 ? 60 : 1);

@@ -4,30 +4,13 @@
 #include <cmath>
 #include <map>
 #include <numeric>
+#include <set>
 #include <span>
 
 #include "report/compare/measures.h"
 
 namespace meshtrain::report {
 namespace {
-
-std::vector<double> values_of(const RunLog& log, Column column, size_t skipped) {
-  std::vector<double> values;
-  for (size_t i = skipped; i < log.steps.size(); ++i) {
-    const double value = (log.steps[i].*column).value_or(NAN);
-    if (std::isfinite(value)) values.push_back(value);
-  }
-  std::ranges::sort(values);
-  return values;
-}
-
-/// Returns the median after the first two steps, which generate kernels and page in memory.
-std::optional<double> steady_median(const RunLog& log, Column column) {
-  const size_t skipped = std::min<size_t>(2, log.steps.size() / 2);
-  const std::vector<double> values = values_of(log, column, skipped);
-  if (values.empty()) return std::nullopt;
-  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
-}
 
 /// Keeps the larger difference, where a NaN counts as larger than any number.
 void keep_worst(std::optional<double>& worst, double difference) {
@@ -67,10 +50,11 @@ bool compare_step(const LoggedStep& ours, const LoggedStep& first, double tolera
 
 RunSummary summarize(RunLog log, const RunLog& baseline, double tolerance) {
   const std::vector<LoggedStep>& first = baseline.steps;
-  RunSummary summary{.wps = steady_median(log, &LoggedStep::wps),
-                     .mfu = steady_median(log, &LoggedStep::mfu)};
-  if (const auto memory = values_of(log, &LoggedStep::memory_gib, 0); !memory.empty()) {
-    summary.memory_gib = memory.back();
+  RunSummary summary{.speed = Speed(log)};
+  for (const auto& [step, gib] : log.values_of("memory_gib")) {
+    if (!std::isfinite(gib) || gib < summary.memory_gib.value_or(0)) continue;
+    summary.memory_gib = gib;
+    summary.peak_memory_step = step;
   }
   for (const LoggedStep& ours : log.steps) {
     bool within = std::isfinite(ours.loss.value_or(0) + ours.grad_norm.value_or(0));
@@ -142,71 +126,12 @@ Comparison::Kind kind_of(const Comparison& comparison) {
                                                   : Comparison::Kind::kParity;
 }
 
-std::string report_on(const RunLog& log) {
-  const auto ends_at = [&](const char* what, const char* field) {
-    const std::optional<double> last = log.last_of(field);
-    return last ? concat(", a ", what, " of ", fixed(*last, 4)) : "";
+std::optional<size_t> fastest_that_passes(const std::vector<RunSummary>& runs) {
+  const auto pace = [](const RunSummary& run) {
+    return run.passes() ? run.speed.job_wps.value_or(0) : 0;
   };
-  return concat(
-      log.name, " has ", counted(log.last_step(), "step"),
-      log.last_step() < log.planned_steps() ? " of " + with_commas(log.planned_steps()) : "",
-      ends_at("loss", "loss"), ends_at("validation loss", "val_loss"), ", and ",
-      counted(std::ranges::count(log.values_of("spike"), 1, &Point::value), "spike"), ".");
-}
-
-std::string ranking_of(const Comparison& comparison) {
-  if (!comparison.is_ranked()) {
-    return concat("The runs are not ranked: ", comparison.why_unranked,
-                  ", so their losses measure different things. `meshtrain eval RUN --data FILE` "
-                  "gives each one's bits per byte on the same text.");
-  }
-  const RunSummary& best = comparison.runs[comparison.order[0]];
-  if (std::isnan(comparison.score_of(best))) return "No run ends with a finite loss to rank it by.";
-  return concat(best.log.name, " has the lowest ",
-                comparison.ranks_by_validation() ? "validation loss: " : "training loss: ",
-                fixed(comparison.score_of(best), 4), ".",
-                comparison.ranks_by_validation()
-                    ? ""
-                    : " Set validation.enable in all to rank them on held-out data.");
-}
-
-/// Says in words how the runs agree at the steps that they all logged.
-std::string agreement_of(const Comparison& comparison) {
-  const std::vector<RunSummary>& runs = comparison.runs;
-  const double tolerance = comparison.tolerance;
-  const auto failing = std::ranges::find_if_not(runs, &RunSummary::agrees);
-  if (comparison.is_bit_identical()) {
-    const auto shared = [](const RunSummary& run) { return std::ssize(run.loss_differences); };
-    return concat("The runs are bit-identical at the ",
-                  counted(shared(*std::ranges::min_element(runs, {}, shared)), "step"),
-                  " that they all logged",
-                  failing == runs.end()
-                      ? "."
-                      : concat(", but step ", failing->first_step_beyond.value_or(0), " of ",
-                               failing->log.name, " is not finite."));
-  }
-  const auto earliest = std::ranges::min_element(
-      runs, {}, [](const RunSummary& run) { return run.first_different_step.value_or(INT64_MAX); });
-  const std::optional<int64_t> first = earliest->first_different_step;
-  const int64_t unseen = earliest->last_same_step.value_or(first.value_or(0) - 1) + 1;
-  const std::string when =
-      concat("at step ", first.value_or(0),
-             unseen < first ? concat(", or in the unlogged steps from ", unseen) : "");
-  const std::string bits = first ? concat(" The bits first differ ", when,
-                                          runs.size() > 2 ? ", in " + earliest->log.name : "", ".")
-                                 : "";
-  if (comparison.kind == Comparison::Kind::kAblation) {
-    return concat(ranking_of(comparison), first ? concat(" The runs first differ ", when, ".") : "",
-                  failing == runs.end() ? concat(" They agree within ", tolerance, ".") : "");
-  }
-  if (failing == runs.end()) return concat("The runs agree within ", tolerance, ".", bits);
-  if (const std::optional<int64_t> step = failing->first_step_beyond) {
-    return concat("The runs differ: ", failing->log.name, " is not within ", tolerance, " at step ",
-                  *step, ".", bits);
-  }
-  return concat(
-      "The runs cannot be compared: ", failing->log.name,
-      failing->log.steps.empty() ? " logs no loss." : " has no step in common with the first.");
+  const auto best = std::ranges::max_element(runs, {}, pace);
+  return pace(*best) > 0 ? std::optional<size_t>(best - runs.begin()) : std::nullopt;
 }
 
 }  // namespace
@@ -231,6 +156,7 @@ bool changes_training(const std::string& key) {
 }
 
 bool Comparison::passes() const {
+  if (has_failure()) return false;
   return runs.size() == 1 ? !runs[0].log.series.empty()
                           : std::ranges::all_of(runs, &RunSummary::passes);
 }
@@ -245,28 +171,37 @@ double Comparison::score_of(const RunSummary& run) const {
 }
 
 bool Comparison::is_bit_identical() const {
-  return std::ranges::all_of(
-      runs, [](const RunSummary& run) { return run.last_same_step && !run.first_different_step; });
+  return !runs.empty() && std::ranges::all_of(runs, [](const RunSummary& run) {
+    return run.last_same_step && !run.first_different_step;
+  });
 }
 
-std::string Comparison::verdict() const {
-  if (kind == Kind::kReport) return report_on(runs[0].log);
-  const auto early = std::ranges::find_if(
-      runs, [](const RunSummary& run) { return run.ends_early() && !run.log.steps.empty(); });
-  if (early == runs.end()) return agreement_of(*this);
-  const int64_t last = early->log.last_step();
-  const bool was_planned = early->log.planned_steps() > 0 && last >= early->log.planned_steps();
-  return concat(
-      early->log.name, was_planned ? " is shorter: it ends at step " : " ends early, at step ",
-      with_commas(last), " of ", with_commas(early->expected_steps), ". ", agreement_of(*this));
+std::vector<std::string> Comparison::short_names() const {
+  std::vector<std::string> names;
+  names.reserve(runs.size());
+  for (const RunSummary& run : runs)
+    names.push_back(printable((io::Path(run.log.name) / "").parent_path().filename().string()));
+  if (std::set(names.begin(), names.end()).size() == names.size()) return names;
+  for (size_t run = 0; run < names.size(); ++run) names[run] = printable(runs[run].log.name);
+  return names;
 }
 
 Comparison compare_runs(std::vector<RunLog> logs, std::optional<double> tolerance) {
   double by_dtype =
       std::ranges::any_of(logs, routes_tokens) ? kRoutingTolerance : kFloat32Tolerance;
   if (std::ranges::any_of(logs, used_bfloat16)) by_dtype = kBfloat16Tolerance;
-  Comparison comparison{.tolerance = tolerance.value_or(by_dtype),
-                        .differing_keys = differing_keys(logs)};
+  Comparison comparison{.tolerance = tolerance.value_or(by_dtype)};
+  std::vector<size_t> places;
+  for (size_t place = 0; place < logs.size(); ++place) {
+    if (logs[place].failure) {
+      comparison.failed.push_back({.log = logs[place], .place_given = place});
+    } else {
+      places.push_back(place);
+    }
+  }
+  std::erase_if(logs, [](const RunLog& log) { return log.failure.has_value(); });
+  if (logs.empty()) return comparison;
+  comparison.differing_keys = differing_keys(logs);
   const RunLog first{.steps = logs.at(0).steps,
                      .series = {{"val_loss", logs[0].values_of("val_loss")}}};
   const int64_t longest = std::ranges::max_element(logs, {}, &RunLog::last_step)->last_step();
@@ -274,7 +209,9 @@ Comparison compare_runs(std::vector<RunLog> logs, std::optional<double> toleranc
     RunSummary& run =
         comparison.runs.emplace_back(summarize(std::move(log), first, comparison.tolerance));
     run.expected_steps = std::max(longest, run.log.planned_steps());
+    run.place_given = places[comparison.runs.size() - 1];
   }
+  comparison.fastest = fastest_that_passes(comparison.runs);
   comparison.kind = kind_of(comparison);
   comparison.order.resize(comparison.runs.size());
   std::iota(comparison.order.begin(), comparison.order.end(), 0);

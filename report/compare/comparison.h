@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "report/compare/run_log.h"
+#include "report/compare/speed.h"
 
 namespace meshtrain::report {
 
@@ -19,6 +20,7 @@ struct RunSummary {
   [[nodiscard]] bool ends_early() const { return log.last_step() < expected_steps; }
 
   RunLog log;
+  size_t place_given = 0;               ///< Its index among all runs, those that failed too.
   int64_t expected_steps = 0;           ///< What its config plans, or the longest log has.
   std::vector<Point> loss_differences;  ///< absolute, at each step that both logged
   std::optional<double> worst_loss_difference;
@@ -29,10 +31,9 @@ struct RunSummary {
   /// The first step whose loss, gradient norm or validation loss has other bits.
   std::optional<int64_t> first_different_step;
   std::optional<int64_t> last_same_step;  ///< The last shared step before any differs.
-  // The two speeds are medians, without the steps that warm up.
-  std::optional<double> wps;
-  std::optional<double> mfu;
-  std::optional<double> memory_gib;   ///< the peak
+  Speed speed;
+  std::optional<double> memory_gib;  ///< the peak
+  int64_t peak_memory_step = 0;
   std::optional<double> recent_loss;  ///< the mean over the last tenth of the logged steps
 };
 
@@ -57,11 +58,14 @@ struct Comparison {
   [[nodiscard]] double score_of(const RunSummary& run) const;
   [[nodiscard]] bool passes() const;
   [[nodiscard]] bool is_bit_identical() const;
-  /// Returns the result in a sentence or two.
-  [[nodiscard]] std::string verdict() const;
+  [[nodiscard]] bool has_failure() const { return !failed.empty(); }
+  /// Returns each run's last folder, or its full name if two runs' last folders are alike.
+  [[nodiscard]] std::vector<std::string> short_names() const;
 
   double tolerance;
-  std::vector<RunSummary> runs;
+  std::vector<RunSummary> runs;    ///< It is empty only if all runs have failed.
+  std::vector<RunSummary> failed;  ///< These take no part in the comparison.
+  std::optional<size_t> fastest;   ///< The one of `runs` with the most `job_wps` that passes.
   std::vector<DifferingKey> differing_keys;
   Kind kind = Kind::kParity;
   std::string why_unranked;   ///< Why an ablation's losses measure different things, if so.
@@ -71,8 +75,8 @@ struct Comparison {
 /// Whether a key can change what a run learns, beyond rounding.
 bool changes_training(const std::string& key);
 
-/// Compares each run with the first. The default tolerance is bfloat16's if any run used bfloat16,
-/// and otherwise float32's.
+/// Compares each run with the first that has not failed. The default tolerance is bfloat16's if any
+/// run used bfloat16, and otherwise float32's.
 Comparison compare_runs(std::vector<RunLog> logs, std::optional<double> tolerance);
 
 }  // namespace meshtrain::report

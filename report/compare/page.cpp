@@ -5,14 +5,17 @@
 #include <cmath>
 #include <set>
 
+#include "report/compare/bars.h"
 #include "report/compare/charts.h"
 #include "report/compare/tables.h"
+#include "report/compare/verdict.h"
 
 namespace meshtrain::report {
 namespace {
 
-enum class Section : uint8_t { kLearning, kExperts, kLayers, kSpeed, kOther };
-constexpr std::array kSections{"Learning", "Experts", "Layers", "Speed and memory", "Other series"};
+enum class Section : uint8_t { kLearning, kExperts, kLayers, kSpeed, kParts, kOther };
+constexpr std::array kSections{
+    "Learning", "Experts", "Layers", "Speed and memory", "Time and memory by kind", "Other series"};
 
 /// A field of the metrics, or with a final slash a family of them.
 struct Field {
@@ -42,13 +45,18 @@ std::vector<Field> known_fields() {
           {"grad_norm/", "Gradient norm of each layer", kLayers, true},
           {"weight_norm/", "Weight norm", kLayers, true},
           {"update_norm/", "Update norm", kLayers, true},
+          {"job_wps", "Tokens per second of all ranks", kSpeed, true, true},
           {"wps", "Tokens per second per rank", kSpeed, true, true},
           {"mfu", "MFU, %", kSpeed, true, true},
           {"memory_gib", "Peak memory over the ranks, GiB", kSpeed, true},
           {"step_seconds", "Step time, seconds", kSpeed, true, true},
+          {"max_step_seconds", "Longest step since the line before, seconds", kSpeed, true},
+          {"slowest_rank", "The slowest rank", kSpeed, true},
           {"data_wait_seconds", "Wait for data, seconds", kSpeed, true, true},
           {"comm_wait_seconds", "Wait for communication, seconds", kSpeed, true, true},
           {"bytes_sent/", "Bytes that a rank sends in a step", kSpeed, true},
+          {"seconds/", "Seconds of a step", kParts, true, true},
+          {"memory_gib/", "Peak memory, GiB", kParts, true},
           {"tflops", "TFLOP/s per rank", kOther, true, true},
           {"max_loss", "Highest loss since the line before", kOther},
           {"max_grad_norm", "Highest gradient norm since the line before", kOther, true}};
@@ -73,7 +81,11 @@ class Charts {
     for (const RunSummary& run : comparison.runs) {
       for (const auto& [name, series] : run.log.series) left_.insert(name);
     }
-    for (const char* axis : {"tokens_seen", "timestamp"}) left_.erase(axis);
+    // These fields make the axes and the bars.
+    for (const char* name :
+         {"tokens_seen", "timestamp", "steps_timed", "startup_seconds", "startup_tokens"})
+      left_.erase(name);
+    std::erase_if(left_, [](const std::string& name) { return name.starts_with("stage/"); });
     if (is_report()) mark_events(comparison.runs[0].log);
     for (const Field& field : known_fields()) {
       add(field);
@@ -95,8 +107,8 @@ class Charts {
   [[nodiscard]] Html sections() const {
     Html html;
     for (const auto& [section, charts] : drawn_) {
-      const bool is_long =
-          section == Section::kOther || (section == Section::kLayers && !is_report());
+      const bool has_families = section == Section::kLayers || section == Section::kParts;
+      const bool is_long = section == Section::kOther || (has_families && !is_report());
       html += fill("section", {{"open", is_long ? "" : " open"},
                                {"title", kSections.at(static_cast<size_t>(section))},
                                {"charts", charts}});
@@ -213,10 +225,15 @@ std::string as_page(const Comparison& comparison) {
   Html smoothings;
   for (const std::string level : {"none", "light", "strong"})
     smoothings += radio("smoothing", level, level, level == (is_parity ? "none" : "light"));
+  const bool is_judged = is_parity || comparison.has_failure();
+  const std::string flags = flags_of_fastest(comparison);
   const Charts charts(comparison);
-  return fill("page", {{"result", is_parity ? (comparison.passes() ? "pass" : "fail") : ""},
-                       {"verdict", comparison.verdict()},
+  return fill("page", {{"result", is_judged ? (comparison.passes() ? "pass" : "fail") : ""},
+                       {"verdict", verdict_on(comparison)},
+                       {"flags", flags.empty() ? Html() : fill("flags", {{"text", flags}})},
                        {"runs", draw_table(runs, comparison.order)},
+                       {"failures", draw_table(failure_table(comparison))},
+                       {"breakdowns", draw_breakdowns(comparison)},
                        {"details", draw_table(detail_table(comparison))},
                        {"x_axes", charts.x_axis_choices()},
                        {"smoothings", smoothings},

@@ -48,10 +48,7 @@ class LineReader final : public Json::json_sax_t {
   std::optional<double>* field_named(const std::string& name) {
     if (name == "step") return &step;
     if (name == "loss") return &row.loss;
-    if (name == "grad_norm") return &row.grad_norm;
-    if (name == "wps") return &row.wps;
-    if (name == "mfu") return &row.mfu;
-    return name == "memory_gib" ? &row.memory_gib : nullptr;
+    return name == "grad_norm" ? &row.grad_norm : nullptr;
   }
   bool take(double value) {
     if (depth_ == 1 && key_ != "step") numbers.emplace_back(key_, value);

@@ -18,11 +18,7 @@ struct LoggedStep {
   int64_t step = 0;
   std::optional<double> loss;
   std::optional<double> grad_norm;
-  std::optional<double> wps;
-  std::optional<double> mfu;
-  std::optional<double> memory_gib;
 };
-using Column = std::optional<double> LoggedStep::*;
 
 /// One value of a per-step series.
 struct Point {
@@ -64,6 +60,11 @@ struct RunLog {
   std::optional<RunConfig> config;
   std::vector<LoggedStep> steps;         ///< The steps with a loss, in order and each once.
   std::map<std::string, Series> series;  ///< Every numeric field, of lines without a loss too.
+
+  // A race of layouts knows these besides.
+  std::optional<std::string> failure;  ///< Why the run failed or could not start.
+  std::optional<double> estimated_job_wps;
+  std::string flags;  ///< What to add to the config to train as this run did.
 };
 
 /// A spike, a skipped step, or the start of a stage.

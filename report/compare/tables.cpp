@@ -5,6 +5,9 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "report/compare/breakdown.h"
+#include "report/compare/verdict.h"
+
 namespace meshtrain::report {
 namespace {
 
@@ -40,18 +43,6 @@ std::string count_cell(const std::optional<double>& value) {
   return value && std::abs(*value) < 1e18 ? with_commas(std::llround(*value)) : "-";
 }
 
-/// Returns each run's last folder, or its full name if two runs' last folders are alike.
-std::vector<std::string> short_names(const Comparison& comparison) {
-  std::vector<std::string> names;
-  names.reserve(comparison.runs.size());
-  for (const RunSummary& run : comparison.runs)
-    names.push_back(printable((io::Path(run.log.name) / "").parent_path().filename().string()));
-  if (std::set(names.begin(), names.end()).size() == names.size()) return names;
-  for (size_t run = 0; run < names.size(); ++run)
-    names[run] = printable(comparison.runs[run].log.name);
-  return names;
-}
-
 /// One row of the table of runs, as the heading and the cell of each column.
 using Cells = std::vector<std::pair<std::string, std::string>>;
 
@@ -69,6 +60,23 @@ void add_validation(const Comparison& comparison, const RunLog& log, Cells& cell
     cells.emplace_back("accuracy on\n" + printable(field.substr(kTask.size())),
                        fixed_cell(log.last_of(field), 4));
   }
+}
+
+std::optional<double> mean_of(const RunSummary& run, const char* rate) {
+  return run.speed.mean_rate(run.log.values_of(rate));
+}
+
+void add_speed(const Comparison& comparison, const RunSummary& run, Cells& cells) {
+  const std::optional<double> spread = run.speed.job_wps_spread;
+  cells.emplace_back("tokens/s\nof all ranks",
+                     count_cell(run.speed.job_wps) + (spread ? " +- " + count_cell(spread) : ""));
+  const auto has_estimate = [](const RunSummary& any) {
+    return any.log.estimated_job_wps.has_value();
+  };
+  if (std::ranges::any_of(comparison.runs, has_estimate))
+    cells.emplace_back("plan's\nestimate", count_cell(run.log.estimated_job_wps));
+  cells.emplace_back("tokens/s\nper rank", count_cell(mean_of(run, "wps")));
+  cells.emplace_back("MFU", fixed_cell(mean_of(run, "mfu"), 1, "%"));
 }
 
 Cells cells_of(const Comparison& comparison, size_t place) {
@@ -93,8 +101,7 @@ Cells cells_of(const Comparison& comparison, size_t place) {
     add_validation(comparison, run.log, cells);
     cells.emplace_back("training loss,\nlast tenth", fixed_cell(run.recent_loss, 4));
   }
-  cells.emplace_back("tokens/s\nper rank", count_cell(run.wps));
-  cells.emplace_back("MFU", fixed_cell(run.mfu, 1, "%"));
+  add_speed(comparison, run, cells);
   cells.emplace_back("peak\nmemory", fixed_cell(run.memory_gib, 2, " GiB"));
   return cells;
 }
@@ -102,6 +109,58 @@ Cells cells_of(const Comparison& comparison, size_t place) {
 template <class T>
 OrderedJson or_null(const std::optional<T>& value) {
   return value ? OrderedJson(*value) : OrderedJson();
+}
+
+OrderedJson json_of(const RunSummary& run) {
+  return {{"run", run.log.name},
+          {"layout", run.log.config ? OrderedJson(run.log.config->layout) : OrderedJson()},
+          {"pass", run.passes()},
+          {"failure", or_null(run.log.failure)},
+          {"steps", run.log.last_step()},
+          {"ends_early", run.ends_early()},
+          {"logged_steps", run.log.steps.size()},
+          {"val_loss", or_null(run.log.last_of("val_loss"))},
+          {"common_steps", run.loss_differences.size()},
+          {"last_loss", or_null(last_loss(run))},
+          {"worst_loss_difference", or_null(run.worst_loss_difference)},
+          {"worst_grad_norm_difference", or_null(run.worst_grad_norm_difference)},
+          {"first_step_beyond", or_null(run.first_step_beyond)},
+          {"first_different_step", or_null(run.first_different_step)},
+          {"job_wps", or_null(run.speed.job_wps)},
+          {"job_wps_spread", or_null(run.speed.job_wps_spread)},
+          {"estimated_job_wps", or_null(run.log.estimated_job_wps)},
+          {"flags", run.log.flags.empty() ? OrderedJson() : OrderedJson(run.log.flags)},
+          {"wps", or_null(mean_of(run, "wps"))},
+          {"mfu", or_null(mean_of(run, "mfu"))},
+          {"memory_gib", or_null(run.memory_gib)}};
+}
+
+void add_breakdowns(OrderedJson& json, const Comparison& comparison, const char* name,
+                    const std::vector<Breakdown>& breakdowns) {
+  for (const Breakdown& breakdown : breakdowns) {
+    OrderedJson& run = json["runs"][comparison.runs[breakdown.run].place_given];
+    OrderedJson& owner = breakdown.stage ? run["stages"][*breakdown.stage] : run;
+    for (const auto& [kind, amount] : breakdown.amounts) owner[name][kind] = amount;
+  }
+}
+
+/// Lists each part's share of a step, for each run and each of its pipeline stages.
+TextTable time_table(const Comparison& comparison) {
+  const std::vector<Breakdown> breakdowns = step_seconds_by_part(comparison);
+  const std::vector<std::string> parts = kinds_of(breakdowns);
+  const std::vector<std::string> names = comparison.short_names();
+  TextTable table{{"where the time goes", "step"}};
+  table[0].insert(table[0].end(), parts.begin(), parts.end());
+  for (const Breakdown& time : breakdowns) {
+    std::vector<std::string> row{time.stage ? concat("  stage ", *time.stage) : names[time.run],
+                                 fixed(time.total(), 3) + " s"};
+    for (const std::string& part : parts) {
+      const double seconds = time.amount_of(part);
+      row.push_back(seconds > 0 ? fixed(100 * seconds / time.total(), 1) + "%" : "-");
+    }
+    table.push_back(std::move(row));
+  }
+  return table;
 }
 
 TextTable event_table(const RunLog& log) {
@@ -122,7 +181,7 @@ TextTable event_table(const RunLog& log) {
 
 TextTable key_table(const Comparison& comparison) {
   TextTable table{{"keys that differ"}};
-  const std::vector<std::string> names = short_names(comparison);
+  const std::vector<std::string> names = comparison.short_names();
   for (const size_t run : comparison.order) table[0].push_back(names[run]);
   for (const auto& [key, values] : comparison.differing_keys) {
     std::vector<std::string>& row = table.emplace_back(1, key);
@@ -144,49 +203,57 @@ TextTable run_table(const Comparison& comparison) {
   return table;
 }
 
+TextTable failure_table(const Comparison& comparison) {
+  TextTable table{{"failed run", "cause"}};
+  for (const RunSummary& run : comparison.failed)
+    table.push_back({run.log.name, run.log.failure.value_or("")});
+  return table;
+}
+
+std::string flags_of_fastest(const Comparison& comparison) {
+  if (!comparison.fastest) return "";
+  const RunLog& log = comparison.runs[*comparison.fastest].log;
+  return log.flags.empty() ? "" : concat("The flags of ", log.name, ": ", log.flags);
+}
+
 TextTable detail_table(const Comparison& comparison) {
   return comparison.kind == Comparison::Kind::kReport ? event_table(comparison.runs[0].log)
                                                       : key_table(comparison);
 }
 
 std::string as_text(const Comparison& comparison) {
-  return concat(for_terminal(run_table(comparison)), for_terminal(detail_table(comparison)),
-                printable(comparison.verdict()), "\n");
+  const std::string flags = flags_of_fastest(comparison);
+  return concat(for_terminal(run_table(comparison)), for_terminal(failure_table(comparison)),
+                for_terminal(time_table(comparison)), for_terminal(detail_table(comparison)),
+                flags.empty() ? "" : printable(flags) + "\n", printable(verdict_on(comparison)),
+                "\n");
 }
 
-std::string as_json(const Comparison& comparison) {
-  OrderedJson json{{"pass", comparison.passes()},
-                   {"bit_identical", comparison.is_bit_identical()},
-                   {"tolerance", comparison.tolerance},
-                   {"runs", OrderedJson::array()},
-                   {"differing_keys", OrderedJson::object()}};
-  for (const RunSummary& run : comparison.runs) {
-    json["runs"].push_back(
-        {{"run", run.log.name},
-         {"layout", run.log.config ? OrderedJson(run.log.config->layout) : OrderedJson()},
-         {"pass", run.passes()},
-         {"steps", run.log.last_step()},
-         {"ends_early", run.ends_early()},
-         {"logged_steps", run.log.steps.size()},
-         {"val_loss", or_null(run.log.last_of("val_loss"))},
-         {"common_steps", run.loss_differences.size()},
-         {"last_loss", or_null(last_loss(run))},
-         {"worst_loss_difference", or_null(run.worst_loss_difference)},
-         {"worst_grad_norm_difference", or_null(run.worst_grad_norm_difference)},
-         {"first_step_beyond", or_null(run.first_step_beyond)},
-         {"first_different_step", or_null(run.first_different_step)},
-         {"wps", or_null(run.wps)},
-         {"mfu", or_null(run.mfu)},
-         {"memory_gib", or_null(run.memory_gib)}});
+std::string as_json(const Comparison& comparison, const std::string& measured) {
+  OrderedJson json{
+      {"pass", comparison.passes()},       {"bit_identical", comparison.is_bit_identical()},
+      {"tolerance", comparison.tolerance}, {"fastest", nullptr},
+      {"runs", OrderedJson::array()},      {"differing_keys", OrderedJson::object()}};
+  if (comparison.fastest) json["fastest"] = comparison.runs[*comparison.fastest].log.name;
+  for (const auto* runs : {&comparison.runs, &comparison.failed}) {
+    for (const RunSummary& run : *runs) json["runs"][run.place_given] = json_of(run);
   }
+  add_breakdowns(json, comparison, "seconds", step_seconds_by_part(comparison));
+  add_breakdowns(json, comparison, "memory_gib_by_kind", peak_gib_by_kind(comparison));
   if (!comparison.why_unranked.empty())
     json.update({{"ranked_by", nullptr}, {"not_ranked_because", comparison.why_unranked}});
   if (comparison.is_ranked()) {
     json["ranked_by"] = comparison.ranks_by_validation() ? "val_loss" : "loss";
     for (size_t place = 0; place < comparison.order.size(); ++place)
-      json["runs"][comparison.order[place]]["rank"] = place + 1;
+      json["runs"][comparison.runs[comparison.order[place]].place_given]["rank"] = place + 1;
   }
-  for (const auto& [key, values] : comparison.differing_keys) json["differing_keys"][key] = values;
+  for (auto [key, values] : comparison.differing_keys) {
+    // Each list has a value for every run, as `runs` has.
+    for (const RunSummary& run : comparison.failed)
+      values.insert(values.begin() + static_cast<ptrdiff_t>(run.place_given), "-");
+    json["differing_keys"][key] = values;
+  }
+  if (!measured.empty()) json["measured"] = OrderedJson::parse(measured);
   return json.dump(2, ' ', false, OrderedJson::error_handler_t::replace) + "\n";
 }
 

@@ -34,7 +34,7 @@ TEST_F(Compare, ALogOfStepsAndLossesIsEnough) {
       "--json");
   EXPECT_EQ(result.status, 0) << result.err;
   const Json runs = Json::parse(result.out).at("runs");
-  EXPECT_EQ(runs[0].at("wps"), 105);
+  EXPECT_NEAR(runs[0].at("wps"), 2 / ((1.0 / 100) + (1.0 / 110)), 1e-9);
   EXPECT_EQ(runs[1].at("common_steps"), 2);
   EXPECT_NEAR(runs[1].at("worst_loss_difference"), 5e-5, 1e-9);
   EXPECT_TRUE(contains(result.err, {"b.jsonl:6", "cut short"}));
