@@ -8,6 +8,8 @@
 #include <mutex>
 #include <utility>
 
+#include "diagnostics/stamp.h"
+
 namespace meshtrain {
 namespace {
 
@@ -25,7 +27,8 @@ std::string printable_with_highlights(std::string_view line) {
                 printable(line.substr(end + kPlain.size())));
 }
 
-/// The copy of the lines in a file. They wait in memory until there is one.
+/// The copy of the lines in a file, each with its time and host. They wait in memory until there is
+/// a file.
 class Transcript {
  public:
   void add(const std::string& line) {
@@ -33,9 +36,9 @@ class Transcript {
     const std::scoped_lock lock(mutex_);
     if (file_.is_open()) {
       file_.clear();  // a disk that was full may have room again
-      file_ << line + "\n" << std::flush;
+      file_ << stamped_line(line) << std::flush;
     } else if (waiting_.size() < kMostWaitingBytes) {
-      waiting_ += line + "\n";
+      waiting_ += stamped_line(line);
     }
   }
 

@@ -120,6 +120,13 @@ std::vector<KeyDifference> differences(const Table& first, const Table& second) 
   return result;
 }
 
+std::string section_of(std::string_view name) {
+  const size_t dot = name.rfind('.');
+  return std::string(name.substr(0, dot == std::string_view::npos ? 0 : dot));
+}
+
+std::string leaf_of(std::string_view name) { return std::string(name.substr(name.rfind('.') + 1)); }
+
 std::optional<Value> Key::accept(const Value& given) const {
   if (given.is_unset() && is_optional) return given;
   if (value.get_if<std::string>() != nullptr) return accept_text(*this, given);
@@ -225,8 +232,8 @@ template Key& Keys::bind(std::string, std::optional<int64_t>&, Key, std::string)
 template Key& Keys::bind(std::string, std::optional<double>&, Key, std::string);
 template Key& Keys::bind(std::string, std::optional<std::string>&, Key, std::string);
 
-Key& Keys::bind_override(const std::string& section, Key key, Values& given) {
-  key.read = [&given, name = key.name, fallback = key.is_optional ? Value() : key.value] {
+Key& Keys::bind_override(const std::string& section, Key key, Values& given, Value fallback) {
+  key.read = [&given, name = key.name, fallback = std::move(fallback)] {
     const auto found = given.find(name);
     return found == given.end() ? fallback : found->second;
   };

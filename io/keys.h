@@ -48,6 +48,11 @@ struct KeyDifference {
 /// Returns the keys that both tables have, with different values.
 std::vector<KeyDifference> differences(const Table& first, const Table& second);
 
+/// Returns what a key's full name has before its last dot, as in "optimizer".
+std::string section_of(std::string_view name);
+/// Returns what it has after that dot, as in "lr".
+std::string leaf_of(std::string_view name);
+
 /// A config key. It holds its value itself, unless `Keys::bind` has tied it to a field.
 struct Key {
   [[nodiscard]] Value get() const { return read ? read() : value; }
@@ -168,8 +173,8 @@ class Keys {
   }
 
   /// Adds `key` to a section. A value that it is given goes into `given`, under the key's own name.
-  /// Until then the key has its default, or is unset if it is optional.
-  Key& bind_override(const std::string& section, Key key, Values& given);
+  /// Until then, and once it is unset again, the key reads as `fallback`.
+  Key& bind_override(const std::string& section, Key key, Values& given, Value fallback);
 
   [[nodiscard]] auto begin() const { return keys_.begin(); }
   [[nodiscard]] auto end() const { return keys_.end(); }

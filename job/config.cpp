@@ -24,17 +24,21 @@ constexpr std::array<std::string_view, 14> kSections{"job",
                                                      "debug",
                                                      "moe"};
 
+/// A model's key that is not given comes from the flavor or the checkpoint, before its default.
+io::Value stays_unset(const io::Key& /*key*/) { return {}; }
+io::Value takes_default(const io::Key& key) { return key.value; }
+
 /// Binds the keys that the families or the optimizers declare. Of two keys with one name, that of
 /// the chosen owner counts. `given` may also hold keys of an owner that only another program has.
+/// `fallback_of` returns what a key reads as while it is not given.
 template <class Owner>
 void declare_owned_keys(const std::vector<Owner>& owners, const std::string& chosen,
-                        const std::string& section, io::Values& given, io::Keys& keys) {
+                        const std::string& section, io::Values& given,
+                        io::Value (*fallback_of)(const io::Key&), io::Keys& keys) {
   const auto bind = [&](io::Key key, const std::string& owner) {
     key.owner = owner;
-    // A model's key that is not given comes from the flavor or the checkpoint, before its default.
-    key.is_optional = section == "model";
     if (keys.find(section + "." + key.name) == nullptr)
-      keys.bind_override(section, std::move(key), given);
+      keys.bind_override(section, key, given, fallback_of(key));
   };
   for (const bool is_chosen : {true, false}) {
     for (const Owner& owner : owners) {
@@ -51,13 +55,11 @@ void Config::declare(io::Keys& keys) {
   const auto declare_each = [&](auto&... parts) { (parts.declare(keys), ...); };
   declare_each(run, model, data, validation, loss, optimizer, schedule, mesh, compute, health,
                checkpoint, metrics, profiling, comm);
-  for (io::Key key : models::size_keys()) {
-    key.is_optional = true;
-    keys.bind_override("model", std::move(key), model.sizes);
-  }
-  declare_owned_keys(registry.families, model.name, "model", model.sizes, keys);
+  for (const io::Key& key : models::size_keys())
+    keys.bind_override("model", key, model.sizes, stays_unset(key));
+  declare_owned_keys(registry.families, model.name, "model", model.sizes, stays_unset, keys);
   declare_owned_keys(registry.optimizers, optimizer.name, "optimizer", optimizer.algorithm_keys,
-                     keys);
+                     takes_default, keys);
 
   std::vector<std::string> families;
   families.reserve(registry.families.size());
@@ -71,7 +73,7 @@ void Config::declare(io::Keys& keys) {
   if (std::ranges::count(optimizers, optimizer.name) == 0) optimizers.push_back(optimizer.name);
 
   std::ranges::stable_sort(keys, {}, [](const io::Key& key) {
-    return std::ranges::find(kSections, std::string_view(key.name).substr(0, key.name.find('.')));
+    return std::ranges::find(kSections, io::section_of(key.name));
   });
 }
 

@@ -7,6 +7,9 @@
 namespace meshtrain::job {
 namespace {
 
+using io::leaf_of;
+using io::section_of;
+
 constexpr const char* kResolvedHeading =
     "# Written by meshtrain: every key of this run, resolved.\n\n";
 
@@ -15,18 +18,19 @@ std::string default_of(const io::Key& key) {
   return (key.owner.empty() ? key.get() : key.value).shown();
 }
 
-std::string section_of(const std::string& name) { return name.substr(0, name.find('.')); }
-std::string leaf_of(const std::string& name) { return name.substr(name.find('.') + 1); }
+/// Whether the config gives a value to a key that a family or an optimizer declares.
+bool gives_owned_key(const Config& config, const std::string& name) {
+  const io::Values& given =
+      section_of(name) == "model" ? config.model.sizes : config.optimizer.algorithm_keys;
+  return given.contains(leaf_of(name));
+}
 
 }  // namespace
 
 io::Table to_table(Config config) {
   io::Table table;
   for (const io::Key& key : io::Keys::of(config)) {
-    const std::string leaf = leaf_of(key.name);
-    const bool is_given =
-        config.model.sizes.contains(leaf) || config.optimizer.algorithm_keys.contains(leaf);
-    if (key.owner.empty() || config.has_chosen(key.owner) || is_given)
+    if (key.owner.empty() || config.has_chosen(key.owner) || gives_owned_key(config, key.name))
       table.emplace_back(key.name, key.get());
   }
   return table;

@@ -12,8 +12,6 @@ namespace {
 
 constexpr const char* kCommandLine = "the command line";
 
-std::string last_part(const std::string& name) { return name.substr(name.rfind('.') + 1); }
-
 const IgnoredKey* find_ignored(const std::string& name) {
   const auto found = std::ranges::find(ignored_keys(), name, &IgnoredKey::name);
   return found == ignored_keys().end() ? nullptr : &*found;
@@ -29,8 +27,9 @@ bool is_boolean(const io::Keys& keys, const std::string& name) {
                                  const std::string& place) {
   std::vector<std::string> all = keys.names();
   std::vector<std::string> in_other_sections;
-  std::ranges::copy_if(all, std::back_inserter(in_other_sections),
-                       [&](const std::string& key) { return last_part(key) == last_part(name); });
+  std::ranges::copy_if(all, std::back_inserter(in_other_sections), [&](const std::string& key) {
+    return io::leaf_of(key) == io::leaf_of(name);
+  });
   for (const IgnoredKey& key : ignored_keys()) all.push_back(key.name);
   auto guess = nearest(name, in_other_sections.empty() ? all : in_other_sections);
   if (!guess && !in_other_sections.empty()) guess = in_other_sections.front();
@@ -129,9 +128,9 @@ std::vector<Override> extract_overrides(std::vector<std::string>& arguments,
     std::string name = word.substr(0, equals).substr(2);
     std::ranges::replace(name, '-', '_');
     const std::string next = i + 1 < arguments.size() ? arguments[i + 1] : "--";
-    const size_t leaf = name.rfind('.') + 1;
-    const bool negated = name.substr(leaf).starts_with("no_");
-    const std::string plain = negated ? name.substr(0, leaf) + name.substr(leaf + 3) : name;
+    const std::string leaf = io::leaf_of(name);
+    const bool negated = leaf.starts_with("no_");
+    const std::string plain = negated ? io::section_of(name) + "." + leaf.substr(3) : name;
     if (equals != std::string::npos) {
       overrides.push_back({.key = name, .value = word.substr(equals + 1)});
     } else if (is_boolean(keys, plain) &&
@@ -178,10 +177,10 @@ Config parse_saved_config(std::string_view toml, const std::string& origin,
     if (name == "optimizer.name" && text != nullptr) config.optimizer.name = *text;
     const bool is_foreign = known.find(name) == nullptr && find_ignored(name) == nullptr &&
                             given.value.get_if<io::List>() == nullptr;
-    if (is_foreign && name == "model." + last_part(name))
-      config.model.sizes[last_part(name)] = given.value;
-    if (is_foreign && name == "optimizer." + last_part(name))
-      config.optimizer.algorithm_keys[last_part(name)] = given.value;
+    if (is_foreign && io::section_of(name) == "model")
+      config.model.sizes[io::leaf_of(name)] = given.value;
+    if (is_foreign && io::section_of(name) == "optimizer")
+      config.optimizer.algorithm_keys[io::leaf_of(name)] = given.value;
   }
   const io::Values foreign_sizes = config.model.sizes;
   assign(config, std::move(assignments), {}, {});

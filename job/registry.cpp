@@ -15,7 +15,7 @@ namespace {
 io::Keys shared_keys(models::ModelKeys& model, optim::OptimizerKeys& optimizer) {
   io::Keys keys = io::Keys::of(model);
   optimizer.declare(keys);
-  for (const io::Key& key : models::size_keys()) keys.bind_override("model", key, model.sizes);
+  for (const io::Key& key : models::size_keys()) keys.bind_override("model", key, model.sizes, {});
   return keys;
 }
 

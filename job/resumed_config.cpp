@@ -27,8 +27,7 @@ bool decides_weights(const std::string& key) {
                                      "training.token_dtype",
                                      "training.stop_after_skipped_steps"};
   const std::set<std::string> sections{"model", "training", "optimizer", "lr_scheduler", "moe"};
-  return key == "debug.seed" ||
-         (sections.contains(key.substr(0, key.find('.'))) && !others.contains(key));
+  return key == "debug.seed" || (sections.contains(io::section_of(key)) && !others.contains(key));
 }
 
 /// Returns what a `global_batch_size` of -1 means for a run that goes on from a checkpoint.

@@ -22,7 +22,7 @@ bool steers_past_spike(const std::string& key) {
   const std::set<std::string> exceptions{"training.dataset_path", "training.token_cache",
                                          "training.steps", "training.local_batch_size"};
   return key == "debug.seed" ||
-         (sections.contains(key.substr(0, key.find('.'))) && !exceptions.contains(key));
+         (sections.contains(io::section_of(key)) && !exceptions.contains(key));
 }
 
 /// Another release may have recorded the settings in another order, and have quoted the names in a

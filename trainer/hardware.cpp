@@ -1,10 +1,8 @@
 #include "trainer/hardware.h"
 
 #include <ATen/Context.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cstdlib>
 
 #include "checkpoint/manifest.h"
@@ -14,6 +12,7 @@
 #include "device/memory.h"
 #include "device/peak_flops.h"
 #include "device/threads.h"
+#include "diagnostics/stamp.h"
 #include "kernels/detail/gemm_rate.h"
 #include "trainer/kernel_choice.h"
 
@@ -130,12 +129,6 @@ Hardware set_up_gpu(const job::ComputeKeys& keys, c10::Device gpu, int ranks_on_
 }
 
 }  // namespace
-
-std::string host_name() {
-  std::array<char, 256> name{};
-  ::gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
 
 c10::Device take_device(const job::ComputeKeys& keys, int local_rank) {
   if (keys.device != job::DeviceKind::kCuda) return c10::kCPU;

@@ -9,8 +9,6 @@
 
 namespace meshtrain::trainer {
 
-std::string host_name();
-
 /// Returns the CPU, or the local rank's GPU, which becomes the current one. `keys.device` is
 /// resolved.
 c10::Device take_device(const job::ComputeKeys& keys, int local_rank);

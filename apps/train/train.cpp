@@ -5,6 +5,7 @@
 
 #include "apps/train/ranks.h"
 #include "apps/train/stop_signal.h"
+#include "diagnostics/stamp.h"
 #include "job/dump_folder.h"
 #include "job/resolve.h"
 #include "planner/memory_check.h"
@@ -54,7 +55,7 @@ int run_train(const TrainOptions& options) {
   const auto saved_steps = [&] { return checkpoint::CheckpointFolder(checkpoints).steps(); };
   const auto note_failure = [&](const std::string& line) {
     if (!dump_folder.empty())
-      std::ofstream(dump_folder / job::kLogFile, std::ios::app) << line + "\n";
+      std::ofstream(dump_folder / job::kLogFile, std::ios::app) << stamped_line(line);
   };
   const auto prepare = [&](const parallel::LaunchEnvironment& launch) {
     if (launch.rank == 0) log = Log::console(false);

@@ -6,6 +6,7 @@
 #include "device/gpu.h"
 #include "device/memory.h"
 #include "device/threads.h"
+#include "diagnostics/stamp.h"
 #include "diagnostics/text.h"
 #include "io/file.h"
 #include "kernels/detail/fallbacks.h"
@@ -88,7 +89,7 @@ void check_operation(const CheckedRank& rank, Operation operation,
 }  // namespace
 
 void describe_machine(const CheckedRank& rank, Findings& findings) {
-  findings.add("machines", true, by_rank(rank.world_group.collect(trainer::host_name())));
+  findings.add("machines", true, by_rank(rank.world_group.collect(host_name())));
   findings.add("devices", true, by_rank(rank.world_group.collect(describe_device(rank.compute))));
   findings.add("libraries", true, by_rank(rank.world_group.collect(describe_libraries(rank))));
   findings.add("kernels in " + dtype_name(rank.compute), true,

@@ -7,6 +7,7 @@
 #include "apps/train/check/checks.h"
 #include "checkpoint/manifest.h"
 #include "device/gpu.h"
+#include "diagnostics/stamp.h"
 #include "diagnostics/stopwatch.h"
 #include "diagnostics/text.h"
 #include "kernels/detail/gemm_rate.h"
@@ -230,7 +231,7 @@ void check_links(const CheckedRank& rank, const parallel::Group& group,
 }  // namespace
 
 void check_speed(const CheckedRank& rank, Findings& findings) {
-  const std::vector<std::string> hosts = rank.world_group.share(trainer::host_name());
+  const std::vector<std::string> hosts = rank.world_group.share(host_name());
   check_gemms(rank, hosts, findings);
   if (rank.world->size() == 1) return;
   const parallel::Group group = rank.world->everyone("check");
