@@ -4,6 +4,7 @@
 
 #include "io/outputs.h"
 #include "job/format.h"
+#include "job/launch_record.h"
 #include "job/parse.h"
 #include "job/resumed_config.h"
 #include "job/rollback.h"
@@ -32,20 +33,24 @@ std::optional<Config> config_in(const io::Path& file, const Config& job) {
   }
 }
 
-/// A run's log, its resolved config and its curves. Number 0 is the current run, and the others are
-/// earlier runs.
+/// A run's log, its resolved config, its launches and its curves. Number 0 is the current run, and
+/// the others are earlier runs.
 struct LogFiles {
   LogFiles(const Config& job, int number)
-      : metrics(
-            io::Path(job.run.dump_folder) /
-            (number == 0 ? report::kMetricsFile : concat("metrics.earlier-", number, ".jsonl"))),
-        config(io::Path(job.run.dump_folder) /
-               (number == 0 ? "config.toml" : concat("config.earlier-", number, ".toml"))),
+      : metrics(numbered(job, report::kMetricsFile, number)),
+        config(numbered(job, "config.toml", number)),
+        launches(numbered(job, report::kLaunchesFile, number)),
         events(io::Path(job.run.dump_folder) / job.metrics.save_tb_folder /
                (number == 0 ? "" : concat("earlier-", number))) {}
 
+  static io::Path numbered(const Config& job, io::Path name, int number) {
+    if (number > 0) name.replace_extension(concat("earlier-", number, name.extension().string()));
+    return job.run.dump_folder / name;
+  }
+
   [[nodiscard]] bool exist() const {
-    return fs::exists(metrics) || fs::exists(config) || !report::event_files_in(events).empty();
+    return fs::exists(metrics) || fs::exists(config) || fs::exists(launches) ||
+           !report::event_files_in(events).empty();
   }
 
   /// Whether the config shows that the log is not that of `job`'s checkpoints.
@@ -61,11 +66,13 @@ struct LogFiles {
   void move_to(const LogFiles& other) const {
     report::move_event_files(events, other.events);
     if (fs::exists(metrics)) fs::rename(metrics, other.metrics);
+    if (fs::exists(launches)) fs::rename(launches, other.launches);
     if (is_resolved_config(config)) fs::rename(config, other.config);
   }
 
   io::Path metrics;
   io::Path config;
+  io::Path launches;
   io::Path events;  ///< The folder of the event files.
 };
 
@@ -167,7 +174,8 @@ DumpFolder::DumpFolder(const JobSpec& spec, int rank) : spec_(&spec) {
                    " since this one began. Start this one again, and it resumes from there");
 }
 
-io::Table DumpFolder::open(int64_t step, c10::ScalarType dtype, const Log& log) const {
+io::Table DumpFolder::open(int64_t step, c10::ScalarType dtype, report::LaunchSite site,
+                           const Log& log) {
   using Kind = StartingPoint::Kind;
   const Config& config = *spec_->resolved;
   const StartingPoint& start = spec_->start;
@@ -186,7 +194,26 @@ io::Table DumpFolder::open(int64_t step, c10::ScalarType dtype, const Log& log) 
   const std::optional<Config> last =
       only_reopens ? last_config_in_dump_folder(config) : std::nullopt;
   if (!last || !trains_alike(*last, as_run)) write_resolved_config(as_run, log);
+  const report::Launch launch = launch_record(*spec_, as_run, step, std::move(site));
+  check_against_original(*spec_, launch, log);
+  launches_.emplace(report::LaunchLog::of_run(path())).append(launch);
   return to_table(as_run);
+}
+
+void DumpFolder::close(report::Sink::Ending ending, int64_t step, const Log& log) {
+  using Ending = report::Launch::Ending;
+  std::optional<report::LaunchLog> launches = std::exchange(launches_, std::nullopt);
+  if (!launches) return;
+  Ending recorded = Ending::kFailed;
+  if (ending == report::Sink::Ending::kFinished) recorded = Ending::kFinished;
+  if (ending == report::Sink::Ending::kStopped) recorded = Ending::kStopped;
+  try {
+    // The file may be another run's by now.
+    confirm_locks();
+    launches->end(recorded, step);
+  } catch (const std::exception& error) {
+    if (recorded != Ending::kFailed) log.warn("the launch's end is not recorded: ", error.what());
+  }
 }
 
 // A resume knows changed data by its fingerprint, which covers only parts of a large source. So the

@@ -6,6 +6,7 @@
 #include "io/folder_lock.h"
 #include "job/job_spec.h"
 #include "parallel/comm/group.h"
+#include "report/sink.h"
 
 namespace meshtrain::job {
 
@@ -23,9 +24,13 @@ class DumpFolder {
 
   [[nodiscard]] io::Path path() const { return spec_->run.dump_folder; }
   /// Readies the folder for a run that has restored `step` and computes in `dtype`: it sets another
-  /// run's log aside, settles a rollback, and writes the resolved config, whose keys it returns.
-  /// Only rank 0 calls it, before the metrics are opened.
-  [[nodiscard]] io::Table open(int64_t step, c10::ScalarType dtype, const Log& log) const;
+  /// run's log aside, settles a rollback, writes the resolved config, whose keys it returns, and
+  /// records the launch. Only rank 0 calls it, before the metrics are opened.
+  [[nodiscard]] io::Table open(int64_t step, c10::ScalarType dtype, report::LaunchSite site,
+                               const Log& log);
+  /// Records how the launch has ended, if this rank has opened the folder. It only warns if it
+  /// cannot, since the next launch makes up for it.
+  void close(report::Sink::Ending ending, int64_t step, const Log& log);
   /// Keeps later launches from resuming after a source has changed, if its fingerprint might not
   /// show the change. Any rank may call it.
   void note_changed_data(const std::string& change) const;
@@ -37,6 +42,7 @@ class DumpFolder {
  private:
   const JobSpec* spec_;
   std::vector<std::unique_ptr<io::FolderLock>> locks_;
+  std::optional<report::LaunchLog> launches_;
 };
 
 /// Refuses a run that would put its config and its log beside checkpoints that it does not resume,

@@ -8,6 +8,7 @@
 #include "job/parse.h"
 #include "job/saved_config.h"
 #include "report/file_sinks.h"
+#include "report/launches.h"
 #include "report/logger.h"
 
 namespace meshtrain::job {
@@ -114,6 +115,8 @@ void finish_rollback(const Config& config, checkpoint::Rollback rollback, const 
       report::copy_lines_up_to(INT64_MAX, dump_folder / report::kMetricsFile,
                                abandoned / report::kMetricsFile);
     }
+    if (const io::Path file = dump_folder / report::kLaunchesFile; fs::exists(file))
+      io::replace_file(abandoned / report::kLaunchesFile, io::read_file(file));
     copy_config(config, abandoned, rollback.step, log);
     for (const io::Path& entry : checkpoints.entries_after(rollback.step)) {
       move_checkpoint(checkpoints.storage(), entry, abandoned / checkpoint::CheckpointKeys().folder,

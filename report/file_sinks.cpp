@@ -8,9 +8,12 @@
 namespace meshtrain::report {
 namespace {
 
-/// Visits each line of metrics with its step. A long run's file is large, so it is read in blocks.
+double step_of(const io::Json& row) { return row.at("step"); }
+
+/// Visits each line of metrics with its fields. A long run's file is large, so it is read in
+/// blocks.
 void for_each_line(const io::Path& path,
-                   const std::function<void(double, std::string_view)>& visit) {
+                   const std::function<void(const io::Json&, std::string_view)>& visit) {
   constexpr int64_t kBlockBytes = int64_t{1} << 20;
   if (!std::filesystem::exists(path)) return;
   const io::File file = io::File::open(path);
@@ -27,8 +30,7 @@ void for_each_line(const io::Path& path,
       begin = end + 1;
       // A line that a kill cut short does not parse.
       const io::Json row = io::parse_json_or_null(line);
-      if (row.is_object() && row.contains("step") && row["step"].is_number())
-        visit(row["step"], line);
+      if (row.is_object() && row.contains("step") && row["step"].is_number()) visit(row, line);
     }
     pending.erase(0, begin);
   }
@@ -61,8 +63,8 @@ class JsonLinesSink final : public Sink {
 void copy_lines_up_to(int64_t last_step, const io::Path& from, const io::Path& to) {
   io::with_retries([&] {
     io::PendingFile copy(to);
-    for_each_line(from, [&](double step, std::string_view line) {
-      if (step <= static_cast<double>(last_step)) copy.append(line);
+    for_each_line(from, [&](const io::Json& row, std::string_view line) {
+      if (step_of(row) <= static_cast<double>(last_step)) copy.append(line);
     });
     copy.commit();
   });
@@ -70,10 +72,20 @@ void copy_lines_up_to(int64_t last_step, const io::Path& from, const io::Path& t
 
 bool has_lines_after(const io::Path& file, int64_t step) {
   bool found = false;
-  for_each_line(file, [&](double of_line, std::string_view) {
-    found = found || of_line > static_cast<double>(step);
+  for_each_line(file, [&](const io::Json& row, std::string_view) {
+    found = found || step_of(row) > static_cast<double>(step);
   });
   return found;
+}
+
+int64_t last_step_since(const io::Path& file, double timestamp) {
+  double last = 0;
+  for_each_line(file, [&](const io::Json& row, std::string_view) {
+    const auto written = row.find(kTimestampField);
+    if (written != row.end() && written->is_number() && written->get<double>() >= timestamp)
+      last = std::max(last, step_of(row));
+  });
+  return static_cast<int64_t>(std::min(last, 0x1p53));
 }
 
 std::unique_ptr<Sink> json_lines_sink(const io::Path& file, int64_t last_step) {

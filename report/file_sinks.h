@@ -14,5 +14,7 @@ std::unique_ptr<Sink> json_lines_sink(const io::Path& file, int64_t last_step);
 void copy_lines_up_to(int64_t last_step, const io::Path& from, const io::Path& to);
 /// Whether a JSON Lines file has metrics of a later step.
 bool has_lines_after(const io::Path& file, int64_t step);
+/// Returns the last step among the lines that were written at or after a time, or 0.
+int64_t last_step_since(const io::Path& file, double timestamp);
 
 }  // namespace meshtrain::report

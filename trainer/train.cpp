@@ -15,6 +15,7 @@
 #include "trainer/hardware.h"
 #include "trainer/health.h"
 #include "trainer/kernel_choice.h"
+#include "trainer/launch_site.h"
 #include "trainer/layer_stats.h"
 #include "trainer/meters.h"
 #include "trainer/micro_batches.h"
@@ -41,7 +42,7 @@ class Trainer {
   [[nodiscard]] bool has_steps_left() const { return state_.step < spec_->run.steps; }
   [[nodiscard]] parallel::StateDict state_dict(StateUse use) const;
   [[nodiscard]] job::RunState restore(const Process& process);
-  void open_logger();
+  void open_logger(report::LaunchSite site);
   [[nodiscard]] Request local_request(int signal) const;
 
   void seed_generators(const std::string& purpose) const;
@@ -59,6 +60,7 @@ class Trainer {
   void abort_if_a_file_failed();
   [[nodiscard]] std::string save_before_aborting();
   void finish();
+  void close_logs(report::Sink::Ending ending);
 
   const job::JobSpec* spec_;
   Log log_;
@@ -86,7 +88,7 @@ int Trainer::run() {
   if (start.kind != job::StartingPoint::Kind::kSeed && !start.restores_state())
     validate_without_step();
   Request request;
-  while (has_steps_left() && request.kind != Request::Kind::kStop) {
+  while (state_.step < spec_->last_step_of_launch() && request.kind != Request::Kind::kStop) {
     const int64_t step = state_.step + 1;
     if (loader_.starts_stage(step)) state_.recent.start_afresh();
     if (loader_.skips(step)) {
@@ -168,7 +170,8 @@ Trainer::Trainer(const job::JobSpec& spec, parallel::World& world, const Process
   model_.add_meter([this, stop_signal = process.stop_signal](report::Stats& stats) {
     local_request(stop_signal ? stop_signal() : 0).add_to(stats);
   });
-  if (world.rank() == 0) open_logger();
+  report::LaunchSite site = launch_site(process, world_group_);
+  if (world.rank() == 0) open_logger(std::move(site));
   world_group_.barrier();
   if (!has_steps_left() && state_.step > 0)
     log.info("nothing is left to train. Raise training.steps above ", state_.step, " to go on");
@@ -188,9 +191,9 @@ job::RunState Trainer::restore(const Process& process) {
                       world_group_, log_);
 }
 
-void Trainer::open_logger() {
+void Trainer::open_logger(report::LaunchSite site) {
   const io::Table config =
-      folder_.open(state_.step, hardware_.compute.dtype().toScalarType(), log_);
+      folder_.open(state_.step, hardware_.compute.dtype().toScalarType(), std::move(site), log_);
   const report::Logger::Scale scale{
       .steps = spec_->run.steps,
       .world_size = world_group_.size(),
@@ -333,17 +336,24 @@ void Trainer::finish() {
   world_group_.barrier();
   model_.world().activity().finish();
   if (has_steps_left()) {
-    log_.info("stopped on request after step ", state_.step);
+    const bool was_asked = state_.step < spec_->last_step_of_launch();
+    log_.info("stopped ", was_asked ? "on request" : "as the original did,", " after step ",
+              state_.step);
   } else if (world_group_.rank() == 0) {
     job::export_last_checkpoint(*spec_, state_.step, log_);
   }
   using Ending = report::Sink::Ending;
-  if (logger_) logger_->close(has_steps_left() ? Ending::kStopped : Ending::kFinished);
+  close_logs(has_steps_left() ? Ending::kStopped : Ending::kFinished);
+}
+
+void Trainer::close_logs(report::Sink::Ending ending) {
+  folder_.close(ending, state_.step, log_);
+  if (logger_) logger_->close(ending);
 }
 
 void Trainer::flush() {
   checkpointer_->wait_at_most(std::chrono::seconds(2));
-  if (logger_) logger_->close(report::Sink::Ending::kFailed);
+  close_logs(report::Sink::Ending::kFailed);
   logger_.reset();
   folder_.release_locks();
 }

@@ -18,6 +18,8 @@ constexpr int kFailed = 1;
 constexpr int kRefused = 2;
 
 std::string version();
+/// Returns the commit that the program was built from, or an empty text if that is not known.
+const char* source_commit();
 
 /// What every command is given, beside its options.
 struct Invocation {
@@ -37,6 +39,8 @@ struct LaunchOptions : Invocation {
 
 struct TrainOptions : LaunchOptions {
   std::string config;
+  std::string repeat;       ///< The run to repeat, in place of a config.
+  std::string repeat_part;  ///< For a rank of a repeat, the file with the number of its part.
 };
 int run_train(const TrainOptions& options);
 

@@ -69,6 +69,8 @@ int run_train(const TrainOptions& options) {
     // Until the ranks have met there is nothing to save, so a signal ends the wait at once.
     // Where there is a launcher, counting interrupts is its job.
     process.stop_signal = watch_for_stop(/*second_interrupt_kills=*/world.size() == 1);
+    process.commit = source_commit();
+    process.command_line = options.command_line;
     if (process.device.is_cuda()) {
       process.check_memory_left = [&] {
         planner::check_gpu_memory_left(spec->step, world.rank(), process.device.index());

@@ -128,8 +128,8 @@ Html draw_grid(const Chart& chart, const XAxis& along, const Scale& x, const Sca
   svg += fill("x_unit", {{"unit", along.unit}});
   if (chart.limit)
     svg += fill("level", {{"kind", "limit"}, {"y", y.place(*chart.limit, kBottom, kTop)}});
-  for (const auto& [step, what, is_stage] : chart.events) {
-    const double value = x_of(along, 0, step);
+  for (const auto& [step, what, is_stage, run] : chart.events) {
+    const double value = x_of(along, run, step);
     if (value < x.low || value > x.high) continue;
     svg += fill("marker", {{"kind", is_stage ? "stage" : "spike"},
                            {"x", x.place(value, kLeft, kRight)},

@@ -42,7 +42,7 @@ struct Chart {
   size_t bins = 400;  ///< A long series keeps the lowest and highest point of each bin.
   /// The limit is drawn as a line. If it is set, it and all values are base-10 logarithms.
   std::optional<double> limit;
-  std::vector<Event> events;  ///< Each is a vertical line at its step of the first run.
+  std::vector<Event> events;  ///< Each is a vertical line at its step.
 };
 
 Html draw(const Chart& chart, const std::vector<XAxis>& axes);

@@ -1,7 +1,7 @@
 # Adds the analysis and the pages of `meshtrain compare` to the library of report/.
 
 target_sources(meshtrain_report PRIVATE table.cpp
-  compare/bars.cpp compare/breakdown.cpp compare/speed.cpp compare/verdict.cpp
+  compare/bars.cpp compare/breakdown.cpp compare/speed.cpp compare/verdict.cpp compare/history.cpp
   compare/charts.cpp compare/checkpoints.cpp compare/comparison.cpp compare/html.cpp
   compare/measures.cpp compare/page.cpp compare/run_log.cpp compare/tables.cpp)
 meshtrain_unity_build(meshtrain_report)

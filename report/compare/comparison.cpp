@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
 #include <numeric>
 #include <set>
 #include <span>
@@ -78,28 +77,6 @@ RunSummary summarize(RunLog log, const RunLog& baseline, double tolerance) {
   return summary;
 }
 
-std::vector<DifferingKey> differing_keys(const std::vector<RunLog>& logs) {
-  std::map<std::string, std::vector<std::string>> values;
-  const RunConfig* base = nullptr;
-  for (size_t run = 0; run < logs.size(); ++run) {
-    const std::optional<RunConfig>& config = logs[run].config;
-    if (!config) continue;
-    if (base == nullptr) base = &*config;
-    for (const auto& [key, first, ours] : io::differences(base->keys, config->keys)) {
-      values.try_emplace(key, logs.size(), first).first->second[run] = ours;
-    }
-  }
-  values.erase("job.dump_folder");
-  std::vector<DifferingKey> keys;
-  for (auto& [key, list] : values) {
-    for (size_t run = 0; run < logs.size(); ++run) {
-      if (!logs[run].config) list[run] = "-";
-    }
-    keys.push_back({.key = key, .values = list});
-  }
-  return keys;
-}
-
 /// Rounding can send a token that is near a tie to another expert.
 constexpr double kRoutingTolerance = 5e-3;
 
@@ -118,10 +95,12 @@ Comparison::Kind kind_of(const Comparison& comparison) {
   if (comparison.runs.size() == 1) return Comparison::Kind::kReport;
   const bool has_configs = std::ranges::all_of(
       comparison.runs, [](const RunSummary& run) { return run.log.config.has_value(); });
-  const bool differ =
-      std::ranges::any_of(comparison.differing_keys, changes_training, &DifferingKey::key) ||
-      (!has_configs && comparison.ranks_by_validation() &&
-       !std::ranges::all_of(comparison.runs, &RunSummary::agrees));
+  const auto matters = [](const DifferingKey& differing) {
+    return !differing.is_location && changes_training(differing.key);
+  };
+  const bool differ = std::ranges::any_of(comparison.differing_keys, matters) ||
+                      (!has_configs && comparison.ranks_by_validation() &&
+                       !std::ranges::all_of(comparison.runs, &RunSummary::agrees));
   return differ && !comparison.is_bit_identical() ? Comparison::Kind::kAblation
                                                   : Comparison::Kind::kParity;
 }
@@ -138,6 +117,7 @@ std::optional<size_t> fastest_that_passes(const std::vector<RunSummary>& runs) {
 
 bool changes_training(const std::string& key) {
   if (key == "debug.seed" || key.starts_with("checkpoint.initial_load")) return true;
+  if (key == kBuild || key == kValidationData || key == kTaskData) return false;
   constexpr std::array kOfExecution{"parallelism.",
                                     "activation_checkpoint.",
                                     "checkpoint.",

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "report/compare/history.h"
 #include "report/compare/run_log.h"
 #include "report/compare/speed.h"
 
@@ -35,12 +36,6 @@ struct RunSummary {
   std::optional<double> memory_gib;  ///< the peak
   int64_t peak_memory_step = 0;
   std::optional<double> recent_loss;  ///< the mean over the last tenth of the logged steps
-};
-
-/// A config key whose value differs between the runs.
-struct DifferingKey {
-  std::string key;
-  std::vector<std::string> values;  ///< one per run
 };
 
 /// The result of `meshtrain compare`.

@@ -4,6 +4,7 @@
 
 #include "checkpoint/attachments.h"
 #include "checkpoint/folder.h"
+#include "report/compare/history.h"
 
 namespace meshtrain::report {
 namespace {
@@ -31,6 +32,7 @@ std::optional<ReadByRun> read_by(const RunLog& log, const RunConfig& config) {
 }
 
 struct MeasuredRun {
+  const RunLog* log;
   const RunConfig* config;
   std::optional<ReadByRun> read;
 };
@@ -47,6 +49,14 @@ std::vector<data::Stage> mixtures_of(const RunConfig& config) {
   return stages;
 }
 
+/// Whether the hashes that both runs have recorded under `name` are equal, if both have one.
+std::optional<bool> have_same(const char* name, const MeasuredRun& first,
+                              const MeasuredRun& other) {
+  const auto ours = last_recorded(*first.log, name);
+  const auto theirs = last_recorded(*other.log, name);
+  return ours && theirs ? std::optional(ours == theirs) : std::nullopt;
+}
+
 std::string difference_between(const MeasuredRun& first, const MeasuredRun& other,
                                bool by_validation) {
   std::vector<std::string> keys{"model.eos_id", "training.text_field",
@@ -60,8 +70,10 @@ std::string difference_between(const MeasuredRun& first, const MeasuredRun& othe
     keys.insert(keys.begin(), {"model.tokenizer_path", "model.hf_assets_path", "model.vocab_size",
                                "checkpoint.initial_load_path"});
   }
+  const auto same_data = have_same(by_validation ? kValidationData : kTrainingData, first, other);
   if (by_validation) {
-    keys.insert(keys.end(), {"validation.dataset_path", "validation.sets", "validation.steps"});
+    if (!same_data) keys.insert(keys.end(), {"validation.dataset_path", "validation.sets"});
+    keys.emplace_back("validation.steps");
     if (validated_length(*first.config) != validated_length(*other.config))
       return "validation.seq_len differs";
     if (first.config->validation.steps != -1 &&
@@ -73,12 +85,14 @@ std::string difference_between(const MeasuredRun& first, const MeasuredRun& othe
     return "the weights in training.stages differ";
   } else if (both_saved && !first.read->data.empty() && !other.read->data.empty()) {
     return first.read->data == other.read->data ? "" : "their training data differ";
-  } else {
+  } else if (!same_data) {
     keys.insert(keys.end(), {"training.dataset_path", "training.sources"});
   }
   const auto differences = io::differences(first.config->keys, other.config->keys);
   const auto found = std::ranges::find_first_of(keys, differences, {}, {}, &io::KeyDifference::key);
-  return found == keys.end() ? "" : *found + " differs";
+  if (found != keys.end()) return *found + " differs";
+  if (same_data.value_or(true)) return "";
+  return concat("their ", by_validation ? kValidationData : kTrainingData, " differ");
 }
 
 }  // namespace
@@ -90,7 +104,7 @@ std::string why_losses_are_unlike(const std::vector<const RunLog*>& logs, bool b
     if (io::Path(log->name).filename().string().starts_with("metrics.earlier-"))
       return log->name + " is the log of an earlier run, whose data may have been other";
     if (!config) continue;
-    MeasuredRun measured{.config = &*config, .read = read_by(*log, *config)};
+    MeasuredRun measured{.log = log, .config = &*config, .read = read_by(*log, *config)};
     if (!first) {
       first = std::move(measured);
       continue;

@@ -86,7 +86,7 @@ class Charts {
          {"tokens_seen", "timestamp", "steps_timed", "startup_seconds", "startup_tokens"})
       left_.erase(name);
     std::erase_if(left_, [](const std::string& name) { return name.starts_with("stage/"); });
-    if (is_report()) mark_events(comparison.runs[0].log);
+    mark_events();
     for (const Field& field : known_fields()) {
       add(field);
       if (field.name == "loss" && comparison.kind == Comparison::Kind::kParity) add_differences();
@@ -119,11 +119,16 @@ class Charts {
  private:
   [[nodiscard]] bool is_report() const { return comparison_->kind == Comparison::Kind::kReport; }
 
-  void mark_events(const RunLog& log) {
+  void mark_events() {
     constexpr size_t kMostMarked = 100;
-    events_ = events_of(log);
+    for (size_t run = 0; run < comparison_->runs.size(); ++run)
+      std::ranges::copy(change_events(comparison_->runs[run].log, run),
+                        std::back_inserter(events_));
+    if (is_report()) {
+      std::ranges::copy(events_of(comparison_->runs[0].log), std::back_inserter(events_));
+      for (const char* name : {"spike", "skipped"}) left_.erase(name);
+    }
     events_.resize(std::min(events_.size(), kMostMarked));
-    for (const char* name : {"spike", "skipped"}) left_.erase(name);
   }
 
   [[nodiscard]] Chart empty_chart(const Field& field, std::string title) const {
@@ -235,6 +240,7 @@ std::string as_page(const Comparison& comparison) {
                        {"failures", draw_table(failure_table(comparison))},
                        {"breakdowns", draw_breakdowns(comparison)},
                        {"details", draw_table(detail_table(comparison))},
+                       {"changes", draw_table(change_table(comparison))},
                        {"x_axes", charts.x_axis_choices()},
                        {"smoothings", smoothings},
                        {"sections", charts.sections()}})

@@ -45,6 +45,15 @@ struct RunConfig {
   bool is_resolved = false;  ///< Whether the run wrote this config itself.
 };
 
+/// Consecutive steps of a run that one launch has trained.
+struct Phase {
+  int64_t first_step = 1;
+  int64_t last_step = 0;
+  RunConfig config;
+  /// The build and the hashes of the inputs, under the names that `history.h` gives them.
+  std::map<std::string, std::string> recorded;
+};
+
 /// The logged metrics of one run, and its config.
 struct RunLog {
   /// Returns an empty series if the field was never logged.
@@ -56,8 +65,9 @@ struct RunLog {
   [[nodiscard]] int64_t planned_steps() const;
 
   std::string name;
-  io::Path config_file;  ///< It is empty for another trainer's log.
-  std::optional<RunConfig> config;
+  io::Path config_file;                  ///< It is empty for another trainer's log.
+  std::optional<RunConfig> config;       ///< That of the last launch.
+  std::vector<Phase> phases;             ///< It is empty if the launches were not recorded.
   std::vector<LoggedStep> steps;         ///< The steps with a loss, in order and each once.
   std::map<std::string, Series> series;  ///< Every numeric field, of lines without a loss too.
 
@@ -67,11 +77,12 @@ struct RunLog {
   std::string flags;  ///< What to add to the config to train as this run did.
 };
 
-/// A spike, a skipped step, or the start of a stage.
+/// A spike, a skipped step, the start of a stage, or a change between launches.
 struct Event {
   int64_t step;
   std::string what;
   bool is_stage = false;
+  size_t run = 0;  ///< The run whose step it is, by its place in the comparison.
 };
 
 /// Returns a run's events in the order of their steps.

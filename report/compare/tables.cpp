@@ -111,6 +111,14 @@ OrderedJson or_null(const std::optional<T>& value) {
   return value ? OrderedJson(*value) : OrderedJson();
 }
 
+OrderedJson changes_as_json(const RunLog& log) {
+  if (log.phases.empty()) return nullptr;
+  OrderedJson list = OrderedJson::array();
+  for (const auto& [step, key, before, after] : changes_in(log))
+    list.push_back({{"step", step}, {"key", key}, {"before", before}, {"after", after}});
+  return list;
+}
+
 OrderedJson json_of(const RunSummary& run) {
   return {{"run", run.log.name},
           {"layout", run.log.config ? OrderedJson(run.log.config->layout) : OrderedJson()},
@@ -130,6 +138,7 @@ OrderedJson json_of(const RunSummary& run) {
           {"job_wps_spread", or_null(run.speed.job_wps_spread)},
           {"estimated_job_wps", or_null(run.log.estimated_job_wps)},
           {"flags", run.log.flags.empty() ? OrderedJson() : OrderedJson(run.log.flags)},
+          {"changes", changes_as_json(run.log)},
           {"wps", or_null(mean_of(run, "wps"))},
           {"mfu", or_null(mean_of(run, "mfu"))},
           {"memory_gib", or_null(run.memory_gib)}};
@@ -183,7 +192,7 @@ TextTable key_table(const Comparison& comparison) {
   TextTable table{{"keys that differ"}};
   const std::vector<std::string> names = comparison.short_names();
   for (const size_t run : comparison.order) table[0].push_back(names[run]);
-  for (const auto& [key, values] : comparison.differing_keys) {
+  for (const auto& [key, values, is_location] : comparison.differing_keys) {
     std::vector<std::string>& row = table.emplace_back(1, key);
     for (const size_t run : comparison.order) row.push_back(values[run]);
   }
@@ -221,10 +230,28 @@ TextTable detail_table(const Comparison& comparison) {
                                                       : key_table(comparison);
 }
 
+TextTable change_table(const Comparison& comparison) {
+  constexpr size_t kMostOfARun = 40;
+  TextTable table{{"changes within a run", "from step", "key", "before", "after"}};
+  const std::vector<std::string> names = comparison.short_names();
+  for (const size_t run : comparison.order) {
+    const std::vector<Change> changes = changes_in(comparison.runs[run].log);
+    for (const Change& change : std::span(changes).first(std::min(kMostOfARun, changes.size())))
+      table.push_back(
+          {names[run], with_commas(change.step), change.key, change.before, change.after});
+    if (changes.size() > kMostOfARun) {
+      table.push_back(
+          {names[run], "", concat("and ", changes.size() - kMostOfARun, " more"), "", ""});
+    }
+  }
+  return table;
+}
+
 std::string as_text(const Comparison& comparison) {
   const std::string flags = flags_of_fastest(comparison);
   return concat(for_terminal(run_table(comparison)), for_terminal(failure_table(comparison)),
                 for_terminal(time_table(comparison)), for_terminal(detail_table(comparison)),
+                for_terminal(change_table(comparison)),
                 flags.empty() ? "" : printable(flags) + "\n", printable(verdict_on(comparison)),
                 "\n");
 }
@@ -247,7 +274,7 @@ std::string as_json(const Comparison& comparison, const std::string& measured) {
     for (size_t place = 0; place < comparison.order.size(); ++place)
       json["runs"][comparison.runs[comparison.order[place]].place_given]["rank"] = place + 1;
   }
-  for (auto [key, values] : comparison.differing_keys) {
+  for (auto [key, values, is_location] : comparison.differing_keys) {
     // Each list has a value for every run, as `runs` has.
     for (const RunSummary& run : comparison.failed)
       values.insert(values.begin() + static_cast<ptrdiff_t>(run.place_given), "-");

@@ -16,6 +16,8 @@ TextTable failure_table(const Comparison& comparison);
 std::string flags_of_fastest(const Comparison& comparison);
 /// Lists the events of a single run, or else the keys that differ. It may have only a heading.
 TextTable detail_table(const Comparison& comparison);
+/// Lists what changed from launch to launch within each run. It may have only a heading.
+TextTable change_table(const Comparison& comparison);
 
 std::string as_text(const Comparison& comparison);
 /// `measured` is empty, or the JSON object that calibrates `plan`.
