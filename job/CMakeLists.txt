@@ -3,7 +3,7 @@ meshtrain_library(job TORCH COLD
     format.cpp ignored_keys.cpp layout.cpp old_checkpoints.cpp parse.cpp pipeline_plan.cpp
     recent_steps.cpp registry.cpp resolve.cpp restore.cpp resumed_config.cpp rollback.cpp
     run_state.cpp saved_config.cpp saving.cpp starting_point.cpp step_spec.cpp stored_weights.cpp
-    tokenizer_choice.cpp toml_file.cpp launch_record.cpp repeat.cpp secrets.cpp
+    tokenizer_choice.cpp toml_file.cpp launch_record.cpp repeat.cpp secrets.cpp split_keys.cpp
   USES checkpoint data models optim report
   LINKS tomlplusplus::tomlplusplus)
 # This source redefines the macros for assertions.

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "diagnostics/text.h"
+#include "job/step_spec.h"
 
 namespace meshtrain::job {
 namespace {
@@ -23,6 +24,14 @@ bool gives_owned_key(const Config& config, const std::string& name) {
   const io::Values& given =
       section_of(name) == "model" ? config.model.sizes : config.optimizer.algorithm_keys;
   return given.contains(leaf_of(name));
+}
+
+std::string value_of_flag(const io::Value& value) {
+  if (value.is_unset() || value == io::Value(io::List())) return "None";
+  const auto* string = value.get_if<std::string>();
+  const std::string text = string != nullptr ? *string : value.to_toml();
+  const bool is_plain = !first_match(text, "^[A-Za-z0-9_.,:/+=-]*$").empty();
+  return is_plain ? text : concat("'", replaced(text, "'", R"('\'')"), "'");
 }
 
 }  // namespace
@@ -98,6 +107,27 @@ std::vector<io::KeyDifference> differences(Config first, Config second) {
     return table;
   };
   return io::differences(chosen_keys(first), chosen_keys(second));
+}
+
+Config with_mesh(Config config, const MeshSpec& mesh) {
+  config.mesh = mesh.keys;
+  config.data.global_batch_size = mesh.batch.global;
+  return config;
+}
+
+std::string flags_between(const Config& given, const Config& chosen) {
+  Config bound = chosen;
+  const io::Keys keys = io::Keys::of(bound);
+  std::vector<std::string> flags;
+  for (const io::KeyDifference& difference : differences(given, chosen)) {
+    const std::string& name = difference.key;
+    flags.push_back(concat("--", name, "=", value_of_flag(keys.find(name)->get())));
+  }
+  return join(flags, " ");
+}
+
+std::string flags_for(const Config& given, const MeshSpec& mesh) {
+  return flags_between(given, with_mesh(given, mesh));
 }
 
 void write_resolved_config(const Config& config, const Log& log) {

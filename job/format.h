@@ -9,6 +9,8 @@
 
 namespace meshtrain::job {
 
+struct MeshSpec;
+
 /// Writes every key that applies. Parsing the text gives the same config.
 std::string to_toml(Config config);
 /// Returns the same keys in the same order, by their full names, for code that sees no Config.
@@ -21,6 +23,13 @@ std::string key_reference();
 
 /// It leaves out the keys of a family or an optimizer that neither config has chosen.
 std::vector<io::KeyDifference> differences(Config first, Config second);
+
+/// Returns the config with the keys and the global batch of that mesh.
+Config with_mesh(Config config, const MeshSpec& mesh);
+/// Returns the flags that turn `given` into `chosen`, as a shell takes them.
+std::string flags_between(const Config& given, const Config& chosen);
+/// Returns the flags that put `given` on that mesh.
+std::string flags_for(const Config& given, const MeshSpec& mesh);
 
 /// Writes config.toml in the config's dump folder. A user's file of that name is set aside.
 void write_resolved_config(const Config& config, const Log& log);

@@ -16,9 +16,7 @@ constexpr const char* kTable = R"(
 [optimizer] implementation early_step_in_backward=false
 [training] dataset="c4_test" enable_cpu_offload=false dtype="float32" gc_freq gc_debug?
 [training.dataloader] num_workers persistent_workers? pin_memory? prefetch_factor
-[parallelism] module_fqns_per_model_part=[]
-    pipeline_parallel_first_stage_less_layers=1 pipeline_parallel_last_stage_less_layers=1
-    pipeline_parallel_schedule_csv="" pipeline_parallel_expert_parallel_overlap?
+[parallelism] pipeline_parallel_schedule_csv="" pipeline_parallel_expert_parallel_overlap?
     context_parallel_load_balancer="headtail" expert_parallel_comm_backend
 [checkpoint] enable_ft_dataloader_checkpoints? !initial_load_in_hf_quantized=false
     !exclude_from_loading=[] enable_first_step_checkpoint=false !create_seed_checkpoint=false

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <compare>
 #include <string>
 
 #include "job/mesh_keys.h"
@@ -26,6 +27,7 @@ struct Layout {
   /// Spells the layout as `parse` takes it, or as "1 rank".
   [[nodiscard]] std::string describe() const;
   void write_to(MeshKeys& keys) const;
+  auto operator<=>(const Layout&) const = default;
 
   int pp = 1;
   int ddp = 1;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "io/keys.h"
+#include "job/split_keys.h"
 #include "parallel/context/context_parallel.h"
 #include "parallel/pipeline/schedule.h"
 
@@ -48,9 +49,7 @@ struct MeshKeys {
                    "The pipeline schedule");
     keys.bind("parallelism.pipeline_parallel_microbatch_size", pipeline_parallel_microbatch_size,
               io::count(), "The samples of a pipeline's micro-batch");
-    keys.bind("parallelism.pipeline_parallel_layers_per_stage", pipeline_parallel_layers_per_stage,
-              io::count(),
-              "Sets the number of stages; the embedding and the head count as a layer each");
+    split.declare(keys);
     keys.bind("parallelism.context_parallel_degree", context_parallel_degree, io::count(),
               "cp: the ranks that split each sample");
     keys.bind_enum("parallelism.context_parallel_rotate_method", context_parallel_rotate_method,
@@ -87,7 +86,7 @@ struct MeshKeys {
   int64_t pipeline_parallel_degree = 1;
   parallel::ScheduleKind pipeline_parallel_schedule = parallel::ScheduleKind::k1F1B;
   int64_t pipeline_parallel_microbatch_size = 1;
-  std::optional<int64_t> pipeline_parallel_layers_per_stage;
+  SplitKeys split;
   int64_t context_parallel_degree = 1;
   parallel::ContextMethod context_parallel_rotate_method = parallel::ContextMethod::kAllGather;
   bool enable_async_tensor_parallel = false;

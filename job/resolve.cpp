@@ -10,6 +10,7 @@
 #include "job/data_options.h"
 #include "job/dump_folder.h"
 #include "job/format.h"
+#include "job/pipeline_plan.h"
 #include "job/resumed_config.h"
 #include "job/tokenizer_choice.h"
 
@@ -134,14 +135,50 @@ Config with_keys_of(const StepSpec& step, Config config) {
   config.model = step.model.keys;
   config.optimizer = step.optimizer.keys;
   config.compute = step.compute;
-  config.mesh = step.mesh.keys;
-  config.data.global_batch_size = step.mesh.batch.global;
+  config = with_mesh(std::move(config), step.mesh);
   config.validation.seq_len = config.validation.seq_len.value_or(config.data.seq_len);
   if (step.model.has_experts) {
     config.loss.balance_loss = step.balancing.loss;
     config.loss.bias_update_rate = step.balancing.bias_rate;
   }
   return config;
+}
+
+/// A split that was written for an earlier mesh must not keep a run from going on. The checkpoint
+/// cannot tell which mesh that was, since one that was saved without the split no longer has it.
+void drop_outdated_split(MeshKeys& mesh, const StartingPoint& start, const models::ModelSpec& spec,
+                         const Log& log) {
+  if (!start.restores_state() || mesh.split == SplitKeys()) return;
+  const std::unique_ptr<nn::Model> model = spec.build();
+  check_modules_of_split(mesh, *model);
+  const std::optional<std::string> cause = misfit_of_split(mesh, *model);
+  if (!cause) return;
+  log.warn(*cause, ". Meanwhile the run goes on with stages of equal FLOPs");
+  mesh.split = {};
+}
+
+template <class Find>
+auto or_nothing(const Find& find) -> decltype(find()) {
+  try {
+    return find();
+  } catch (const InputError&) {
+    return {};
+  }
+}
+
+/// Returns the seed in place of weights that this machine does not have.
+StartingPoint starting_point_at_hand(const Config& config) {
+  StartingPoint start = or_nothing([&] { return find_starting_point(config, {}); });
+  const auto fits_start = [&] {
+    check_fits(models::resolve_model(config.model, config.registry.families, start.model),
+               start.model.value(), {});
+    return true;
+  };
+  if (!start.resumes() || or_nothing(fits_start)) return start;
+  // The dump folder may hold some other model's run, above all if it is the default one.
+  Config afresh = config;
+  afresh.checkpoint.enable = false;
+  return or_nothing([&] { return find_starting_point(afresh, {}); });
 }
 
 }  // namespace
@@ -155,6 +192,20 @@ BatchSizes batch_sizes_of(const Config& config) {
   }
   if (config.validation.validates_loss())
     sizes.validation_seq_len = config.validation.seq_len.value_or(sizes.seq_len);
+  return sizes;
+}
+
+BatchSizes batch_sizes_at_start(const Config& config) {
+  return batch_sizes_of(with_inherited_keys(config, starting_point_at_hand(config)));
+}
+
+BatchSizes batch_sizes_at_start(const Config& config, int world_size) {
+  BatchSizes sizes = batch_sizes_at_start(config);
+  if (sizes.global != -1) return sizes;
+  const MeshKeys& mesh = config.mesh;
+  const auto layout = or_nothing([&] { return std::optional(Layout::of(mesh, world_size)); });
+  sizes.global = mesh.local_batch_size *
+                 (layout ? *layout : Layout::of(mesh, fewest_ranks(mesh))).data_parallel();
   return sizes;
 }
 
@@ -191,8 +242,9 @@ JobSpec resolve_job(const Config& given, int world_size, const Log& log,
   const data::LoadedTokenizer tokenizer = choose_tokenizer(config, start, files.sources, log);
   if (!config.model.eos_id)
     config.model.eos_id = choose_eos_id(tokenizer, start, files.sources, log);
-  const StepSpec step = resolve_step_from(start, config, tokenizer.runnable.get(), log)
-                            .on_mesh(config.mesh, batch_sizes_of(config), world_size);
+  const StepSpec whole = resolve_step_from(start, config, tokenizer.runnable.get(), log);
+  drop_outdated_split(config.mesh, start, whole.model, log);
+  const StepSpec step = whole.on_mesh(config.mesh, batch_sizes_of(config), world_size);
   const auto resolved = std::make_shared<const Config>(with_keys_of(step, std::move(config)));
   data::DatasetOpener opener(tokenizer, resolved->data,
                              open_options(*resolved, step.model.sizes.vocab_size), log);
@@ -232,25 +284,8 @@ JobSpec resolve_job(const Config& given, int world_size, const Log& log,
 }
 
 models::ModelSpec resolve_model_without_data(const Config& config) {
-  const auto or_nothing = [](const auto& find) -> decltype(find()) {
-    try {
-      return find();
-    } catch (const InputError&) {
-      return {};
-    }
-  };
   const std::vector<models::Family>& families = config.registry.families;
-  StartingPoint start = or_nothing([&] { return find_starting_point(config, {}); });
-  const auto fits_start = [&] {
-    check_fits(models::resolve_model(config.model, families, start.model), start.model.value(), {});
-    return true;
-  };
-  // The dump folder may hold some other model's run, above all if it is the default one.
-  if (start.resumes() && !or_nothing(fits_start)) {
-    Config afresh = config;
-    afresh.checkpoint.enable = false;
-    start = or_nothing([&] { return find_starting_point(afresh, {}); });
-  }
+  const StartingPoint start = starting_point_at_hand(config);
   std::optional<int64_t> tokenizer_size;
   if (!config.model.sizes.contains("vocab_size") && config.model.flavor.empty() && !start.model) {
     std::vector<data::DatasetFiles> sources =

@@ -28,5 +28,11 @@ StepSpec resolve_step(const Config& config, models::ModelSpec model, const Log& 
 StepSpec resolve_step(const Config& config, int world_size);
 
 BatchSizes batch_sizes_of(const Config& config);
+/// Returns the batches that `resolve_job` would take from the config, and from the checkpoint that
+/// the run goes on from. The global batch is -1 if they leave it to the mesh.
+BatchSizes batch_sizes_at_start(const Config& config);
+/// The same, but such a global batch is that of the config's own degrees on `world_size` ranks, or
+/// on the fewest ranks if they do not suit that many.
+BatchSizes batch_sizes_at_start(const Config& config, int world_size);
 
 }  // namespace meshtrain::job

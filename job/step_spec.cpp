@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "diagnostics/error.h"
+#include "job/pipeline_plan.h"
 #include "parallel/pipeline/simulator.h"
 
 namespace meshtrain::job {

@@ -47,9 +47,6 @@ struct StepSpec {
   MeshSpec mesh;
 };
 
-/// Cuts the model into stages of about equal cost, and lists each rank's actions. It refuses a
-/// number of stages that does not fit.
-parallel::PipelinePlan plan_pipeline(const MeshKeys& keys, const nn::Model& model, int64_t seq_len);
 parallel::FsdpOptions fsdp_options(const MeshKeys& keys);
 
 /// Refuses what `training.bitwise` does not cover, if it is set. Of `step.mesh` it needs only the

@@ -47,8 +47,9 @@ SampleCost sample_cost_of(MetaRun& run, int index, const optim::Optimizer& optim
 
 }  // namespace
 
-std::vector<SampleCost> sample_costs(const job::StepSpec& spec, c10::ScalarType dtype) {
-  MetaRun run(spec, trainer::training_batch(spec, 0), dtype);
+std::vector<SampleCost> sample_costs(const job::StepSpec& spec, c10::ScalarType dtype,
+                                     UnitCode code) {
+  MetaRun run(spec, trainer::training_batch(spec, 0), dtype, code);
   const auto optimizer = spec.optimizer.make();
   const bool on_gpu = spec.compute.device == job::DeviceKind::kCuda;
   std::vector<SampleCost> costs;
@@ -162,6 +163,8 @@ RankStep CostBound::step_of(const Rank& rank, const BatchSplit& batch) const {
   RankStep step{.local_parameters = rank.of_sample.local_parameters,
                 .optimizer_flops = rank.of_sample.optimizer_flops};
   step.add(rank.of_sample, forwards * batch.micro_batch);
+  step.unit_passes = static_cast<double>(forwards) * rank.of_sample.unit_passes;
+  step.weights_multiplied = static_cast<double>(forwards) * rank.of_sample.weights_multiplied;
   const bool keeps = reshard_ == parallel::Reshard::kNever;
   const auto gathers = static_cast<double>(keeps ? 1 : forwards);
   const auto accumulation_steps = static_cast<double>(batch.accumulation_steps);

@@ -26,7 +26,8 @@ struct SampleCost {
 };
 
 /// Returns the cost of each unit. `spec` has a local batch of one.
-std::vector<SampleCost> sample_costs(const job::StepSpec& spec, c10::ScalarType dtype);
+std::vector<SampleCost> sample_costs(const job::StepSpec& spec, c10::ScalarType dtype,
+                                     UnitCode code);
 
 /// How a rank's samples go through a step.
 struct BatchSplit {

@@ -26,17 +26,25 @@ int most_groups(const Replay& replay) {
          (nn::expert_layers(*replay.meta_run.model).empty() ? 0 : for_experts);
 }
 
-StepCounts count_step(const job::StepSpec& spec, c10::ScalarType dtype, bool runs_units) {
+}  // namespace
+
+int dense_groups(const job::Layout& layout, int stages) {
+  // A stage has a channel for activations and one for gradients to each of its neighbours.
+  return groups_for(layout.world_size(), 1) + groups_for(layout.fsdp * layout.cp, 2) +
+         groups_for(layout.ddp, 1) + groups_for(layout.cp, 1) + groups_for(layout.tp, 1) +
+         groups_for(layout.pp, stages == 2 ? 2 : 4);
+}
+
+StepCounts StepCounts::of(const job::StepSpec& spec, c10::ScalarType dtype, UnitCode code) {
   const job::Layout& layout = spec.mesh.layout;
   const parallel::PipelinePlan& pipeline = spec.mesh.pipeline;
   const data::BatchSpec batch = trainer::training_batch(spec, 0);
   Replay replay{.mesh = &spec.mesh,
-                .meta_run = MetaRun(spec, batch, dtype),
+                .meta_run = MetaRun(spec, batch, dtype, code),
                 .fsdp = spec.mesh.fsdp,
                 .on_gpu = spec.compute.device == job::DeviceKind::kCuda,
                 .optimizer = spec.optimizer.make()};
   replay.fsdp.compute = dtype;
-  replay.meta_run.runs_units = runs_units;
   if (std::ranges::count(pipeline.schedule.actions[0], parallel::Action::Kind::kBackwardWeights,
                          &parallel::Action::kind) > 0)
     replay.meta_run.weight_gradients = nn::WeightGradients::kDeferred;
@@ -69,23 +77,6 @@ StepCounts count_step(const job::StepSpec& spec, c10::ScalarType dtype, bool run
   return counts;
 }
 
-}  // namespace
-
-int dense_groups(const job::Layout& layout, int stages) {
-  // A stage has a channel for activations and one for gradients to each of its neighbours.
-  return groups_for(layout.world_size(), 1) + groups_for(layout.fsdp * layout.cp, 2) +
-         groups_for(layout.ddp, 1) + groups_for(layout.cp, 1) + groups_for(layout.tp, 1) +
-         groups_for(layout.pp, stages == 2 ? 2 : 4);
-}
-
-StepCounts StepCounts::of(const job::StepSpec& spec, c10::ScalarType dtype) {
-  return count_step(spec, dtype, /*runs_units=*/true);
-}
-
-StepCounts StepCounts::at_launch(const job::StepSpec& spec, c10::ScalarType dtype) {
-  return count_step(spec, dtype, /*runs_units=*/spec.model.support.meta_tensors);
-}
-
 const RankStep& StepCounts::fullest() const {
   return *std::ranges::max_element(stages, {}, &RankStep::peak_bytes);
 }
@@ -97,20 +88,24 @@ BytesByAxis StepCounts::most_sent() const {
   return most;
 }
 
-Estimate Estimate::of(job::StepSpec spec, const Machine& machine) {
+double Estimate::step_seconds_on(const Machine& machine) const {
+  double seconds = 0;
+  for (const RankStep& stage : counts.stages)
+    seconds = std::max(seconds, seconds_of(stage, counts.bubble, spec.mesh.layout, machine));
+  return seconds;
+}
+
+Estimate Estimate::of(job::StepSpec spec, const Machine& machine, UnitCode code) {
   spec.compute.device = machine.device();
   Estimate estimate{.spec = std::move(spec)};
-  const StepCounts& counts = estimate.counts = StepCounts::of(estimate.spec, machine.dtype);
+  const StepCounts& counts = estimate.counts = StepCounts::of(estimate.spec, machine.dtype, code);
   const job::Layout& layout = estimate.spec.mesh.layout;
   const job::BatchSizes& batch = estimate.spec.mesh.batch;
   estimate.runtime_bytes = machine.runtime_bytes + (counts.groups * machine.bytes_per_group);
   estimate.memory_bytes =
       static_cast<double>(counts.fullest().peak_bytes()) + estimate.runtime_bytes;
   estimate.fits = estimate.memory_bytes <= kUsableShareOfMemory * machine.memory_bytes;
-  for (const RankStep& stage : counts.stages) {
-    estimate.step_seconds =
-        std::max(estimate.step_seconds, seconds_of(stage, counts.bubble, layout, machine));
-  }
+  estimate.step_seconds = estimate.step_seconds_on(machine);
   estimate.tokens_per_second = static_cast<double>(batch.global * batch.seq_len) /
                                estimate.step_seconds / layout.world_size();
   estimate.mfu = 100 * estimate.tokens_per_second * static_cast<double>(counts.flops_per_token) /

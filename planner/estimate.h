@@ -16,10 +16,8 @@ int dense_groups(const job::Layout& layout, int stages);
 /// The bytes and FLOPs of a step, which do not depend on the speed of the hardware.
 struct StepCounts {
   /// Counting takes no time that grows with the number of ranks, and allocates no tensor.
-  static StepCounts of(const job::StepSpec& spec, c10::ScalarType dtype);
-  /// Counts for the check before a launch. Code that does not declare `Support::meta_tensors` could
-  /// crash on such tensors, so it is not run, and only the least of its activations is counted.
-  static StepCounts at_launch(const job::StepSpec& spec, c10::ScalarType dtype);
+  /// Of a unit whose code is not run, only the least of its activations is counted.
+  static StepCounts of(const job::StepSpec& spec, c10::ScalarType dtype, UnitCode code);
 
   /// Returns the pipeline rank with the highest peak of memory.
   [[nodiscard]] const RankStep& fullest() const;
@@ -39,7 +37,14 @@ struct StepCounts {
 
 /// A run's memory and speed on a Machine.
 struct Estimate {
-  static Estimate of(job::StepSpec spec, const Machine& machine);
+  static Estimate of(job::StepSpec spec, const Machine& machine,
+                     UnitCode code = UnitCode::kAlwaysRun);
+
+  [[nodiscard]] double job_tokens_per_second() const {
+    return tokens_per_second * spec.mesh.layout.world_size();
+  }
+  /// Returns how long the same step would take on a machine with other rates.
+  [[nodiscard]] double step_seconds_on(const Machine& machine) const;
 
   job::StepSpec spec;  ///< It has the device of the machine.
   StepCounts counts;

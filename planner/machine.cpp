@@ -35,7 +35,8 @@ Machine this_cpu(const job::ComputeKeys& compute, int world_size) {
           .memory_rate = 10e9 * cores,
           .link_rate = 2e9 * cores,
           .network_rate = 2e9 * cores,
-          .hop_seconds = 50e-6};
+          .hop_seconds = 50e-6,
+          .pass_seconds = 200e-6};
 }
 
 // The shares of the data sheet's rates are assumptions, and so is a network of 400 Gbit/s for each
@@ -56,7 +57,8 @@ Machine gpu(const device::GpuModel& model, const job::ComputeKeys& compute, int 
           .link_rate = 0.75e9 * model.link_gb_per_second,
           .network_rate = 0.85 * 50e9,
           .hop_seconds = 3e-6,
-          .bytes_per_group = kGib};
+          .bytes_per_group = kGib,
+          .pass_seconds = 300e-6};
 }
 
 }  // namespace

@@ -2,9 +2,11 @@
 
 #include <c10/core/ScalarType.h>
 
+#include <map>
 #include <string>
 
 #include "job/compute_keys.h"
+#include "job/layout.h"
 
 namespace meshtrain::planner {
 
@@ -34,6 +36,10 @@ struct Machine {
   double hop_seconds = 0;
   double bytes_per_group = 0;  ///< the buffers of one NCCL communicator
   bool is_calibrated = false;
+  double pass_seconds = 0;  ///< The host's time to start a unit's forward and backward kernels.
+  /// How fast whole runs were, over what the rates above give. It is unset if none was timed.
+  std::optional<double> speed;
+  std::map<job::Layout, double> speed_by_layout;  ///< It overrules `speed` for the timed layouts.
 };
 
 }  // namespace meshtrain::planner

@@ -98,8 +98,8 @@ void check_memory(const job::StepSpec& spec, int64_t validation_samples,
   double needed = state;
   const bool state_fits = needed <= available;
   if (state_fits) {
-    const StepCounts counts =
-        StepCounts::at_launch(spec, trainer::planned_dtype(spec.compute, on_gpu));
+    const StepCounts counts = StepCounts::of(spec, trainer::planned_dtype(spec.compute, on_gpu),
+                                             UnitCode::kRunIfDeclared);
     needed = static_cast<double>(counts.fullest().peak_bytes());
     if (sharers > 1) {
       needed = 0;
@@ -117,10 +117,10 @@ void check_memory(const job::StepSpec& spec, int64_t validation_samples,
 
 void check_gpu_memory_left(const job::StepSpec& spec, int rank, int gpu) {
   const int stage = spec.mesh.layout.mesh().slice({"pp"}).index_of(rank);
-  const int64_t needed =
-      StepCounts::at_launch(spec, trainer::planned_dtype(spec.compute, /*is_gpu=*/true))
-          .stages.at(stage)
-          .peak_bytes();
+  const int64_t needed = StepCounts::of(spec, trainer::planned_dtype(spec.compute, /*is_gpu=*/true),
+                                        UnitCode::kRunIfDeclared)
+                             .stages.at(stage)
+                             .peak_bytes();
   const int64_t usable = device::usable_gpu_bytes(gpu);
   if (needed <= usable) return;
   // This is no InputError, since another process may free its memory and a restart then succeed.

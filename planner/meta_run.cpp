@@ -54,6 +54,8 @@ void add_flops(UnitCost& cost, const MetaRun& run, const nn::Unit& unit, nn::Kee
   cost.forward.product_flops = tokens * gemms / 3;
   cost.forward.attention_flops =
       tokens * (static_cast<double>(unit.flops_per_token(run.seq_len)) - gemms) / 3;
+  cost.forward.unit_passes = 1;
+  cost.forward.weights_multiplied = gemms / 6 / run.tensor_degree;
   const double again = keep == nn::Keep::kInput ? 1 : 0;
   cost.backward.product_flops = (2 + again) * cost.forward.product_flops;
   cost.backward.attention_flops = (2.5 + again) * cost.forward.attention_flops;
@@ -146,10 +148,12 @@ void Work::add(const Work& more, int64_t repeats) {
   product_flops += times * more.product_flops;
   attention_flops += times * more.attention_flops;
   written_bytes += times * more.written_bytes;
+  unit_passes += times * more.unit_passes;
+  weights_multiplied += times * more.weights_multiplied;
 }
 
 MetaRun::MetaRun(const job::StepSpec& spec, const data::BatchSpec& batch_spec,
-                 at::ScalarType compute_dtype)
+                 at::ScalarType compute_dtype, UnitCode code)
     : model(trainer::build_transformed(spec)),
       world(0, spec.mesh.layout.world_size(),
             [](const std::string&, int, int, parallel::GroupKind) {
@@ -158,7 +162,8 @@ MetaRun::MetaRun(const job::StepSpec& spec, const data::BatchSpec& batch_spec,
       layouts(trainer::split_units(*model, spec, world)),
       dtype(compute_dtype),
       seq_len(batch_spec.seq_len),
-      tensor_degree(spec.mesh.layout.tp) {
+      tensor_degree(spec.mesh.layout.tp),
+      runs_units(planner::runs_units(code, spec)) {
   MetaLedger::get();  // The ledger must be installed before the first meta tensor is made.
   batch = trainer::micro_batch_without_data(spec, batch_spec);
   std::vector<UnitKind> kinds;

@@ -22,6 +22,9 @@ struct Work {
   double product_flops = 0;
   double attention_flops = 0;  ///< The masked half is included.
   double written_bytes = 0;
+  // These two grow with the number of micro-batches, and not with their size.
+  double unit_passes = 0;         ///< The forwards through a unit, each with its backward.
+  double weights_multiplied = 0;  ///< The elements that those passes multiply by.
 };
 
 /// One pass of one micro-batch through a unit. Bytes count from what was held before it.
@@ -37,10 +40,17 @@ struct UnitCost {
   PassCost weight_gradients;  ///< It is zero unless the schedule defers them.
 };
 
+/// Which units are run on meta tensors to count their activations. Code that does not declare
+/// `Support::meta_tensors` could crash on them, which a command that goes on to train cannot risk.
+enum class UnitCode : uint8_t { kAlwaysRun, kRunIfDeclared };
+inline bool runs_units(UnitCode code, const job::StepSpec& spec) {
+  return code == UnitCode::kAlwaysRun || spec.model.support.meta_tensors;
+}
+
 /// A step's model as rank 0 has it, run on meta tensors, which have shapes and no data.
 struct MetaRun {
   MetaRun(const job::StepSpec& spec, const data::BatchSpec& batch_spec,
-          at::ScalarType compute_dtype);
+          at::ScalarType compute_dtype, UnitCode code = UnitCode::kAlwaysRun);
 
   /// Runs the unit's code, and counts what it allocates and sends. A unit that needs data, or an
   /// operation without a meta kernel, is noted in `uncosted`. It then counts, as all do without
@@ -59,7 +69,7 @@ struct MetaRun {
   int64_t seq_len;
   int tensor_degree;
   nn::WeightGradients weight_gradients = nn::WeightGradients::kNow;
-  bool runs_units = true;
+  bool runs_units;
   /// For each unit, the first one with the same types of modules, the same parameters and layouts,
   /// and the same FLOPs and widths. Units of one kind have one cost.
   std::vector<int> first_of_kind;

@@ -4,6 +4,10 @@
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/manifest.h"
+#include "device/gpu.h"
+#include "device/gpu_models.h"
+#include "job/pipeline_plan.h"
+#include "planner/step_time.h"
 #include "report/table.h"
 #include "trainer/parallel_model.h"
 
@@ -65,6 +69,51 @@ struct Budget {
 
 double gib(auto bytes) { return static_cast<double>(bytes) / 0x1p30; }
 
+OrderedJson gib_by_kind(const RankStep& stage, const Estimate& estimate) {
+  OrderedJson json;
+  for (size_t kind = 0; kind < kMemoryKinds; ++kind)
+    json[kMemoryKindNames.at(kind)] = gib(stage.at_peak.at(kind));
+  json["runtime"] = gib(estimate.runtime_bytes);
+  return json;
+}
+
+/// What one pipeline rank holds and takes.
+struct StageSummary {
+  StageSummary(const Estimate& estimate, const Machine& machine, int rank)
+      : layers(job::describe_stages(estimate.spec.mesh.pipeline, rank)),
+        step(&estimate.counts.stages.at(rank)),
+        busy_seconds(seconds_of(*step, /*bubble=*/0, estimate.spec.mesh.layout, machine)),
+        memory_gib(gib(static_cast<double>(step->peak_bytes()) + estimate.runtime_bytes)) {}
+
+  std::string layers;
+  const RankStep* step;
+  double busy_seconds;
+  double memory_gib;
+};
+
+OrderedJson stages_as_json(const Estimate& estimate, const Machine& machine) {
+  OrderedJson stages;
+  for (int rank = 0; rank < estimate.spec.mesh.layout.pp; ++rank) {
+    const StageSummary stage(estimate, machine, rank);
+    stages.push_back({{"layers", stage.layers},
+                      {"estimated_busy_seconds", stage.busy_seconds},
+                      {"memory_gib", stage.memory_gib},
+                      {"memory_gib_by_kind", gib_by_kind(*stage.step, estimate)}});
+  }
+  return stages;
+}
+
+std::string stages_as_text(const Estimate& estimate, const Machine& machine) {
+  if (estimate.spec.mesh.layout.pp == 1) return "";
+  report::TextTable table{{"", "stage", "busy s", "GiB", "", "layers"}};
+  for (int rank = 0; rank < estimate.spec.mesh.layout.pp; ++rank) {
+    const StageSummary stage(estimate, machine, rank);
+    table.push_back({"", concat(rank), fixed(stage.busy_seconds, 3), fixed(stage.memory_gib, 2), "",
+                     stage.layers});
+  }
+  return "pipeline stages:\n" + report::aligned(table, {-2, -5, 10, 9, -2, -1});
+}
+
 OrderedJson as_json(const Estimate& estimate, const Machine& machine, int64_t steps) {
   const job::Layout& layout = estimate.spec.mesh.layout;
   OrderedJson json{{"parameters", estimate.counts.parameters},
@@ -83,13 +132,14 @@ OrderedJson as_json(const Estimate& estimate, const Machine& machine, int64_t st
   // A script may compare a dense model's layout as a whole.
   if (estimate.spec.model.has_experts)
     json["layout"].update({{"ep", layout.ep}, {"etp", layout.etp}});
-  for (size_t kind = 0; kind < kMemoryKinds; ++kind) {
-    json["memory_gib_by_kind"][kMemoryKindNames.at(kind)] =
-        gib(estimate.counts.fullest().at_peak.at(kind));
-  }
-  json["memory_gib_by_kind"]["runtime"] = gib(estimate.runtime_bytes);
+  json["memory_gib_by_kind"] = gib_by_kind(estimate.counts.fullest(), estimate);
   for (size_t axis = 0; axis < kAxisCount; ++axis) {
     json["bytes_sent"][report::kAxes.at(axis).name] = estimate.counts.most_sent().at(axis);
+  }
+  if (layout.pp > 1) {
+    json["stages"] = stages_as_json(estimate, machine);
+    json["module_fqns_per_model_part"] =
+        job::modules_by_stage(estimate.spec.mesh.pipeline, *estimate.spec.model.build());
   }
   json.update({{"pipeline_bubble", estimate.counts.bubble},
                {"estimated_step_seconds", estimate.step_seconds},
@@ -101,7 +151,7 @@ OrderedJson as_json(const Estimate& estimate, const Machine& machine, int64_t st
                {machine.is_gpu ? "estimated_gpu_hours" : "estimated_rank_hours", budget.rank_hours},
                {"checkpoint_gib", gib(budget.checkpoint_bytes)},
                {"calibrated", machine.is_calibrated}});
-  if (machine.is_gpu) {
+  if (machine.is_gpu && !machine.speed) {
     json["at_published_speed"] = {{"wps", kPublishedShare * estimate.tokens_per_second},
                                   {"mfu", kPublishedShare * estimate.mfu},
                                   {"days", budget.days / kPublishedShare},
@@ -120,13 +170,19 @@ std::string rounded(double value) {
 std::string describe_budget(const Estimate& estimate, const Machine& machine, int64_t steps) {
   const Budget budget(estimate, machine, steps);
   const auto range = [&](double fast) {
-    return rounded(fast) + (machine.is_gpu ? " to " + rounded(fast / kPublishedShare) : "");
+    return rounded(fast) +
+           (machine.is_gpu && !machine.speed ? " to " + rounded(fast / kPublishedShare) : "");
   };
   std::string text = concat("the run: ", counted(steps, "step"), " and ",
                             with_commas(std::llround(std::min(budget.tokens, 1e18))),
                             " tokens take ", range(budget.days), " days, or ",
                             range(budget.rank_hours), machine.is_gpu ? " GPU-hours" : " rank-hours",
                             ". A checkpoint has ", byte_size(budget.checkpoint_bytes), "\n");
+  if (machine.speed) {
+    const bool is_timed = machine.speed_by_layout.contains(estimate.spec.mesh.layout);
+    return concat(text, "The speed is scaled to what compare measured for ",
+                  is_timed ? "this layout" : "other layouts or another model", ".\n");
+  }
   if (!machine.is_gpu) return text;
   return concat(
       text, "Nobody has measured this speed: meshtrain has not run on a GPU. It follows from ",
@@ -193,7 +249,7 @@ std::string Printer::text(const Estimate& estimate) const {
       "estimated peak memory over the ranks: ", fixed(gib(estimate.memory_bytes), 2), " GiB of ",
       fixed(gib(machine.memory_bytes), 2),
       estimate.fits ? "\n" : ", which does not fit. Try --search\n");
-  lines += describe_bytes(estimate);
+  lines += describe_bytes(estimate) + stages_as_text(estimate, machine);
   lines += concat("pipeline bubble: ", fixed(100 * counts.bubble, 1),
                   "%\nestimated step time: ", fixed(estimate.step_seconds, 2), " s, or ",
                   with_commas(std::llround(estimate.tokens_per_second)), " tokens/s a rank and ",
@@ -229,6 +285,27 @@ std::string Printer::json(const std::vector<Estimate>& ranking) const {
   OrderedJson best = candidates.at(0);
   best["candidates"] = std::move(candidates);
   return best.dump() + "\n";
+}
+
+std::vector<std::string> stage_lines(const job::StepSpec& spec, int ranks_on_this_machine) {
+  if (spec.mesh.layout.pp == 1) return {};
+  // A share of the step depends little on the rates, so any GPU can stand in for an unknown one.
+  const bool is_unknown = spec.compute.device == job::DeviceKind::kCuda &&
+                          !device::find_gpu_model(device::gpu_properties(0).name);
+  const Machine machine = Machine::named(is_unknown ? "a100" : "auto", spec.compute,
+                                         ranks_on_this_machine, ranks_on_this_machine);
+  const Estimate estimate = Estimate::of(spec, machine, UnitCode::kRunIfDeclared);
+  const bool is_whole =
+      runs_units(UnitCode::kRunIfDeclared, spec) && estimate.counts.uncosted.empty();
+  std::vector<std::string> lines;
+  for (int rank = 0; rank < spec.mesh.layout.pp; ++rank) {
+    const StageSummary stage(estimate, machine, rank);
+    lines.push_back(concat("pipeline stage ", rank, " (", stage.layers, "): by estimate busy for ",
+                           fixed(100 * stage.busy_seconds / estimate.step_seconds, 0),
+                           "% of a step, with ", is_whole ? "" : "at least ",
+                           byte_size(stage.step->peak_bytes()), " of tensors"));
+  }
+  return lines;
 }
 
 }  // namespace meshtrain::planner

@@ -21,4 +21,8 @@ struct Printer {
   std::function<std::string(const job::MeshSpec&)> flags_for;
 };
 
+/// Returns a line on the layers, time and memory of each pipeline rank of a run that is about to
+/// start on this machine, or none if it has no pipeline.
+std::vector<std::string> stage_lines(const job::StepSpec& spec, int ranks_on_this_machine);
+
 }  // namespace meshtrain::planner

@@ -38,6 +38,24 @@ double all_to_all_seconds(const RankStep& rank, const job::Layout& layout, const
                   bytes * (layout.ep - near) / (layout.ep - 1) / machine.network_rate);
 }
 
+double computing_seconds(const RankStep& rank, const Machine& machine) {
+  // A tensor is written once and read about twice. Causal attention skips half of its count.
+  const double kernels = (rank.product_flops / machine.product_flops) +
+                         (rank.attention_flops / 2 / machine.attention_flops) +
+                         (3 * rank.written_bytes / machine.memory_rate);
+  const double launching = rank.unit_passes * machine.pass_seconds;
+  if (machine.is_gpu) return std::max(kernels, launching);
+  // A micro-batch packs each weight for forward and for backward, and adds to its gradient.
+  constexpr double kBytesForEachWeight = 16;
+  return kernels + launching +
+         (kBytesForEachWeight * rank.weights_multiplied / machine.memory_rate);
+}
+
+double timed_speed(const job::Layout& layout, const Machine& machine) {
+  const auto timed = machine.speed_by_layout.find(layout);
+  return timed != machine.speed_by_layout.end() ? timed->second : machine.speed.value_or(1);
+}
+
 }  // namespace
 
 double seconds_of(const RankStep& rank, double bubble, const job::Layout& layout,
@@ -45,10 +63,7 @@ double seconds_of(const RankStep& rank, double bubble, const job::Layout& layout
   const auto sending = [&](report::AxisIndex axis, int size, int stride) {
     return static_cast<double>(rank.sent.at(axis)) / rate_in_group(machine, size, stride);
   };
-  // A tensor is written once and read about twice. Causal attention skips half of its count.
-  const double computing = (rank.product_flops / machine.product_flops) +
-                           (rank.attention_flops / 2 / machine.attention_flops) +
-                           (3 * rank.written_bytes / machine.memory_rate);
+  const double computing = computing_seconds(rank, machine);
   const int shards = layout.fsdp * layout.cp;
   // Async tensor parallelism sends behind the GEMMs, on all their pieces but one.
   const double hidden =
@@ -68,8 +83,10 @@ double seconds_of(const RankStep& rank, double bubble, const job::Layout& layout
   const double overlapped =
       machine.is_gpu ? std::max(busy, beside) + (0.1 * std::min(busy, beside)) : busy + beside;
   constexpr double kOptimizerBytesEach = 34;
-  return overlapped + whole_matrix_seconds(rank, layout, machine) +
-         (kOptimizerBytesEach * static_cast<double>(rank.local_parameters) / machine.memory_rate);
+  const double updating =
+      whole_matrix_seconds(rank, layout, machine) +
+      (kOptimizerBytesEach * static_cast<double>(rank.local_parameters) / machine.memory_rate);
+  return (overlapped + updating) / timed_speed(layout, machine);
 }
 
 }  // namespace meshtrain::planner

@@ -20,6 +20,7 @@ add_executable(meshtrain_tests
   kernels/attention_test.cpp kernels/experts_test.cpp kernels/kernels_test.cpp
   kernels/fixed_point_test.cpp parallel/bitwise_test.cpp apps/bitwise_test.cpp
   data/questions_test.cpp trainer/search_test.cpp apps/eval_test.cpp
+  trainer/pipeline_split_test.cpp apps/pipelines_test.cpp
   kernels/self_check_test.cpp nn/experts_test.cpp nn/layers_test.cpp nn/tape_test.cpp
   nn/low_rank_test.cpp nn/token_mixer_test.cpp
   parallel/comm_test.cpp parallel/dtensor_test.cpp parallel/fsdp_test.cpp parallel/parity_test.cpp
@@ -62,7 +63,7 @@ endforeach()
 set(program_suites AnyBuild Bitwise Check CheckAlone Cluster Compare Data Eval Fault Gpu Health Limits LostWork
   Extension MuonReference On/Reference Optimizers OwnModel PlanCommand ReferenceRun Resume Rollback
   Stages Train Experts Of/ExpertReference CorpusFiles Defaults Imports Launchers Reports Storage
-  SharedFiles Vocabularies)
+  Pipelines SharedFiles Vocabularies)
 foreach(kind short program)
   list(JOIN ${kind}_suites ".*:" ${kind})
   string(APPEND ${kind} ".*")

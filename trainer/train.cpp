@@ -187,6 +187,7 @@ job::RunState Trainer::restore(const Process& process) {
   if (process.check_memory_left) process.check_memory_left();
   if (world_group_.rank() == 0) log_.copy_to(folder_.path() / job::kLogFile);
   describe(*spec_, model_.model(), log_);
+  for (const std::string& line : process.stage_lines) log_.info(line);
   return job::restore(*spec_, model_.model(), model_.sharded(), state_dict(StateUse::kLoad),
                       world_group_, log_);
 }

@@ -181,12 +181,19 @@ void add_plan(CLI::App& app, const Invocation& invocation) {
                    "Those that share the fast links")
       ->check(CLI::Range(1, 1024));
   command
-      ->add_option("--calibrate", options->calibration,
-                   "The output of `meshtrain check --json` on your machines, for their rates")
+      ->add_option(
+          "--calibrate", options->calibration,
+          "The output of `meshtrain check --json`, or of `meshtrain compare CONFIG --search "
+          "--json`, on your machines")
       ->check(local_path("--calibrate"));
-  command->add_flag("--search", options->search,
-                    "Find the fastest layout, local batch, pipeline schedule and activation "
-                    "checkpointing, and print their flags");
+  CLI::Option* search =
+      command->add_flag("--search", options->search,
+                        "Find the fastest layout, local batch, pipeline schedule and activation "
+                        "checkpointing for the run's global batch, and print their flags");
+  command
+      ->add_flag("--any-batch,--any_batch", options->any_batch,
+                 "Let the search change the global batch too, which gives another run")
+      ->needs(search);
   command->add_flag("--json", options->json, "Print the result as JSON");
 }
 

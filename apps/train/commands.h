@@ -70,6 +70,7 @@ struct PlanOptions : Invocation {
   std::string device = "auto";
   int gpus_per_machine = 8;
   bool search = false;
+  bool any_batch = false;
   bool json = false;
   std::string calibration;
 };

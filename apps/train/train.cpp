@@ -9,6 +9,7 @@
 #include "job/dump_folder.h"
 #include "job/resolve.h"
 #include "planner/memory_check.h"
+#include "planner/printer.h"
 
 namespace meshtrain::app {
 namespace {
@@ -76,6 +77,8 @@ int run_train(const TrainOptions& options) {
         planner::check_gpu_memory_left(spec->step, world.rank(), process.device.index());
       };
     }
+    if (world.rank() == 0)
+      process.stage_lines = planner::stage_lines(spec->step, process.ranks_on_this_machine);
     const int signal = trainer::train(*spec, world, process, log);
     return signal == 0 ? 0 : 128 + signal;
   };

@@ -117,6 +117,30 @@ TEST_F(Health, LayerStatisticsAreTheSameOnEveryMeshAndChangeNothing) {
   }
 }
 
+// In bfloat16 the ring rounds each part of attention's output, which moves a deep layer's largest
+// logit by percents. So float32 is held to one rank, and bfloat16 to the same ring.
+TEST_F(Health, APipelineAndARingChangeTheLargestLogitOnlyByRounding) {
+  const std::string flags =
+      "--training.steps=1 --training.local_batch_size=1 --metrics.layer_stats_freq=1 "
+      "--model.n_layers=7 --model.init_std=0.15 --model.document_mask --model.eos_id=32 "
+      "--checkpoint.no_enable --parallelism.context_parallel_rotate_method=alltoall "
+      "--parallelism.pipeline_parallel_schedule=ZBVZeroBubble --debug.cpu_bfloat16=on ";
+  for (const auto& [dtype, reference] : {std::pair("float32", "cp=1"), {"bfloat16", "cp=2"}}) {
+    const auto first_step = [&](const std::string& layout) {
+      const std::string name = concat(dtype, "-", layout);
+      succeed(train(name, concat(flags, "--training.mixed_precision_param=", dtype)) +
+              on_layout(layout));
+      return metrics(name).back();
+    };
+    const MetricsRow expected = first_step(reference);
+    const MetricsRow actual = first_step("pp=2,cp=2");
+    for (int layer = 0; layer < 7; ++layer) {
+      const std::string field = concat("max_attention_logit/layers.", layer);
+      EXPECT_NEAR(actual.at(field) / expected.at(field), 1, 2e-5) << dtype << " " << field;
+    }
+  }
+}
+
 TEST_F(Health, LayerStatisticsAreThoseOfTheCheckpointsAndOfTheStep) {
   succeed(train("run", "--training.steps=2 --checkpoint.interval=1 --metrics.layer_stats_freq=2"));
   const MetricsRow row = metrics("run").back();

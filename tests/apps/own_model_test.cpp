@@ -52,6 +52,20 @@ TEST_F(OwnModel, IsTheSameRunOnThreeAxesAndResumesAcrossThem) {
   EXPECT_LT(metrics("alone").back().at("loss"), metrics("alone").front().at("loss") - 0.5);
 }
 
+TEST_F(OwnModel, TakesASplitInTheNamesOfItsOwnUnits) {
+  const std::string plan = "--json --device cpu --parallelism.pipeline_parallel_degree=2";
+  auto stages = nlohmann::json::parse(succeed(own("plan", "plan", plan)).out)
+                    .at("module_fqns_per_model_part");
+  ASSERT_EQ(stages[0][0], "input");
+  stages[1].insert(stages[1].begin(), stages[0].begin() + 1, stages[0].end());
+  stages[0] = {"input"};
+  succeed(own("train", "alone"));
+  const std::string split = "--parallelism.module_fqns_per_model_part=" + stages.dump();
+  EXPECT_TRUE(contains(succeed(own("train", "mesh", split) + on_layout("pp=2")).out,
+                       {"pipeline stage 0 (embedding): "}));
+  expect_same_as_alone("mesh", 1);
+}
+
 TEST_F(OwnModel, TakesGroupsAndAZLoss) {
   const std::string flags =
       "--training.steps=4 --training.z_loss=0.01 --metrics.layer_stats_freq=1 --optimizer.groups="

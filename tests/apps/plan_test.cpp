@@ -26,6 +26,19 @@ TEST_F(SharedFiles, PlanReadsTorchtitansConfigsForAnyWorldSize) {
   }
 }
 
+TEST_F(SharedFiles, SearchKeepsTorchtitansGlobalBatchUnlessAnyWillDo) {
+  const Arguments question = words(
+      "../shared/peer/configs/llama3_8b.toml --training.seq_len=2048 --world-size 64 --device "
+      "h100");
+  const Json found = plan(question + words("--search"));
+  for (const Json& candidate : found.at("candidates"))
+    EXPECT_EQ(candidate.at("global_batch_size"), 64);
+  EXPECT_EQ(plan(question + words(found.at("flags"))).at("tokens"), plan(question).at("tokens"));
+  const Json any = plan(question + words("--search --any-batch"));
+  EXPECT_GT(any.at("global_batch_size"), 64);
+  EXPECT_GT(any.at("estimated_wps"), found.at("estimated_wps"));
+}
+
 class PlanCommand : public SmallRun {
  protected:
   /// The arguments of `train`, with the number of ranks as `plan` takes it.
@@ -120,6 +133,29 @@ TEST_F(PlanCommand, SearchRanksWhatFitsAndItsFlagsGiveTheBest) {
   EXPECT_TRUE(ends_with_error(
       run(words("plan configs/llama3_70b.toml --device h100 --world-size 2 --search")), 2,
       {"--world-size"}));
+}
+
+TEST_F(PlanCommand, TakesTheGlobalBatchThatTrainWould) {
+  const std::string left_open = "--training.global_batch_size=-1 --training.local_batch_size=1 ";
+  const auto batch = [&](const std::string& name, const std::string& flags) {
+    return plan_of(train(name, left_open + flags)).at("global_batch_size").get<int>();
+  };
+  EXPECT_EQ(batch("run", "--nproc 4 --search"), 4);
+  EXPECT_EQ(batch("run", "--nproc 4 --search --parallelism.tensor_parallel_degree=2"), 2);
+  EXPECT_GT(batch("run", "--nproc 4 --search --any-batch"), 4);
+  EXPECT_TRUE(ends_with_error(run(words("plan configs/demo.toml --any-batch")), 2, {"--search"}));
+
+  succeed(train("run", "--training.steps=1 --training.global_batch_size=6"));
+  EXPECT_EQ(batch("run", "--nproc 2"), 6);
+  EXPECT_EQ(batch("run", "--nproc 2 --training.global_batch_size=8"), 8);
+  const std::string from =
+      concat("--nproc 2 --search --checkpoint.initial_load_path=", step("run", 1).string());
+  EXPECT_EQ(batch("new", from), 2);
+  EXPECT_EQ(batch("new", from + " --checkpoint.no_initial_load_model_only"), 6);
+
+  const Arguments resume = train("run", left_open + "--training.steps=2 --nproc 2");
+  const Json found = plan_of(resume + words("--search"));
+  EXPECT_TRUE(contains(succeed(resume + words(found.at("flags"))).out, {"; 6 samples of"}));
 }
 
 TEST_F(PlanCommand, GivesABudgetWithARangeAndTakesMeasuredRates) {

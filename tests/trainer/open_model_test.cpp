@@ -160,14 +160,16 @@ TEST(OpenModel, ItsStateHasTheBufferAndNothingForFrozenWeights) {
 
 TEST(OpenModel, ThePlannerPricesEachKindOfUnitAndNamesTheOneThatItCannot) {
   const StepSpec spec = open_step("pp=4");
-  const planner::StepCounts counts = planner::StepCounts::of(spec, at::kFloat);
+  const planner::StepCounts counts =
+      planner::StepCounts::of(spec, at::kFloat, planner::UnitCode::kAlwaysRun);
   ASSERT_EQ(counts.uncosted.size(), 1);
   EXPECT_TRUE(counts.uncosted.contains("routed"));
   // A step has 12 samples of 16 tokens. The streams are 24, 10 and 24 wide.
   EXPECT_EQ(counts.stages[1].sent[report::kPp], 12 * 16 * (24 + 10) * 4);
   // One number for each of the two trained weights.
   EXPECT_EQ(counts.stages[1].at_peak[planner::kOptimizer], 2 * 4);
-  EXPECT_TRUE(planner::StepCounts::at_launch(spec, at::kFloat).uncosted.empty());
+  EXPECT_TRUE(planner::StepCounts::of(spec, at::kFloat, planner::UnitCode::kRunIfDeclared)
+                  .uncosted.empty());
 }
 
 }  // namespace

@@ -4,9 +4,12 @@
 
 #include <iterator>
 
+#include "device/gpu_models.h"
 #include "diagnostics/error.h"
 #include "job/parse.h"
 #include "job/resolve.h"
+#include "planner/calibration.h"
+#include "tests/support/checks.h"
 
 namespace meshtrain::test {
 namespace {
@@ -143,6 +146,132 @@ INSTANTIATE_TEST_SUITE_P(
                    "--model.n_layers=2 "
                    "--model.num_experts=4 --model.top_k=2 --model.moe_inter_dim=4096"}),
     [](const auto& test) { return test.param.name; });
+
+/// Its rates are fixed, where those of `Machine::named` are measured.
+Machine two_cores(double memory_gib = 64) {
+  Machine machine = Machine::named("cpu", {.peak_flops = 50e9}, 2, 2);
+  machine.dtype = c10::kFloat;
+  machine.memory_bytes = memory_gib * 0x1p30;
+  machine.runtime_bytes = 0;
+  machine.memory_rate = 10e9;
+  machine.link_rate = machine.network_rate = 2e9;
+  return machine;
+}
+
+constexpr const char* kModest =
+    "--model.dim=256 --model.ffn_hidden_dim=768 --model.vocab_size=2048 --training.seq_len=256 "
+    "--training.global_batch_size=16 --activation_checkpoint.mode=full ";
+
+Estimate tuned(const std::string& layout, const std::string& flags,
+               const std::set<std::string>& pinned = {}, const Machine& machine = two_cores()) {
+  const job::StepSpec step = step_to_search(kModest + flags);
+  MeshKeys keys = step.mesh.keys;
+  Layout::parse(layout).write_to(keys);
+  return planner::tune_layout(step, keys, step.mesh.batch, machine, planner::Pins::of(pinned));
+}
+
+TEST(TuneLayout, FillsAPipelineAndRecomputesOnlyWhatDoesNotFit) {
+  const Estimate roomy = tuned("pp=2", "");
+  const job::MeshSpec& mesh = roomy.spec.mesh;
+  EXPECT_EQ(mesh.batch.global, 16);
+  EXPECT_GE(mesh.pipeline.schedule.micro_batches, 8);
+  EXPECT_LT(roomy.counts.bubble, 0.1);
+  EXPECT_EQ(mesh.keys.recompute, job::Recompute::kNone);
+
+  const Estimate lean = tuned("fsdp=2", "", {}, two_cores(1e-3));
+  EXPECT_FALSE(lean.fits);
+  const Estimate tight = tuned("fsdp=2", "--training.seq_len=4096", {"training.local_batch_size"});
+  const Estimate tighter =
+      tuned("fsdp=2", "--training.seq_len=4096", {}, two_cores(tight.memory_bytes / 0x1p30));
+  EXPECT_TRUE(tighter.fits);
+  EXPECT_NE(tighter.spec.mesh.keys.recompute, job::Recompute::kNone);
+}
+
+TEST(TuneLayout, TakesLargerMicroBatchesOnlyWhereThatPays) {
+  const std::string many = "--training.global_batch_size=256 ";
+  EXPECT_GE(tuned("tp=2", many + "--training.seq_len=8").spec.mesh.micro_batch, 32);
+  EXPECT_GE(tuned("pp=2", many + "--training.seq_len=8").spec.mesh.micro_batch, 4);
+  EXPECT_LE(tuned("tp=2", many + "--training.seq_len=4096").spec.mesh.micro_batch, 4);
+}
+
+TEST(TuneLayout, LeavesPinnedKeysAsTheyAre) {
+  const std::string flags =
+      "--training.local_batch_size=4 --parallelism.pipeline_parallel_microbatch_size=4 "
+      "--parallelism.pipeline_parallel_schedule=GPipe";
+  const auto keys = [&](const char* pinned) {
+    return tuned("pp=2", flags, {pinned}).spec.mesh.keys;
+  };
+  const MeshKeys free = keys("optimizer.lr");
+  EXPECT_NE(free.local_batch_size, 4);
+  EXPECT_NE(free.pipeline_parallel_microbatch_size, 4);
+  EXPECT_NE(free.pipeline_parallel_schedule, parallel::ScheduleKind::kGPipe);
+  EXPECT_EQ(keys("training.local_batch_size").local_batch_size, 4);
+  EXPECT_EQ(keys("parallelism.pipeline_parallel_microbatch_size").micro_batch(), 4);
+  EXPECT_EQ(keys("parallelism.pipeline_parallel_schedule").pipeline_parallel_schedule,
+            parallel::ScheduleKind::kGPipe);
+  EXPECT_EQ(keys("activation_checkpoint.mode").recompute, job::Recompute::kFull);
+
+  const job::StepSpec step = step_to_search(kModest + flags);
+  const std::vector<Estimate> ranking =
+      planner::search_layouts(step, step.mesh.keys, step.mesh.batch, 2, two_cores(),
+                              {.local_batch = true, .recomputation = true});
+  EXPECT_EQ(ranking.size(), 5);
+  for (const Estimate& one : ranking) {
+    EXPECT_EQ(one.spec.mesh.keys.local_batch_size, 4);
+    EXPECT_EQ(one.spec.mesh.keys.recompute, job::Recompute::kFull);
+  }
+}
+
+TEST(TuneLayout, KeepsASplitThatSuitsAndNamesWhatDoesNot) {
+  const std::string key = "parallelism.module_fqns_per_model_part";
+  const std::string split =
+      "--" + key +
+      "=[['tok_embeddings','layers.0'],['layers.1','norm','output']] --model.n_layers=2";
+  EXPECT_EQ(tuned("pp=2", split).spec.mesh.keys.split.modules.size(), 2);
+  EXPECT_TRUE(tuned("pp=4", split).spec.mesh.keys.split.modules.empty());
+  EXPECT_TRUE(refuses([&] { tuned("pp=4", split, {key}); }, {"has 2 stages", "needs 4"}));
+  EXPECT_TRUE(refuses([&] { tuned("pp=2", split + " --model.n_layers=3"); }, {"skips layers.2"}));
+  EXPECT_TRUE(refuses([] { tuned("fsdp=3", ""); }, {"is 16", "3 data-parallel ranks"}));
+  EXPECT_TRUE(refuses([] { tuned("tp=3", ""); }, {"n_heads = 16"}));
+}
+
+TEST(Calibration, GivesTimedLayoutsTheirSpeedAndOthersTheMean) {
+  const Machine assumed = two_cores();
+  const Estimate sharded = tuned("fsdp=2", "");
+  const Estimate alone = tuned("fsdp=1", "");
+  const Estimate piped = tuned("pp=2", "");
+  const TempFolder folder;
+  const std::string measured =
+      planner::Calibration::of_runs(assumed, {{&sharded, sharded.job_tokens_per_second() / 2},
+                                              {&alone, alone.job_tokens_per_second() / 8}})
+          .to_json();
+  const auto read = [&](const std::string& text) {
+    return planner::Calibration::read(folder.write("report.json", "{\"measured\":" + text + "}"));
+  };
+  const auto slowdown = [&](const Estimate& estimate, int64_t parameters) {
+    // A later command finds other rates on the same CPU.
+    Machine machine = Machine::named("cpu", {.peak_flops = 80e9}, 1, 1);
+    machine.dtype = assumed.dtype;
+    read(measured).apply_to(machine, parameters);
+    return estimate.step_seconds_on(machine) / estimate.step_seconds;
+  };
+  const int64_t parameters = alone.counts.parameters;
+  EXPECT_NEAR(slowdown(sharded, parameters), 2, 1e-9);
+  EXPECT_NEAR(slowdown(alone, parameters), 8, 1e-9);
+  EXPECT_NEAR(slowdown(piped, parameters), 4, 1e-9);
+  EXPECT_NEAR(slowdown(sharded, parameters + 1), 4, 1e-9);
+  EXPECT_TRUE(
+      refuses([&] { read(replaced(measured, "\"job_wps\":", "\"job_wps\":-")); }, {"report.json"}));
+  EXPECT_TRUE(refuses([&] { read(replaced(measured, "fsdp=2", "sp=2")); }, {"report.json"}));
+}
+
+TEST(Calibration, OfRunsNamesEachGpuSoThatItIsFoundAgain) {
+  for (const device::GpuModel& model : device::gpu_models()) {
+    const Machine machine = Machine::named(std::string(model.key), {}, 8, 8);
+    const std::string device = planner::Calibration::of_runs(machine, {}).device;
+    EXPECT_EQ(Machine::named(device, {}, 8, 8).name, machine.name);
+  }
+}
 
 }  // namespace
 }  // namespace meshtrain::test
