@@ -29,6 +29,7 @@ from harness import (
 )
 from optimizers import muon
 from parts import collectives, gemm
+from search import search
 from tokenizing import tokenizing
 
 
@@ -263,7 +264,7 @@ def main() -> None:
         section.__name__: section
         for section in (
             *(speed, shapes, gemm, layouts, collectives, growth, memory, planner, checkpoints),
-            *(muon, bitwise, choices, experts, experts_memory, tokenizing),
+            *(muon, bitwise, choices, experts, experts_memory, tokenizing, search),
         )
     }
     cpu = Path("/proc/cpuinfo").read_text()

@@ -166,6 +166,11 @@ Config load_config(const io::Path& file, const std::vector<Override>& overrides,
   return parse_config(read_config_text(file), file.string(), overrides, log, registry);
 }
 
+Config with_overrides(Config config, const std::vector<Override>& overrides, const Log& log) {
+  if (!overrides.empty()) assign(config, {}, overrides, log);
+  return config;
+}
+
 Config parse_saved_config(std::string_view toml, const std::string& origin,
                           const Registry& registry) {
   Assignments assignments = read_toml(toml, origin);

@@ -29,6 +29,8 @@ Config parse_config(std::string_view toml, const std::string& origin,
 std::string read_config_text(const io::Path& file);
 Config load_config(const io::Path& file, const std::vector<Override>& overrides = {},
                    const Log& log = {}, const Registry& registry = Registry::built_in());
+/// Returns the config as if these had been given on the command line too.
+Config with_overrides(Config config, const std::vector<Override>& overrides, const Log& log = {});
 
 /// Parses a config that a run wrote. That may have been another program's, so it accepts a family
 /// or an optimizer that `registry` does not have, with its keys.

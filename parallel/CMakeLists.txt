@@ -5,6 +5,7 @@ meshtrain_library(parallel TORCH UNIT_SIZE 17
     comm/detail/sending_transport.cpp comm/detail/shared_segment.cpp
     launch/launch_environment.cpp launch/launcher.cpp launch/rendezvous.cpp launch/watch.cpp
     launch/restarts.cpp launch/stop_signals.cpp launch/store_socket.cpp launch/detail/roll_call.cpp
+    launch/crew.cpp launch/detail/rank_processes.cpp
     context/context_parallel.cpp expert/expert_parallel.cpp
     dtensor/device_mesh.cpp dtensor/dtensor.cpp dtensor/spec.cpp dtensor/state_dict.cpp
     fsdp/param_group.cpp fsdp/sharded_model.cpp fsdp/unit_order.cpp fsdp/detail/replicated_buffers.cpp

@@ -32,7 +32,8 @@ add_executable(meshtrain_tests
   trainer/config_test.cpp trainer/open_model_test.cpp trainer/registry_test.cpp
   checkpoint/checkpointer_test.cpp trainer/object_store_test.cpp trainer/spikes_test.cpp trainer/split_check_test.cpp trainer/start_test.cpp
   inference/generator_test.cpp apps/speed_report_test.cpp
-  apps/compare_test.cpp apps/data_test.cpp apps/reference_test.cpp apps/resume_test.cpp
+  apps/compare_test.cpp apps/race_test.cpp
+  apps/data_test.cpp apps/reference_test.cpp apps/resume_test.cpp
   apps/cluster_test.cpp apps/gpu_test.cpp apps/plan_test.cpp apps/train_test.cpp
   apps/check_test.cpp apps/fault_test.cpp apps/health_test.cpp apps/own_model_test.cpp
   apps/limits_test.cpp apps/lost_work_test.cpp apps/rollback_test.cpp apps/schedule_test.cpp
@@ -61,6 +62,7 @@ foreach(suite IN LISTS short_suites)
     FAIL_REGULAR_EXPRESSION " 0 tests from 0 test suites")
 endforeach()
 set(program_suites AnyBuild Bitwise Check CheckAlone Cluster Compare Data Eval Fault Gpu Health Limits LostWork
+  Race RaceOfTwoMachines
   Extension MuonReference On/Reference Optimizers OwnModel PlanCommand ReferenceRun Resume Rollback
   Stages Train Experts Of/ExpertReference CorpusFiles Defaults Imports Launchers Reports Storage
   Pipelines SharedFiles Vocabularies)

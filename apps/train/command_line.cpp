@@ -70,7 +70,7 @@ void add_launch_flags(CLI::App* command, LaunchOptions& options) {
   command
       ->add_option("--nproc,--nproc-per-node,--nproc_per_node", options.nproc,
                    "Start this many ranks on this machine")
-      ->check(CLI::Range(1, 4096));
+      ->check(CLI::Range(1, kMostRanksOnAMachine));
   command
       ->add_option("--nnodes", options.nnodes,
                    "The machines of the run, which each get this command")
@@ -137,18 +137,28 @@ void add_train(CLI::App& app, const Invocation& invocation) {
 void add_compare(CLI::App& app, const Invocation& invocation) {
   const auto [command, options] =
       add(app, invocation, run_compare, "compare",
-          "Compare or rank runs, draw one, or try a config on several layouts",
+          "Compare or rank runs, draw one, or race a config on several layouts",
           "Examples:\n  meshtrain compare outputs/a outputs/b --html compare.html\n"
-          "  meshtrain compare configs/compare.toml --layout fsdp=4 --layout fsdp=2,tp=2\n\n"
+          "  meshtrain compare configs/compare.toml --layout fsdp=4 --layout fsdp=2,tp=2\n"
+          "  meshtrain compare configs/compare.toml --search --nproc 4\n\n"
           "It exits with 1 if a run differs from the first by more than the tolerance, or ends "
-          "early.\n");
+          "early,\nand with 3 if a layout fails. With a config, it takes that config's keys as "
+          "options.\n");
   command
-      ->add_option("runs", options->runs,
-                   "Dump folders, metrics files or checkpoints; with --layout, a config")
+      ->add_option(
+          "runs", options->runs,
+          "Dump folders, metrics files or checkpoints; with --layout or --search, a config")
       ->required()
       ->check(local_path("a run to compare"));
-  command->add_option("--layout", options->layouts, "Degrees of pp, ddp, fsdp, cp, tp, ep and etp")
+  command
+      ->add_option("--layout", options->layouts,
+                   "Degrees of pp, ddp, fsdp, cp, tp, ep and etp, and any keys for this layout "
+                   "alone, as in pp=2,training.local_batch_size=8")
       ->allow_extra_args(false);
+  command->add_flag("--search", options->search,
+                    "Time the planner's best few layouts of the ranks, and print the flags of "
+                    "the fastest");
+  add_launch_flags(command, *options);
   command->add_option("--tolerance", options->tolerance,
                       "For the loss (absolute) and the gradient norm (relative) [1e-4; 5e-3 with "
                       "experts; 0.05 in bfloat16]");

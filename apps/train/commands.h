@@ -16,6 +16,9 @@ namespace meshtrain::app {
 
 constexpr int kFailed = 1;
 constexpr int kRefused = 2;
+constexpr int kLayoutFailed = 3;  ///< of a race, whose other layouts are reported
+
+constexpr int kMostRanksOnAMachine = 4096;
 
 std::string version();
 /// Returns the commit that the program was built from, or an empty text if that is not known.
@@ -50,19 +53,16 @@ struct CheckOptions : LaunchOptions {
 };
 int run_check(const CheckOptions& options);
 
-struct CompareOptions : Invocation {
-  std::vector<std::string> runs;  ///< or one config, if there are layouts
+struct CompareOptions : LaunchOptions {
+  std::vector<std::string> runs;  ///< or one config, for a race of layouts
   std::vector<std::string> layouts;
+  bool search = false;
   std::optional<double> tolerance;
   std::string html;
   bool json = false;
   bool force = false;
 };
 int run_compare(const CompareOptions& options);
-/// Returns a config for each layout, each with its dump folder and all with the same global batch.
-/// It throws for an invalid layout, so that no run starts.
-std::vector<job::Config> configs_for_layouts(job::Config common,
-                                             const std::vector<std::string>& layouts);
 
 struct PlanOptions : Invocation {
   std::string config;

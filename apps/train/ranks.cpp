@@ -135,9 +135,13 @@ parallel::Machines machines_of(const LaunchOptions& options,
   return machines;
 }
 
-}  // namespace
+/// What the flags and the launcher's variables make of this process.
+struct Role {
+  std::optional<parallel::LaunchEnvironment> launched;
+  std::optional<int> ranks_to_start;  ///< It is unset if the process is a rank itself.
+};
 
-int run_on_ranks(const LaunchOptions& options, const RankCommand& command) {
+Role role_of(const LaunchOptions& options) {
   parallel::MasterChoice master = options.master;
   master.machines = options.nnodes;
   const auto launched = parallel::LaunchEnvironment::read(master);
@@ -147,9 +151,8 @@ int run_on_ranks(const LaunchOptions& options, const RankCommand& command) {
   const bool is_alone_here =
       !launched || launched->may_be_machine ||
       (launched->launcher != parallel::kTorchrun && launched->local_world_size == 1);
-  if (wants_ranks && is_alone_here)
-    return launch(options, command, count, machines_of(options, launched));
-  if (!launched) return run_rank(command, {});
+  if (wants_ranks && is_alone_here) return {.launched = launched, .ranks_to_start = count};
+  if (!launched) return {};
   if (options.max_restarts > 0 && !parallel::has_own_launcher()) {
     throw InputError("--max-restarts is for ranks that meshtrain starts, but ", launched->launcher,
                      " has started these. Use that launcher's own restarts");
@@ -159,7 +162,26 @@ int run_on_ranks(const LaunchOptions& options, const RankCommand& command) {
                      " say that it has started ", launched->local_world_size,
                      " ranks here. Drop --nproc");
   }
-  return run_rank(command, *launched);
+  return {.launched = launched};
+}
+
+}  // namespace
+
+int run_on_ranks(const LaunchOptions& options, const RankCommand& command) {
+  const auto [launched, count] = role_of(options);
+  if (count) return launch(options, command, *count, machines_of(options, launched));
+  return run_rank(command, launched.value_or(parallel::LaunchEnvironment()));
+}
+
+parallel::CrewMember crew_member_for(const LaunchOptions& options) {
+  const auto [launched, count] = role_of(options);
+  if (!count) return {.launch = launched.value_or(parallel::LaunchEnvironment())};
+  const parallel::Machines machines = machines_of(options, launched);
+  return {.launch = {.rank = machines.index,
+                     .world_size = machines.count,
+                     .master_address = machines.master_address,
+                     .master_port = machines.master_port},
+          .slots = *count};
 }
 
 }  // namespace meshtrain::app

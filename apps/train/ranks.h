@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "apps/train/commands.h"
+#include "parallel/launch/crew.h"
 #include "trainer/train.h"
 
 namespace meshtrain::app {
@@ -37,5 +38,9 @@ struct RankCommand {
 /// Starts the ranks that the options ask for, or, if a launcher has started this process or none
 /// is wanted, runs as one.
 int run_on_ranks(const LaunchOptions& options, const RankCommand& command);
+
+/// Returns this process's place in a crew. It starts the ranks that `run_on_ranks` would start, or
+/// the one that it would be.
+parallel::CrewMember crew_member_for(const LaunchOptions& options);
 
 }  // namespace meshtrain::app

@@ -20,8 +20,8 @@ struct Membership {
   std::chrono::seconds connect_timeout = timeout;
   /// Over Gloo, a group of more ranks than this keeps a few sockets for each, not a full mesh.
   int largest_full_mesh = 8;
-  /// If no launcher started this rank, its parent may be the user's shell.
-  bool started_by_launcher = false;
+  /// The id of the launcher that this rank descends from, or 0 if it was started by hand.
+  int launcher = 0;
 };
 using MakeTransport = std::function<std::unique_ptr<Transport>(const Membership&)>;
 

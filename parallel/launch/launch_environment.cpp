@@ -1,5 +1,7 @@
 #include "parallel/launch/launch_environment.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <charconv>
@@ -216,10 +218,12 @@ std::string process_variable(const char* name) {
 
 bool has_own_launcher() { return !process_variable(kReportVariable).empty(); }
 
-// Whoever starts a rank by hand sets RANK, and torchrun alone adds the id of its run.
-bool is_started_by_launcher() {
-  return has_own_launcher() || !process_variable("TORCHELASTIC_RUN_ID").empty() ||
-         process_variable(kByTorchrun.rank).empty();
+pid_t launcher_process() {
+  if (has_own_launcher()) return Reader(process_variable).number(kLauncherVariable, ::getppid(), 0);
+  // Whoever starts a rank by hand sets RANK, and torchrun alone adds the id of its run.
+  const bool by_hand = !process_variable(kByTorchrun.rank).empty() &&
+                       process_variable("TORCHELASTIC_RUN_ID").empty();
+  return by_hand ? 0 : ::getppid();
 }
 
 bool is_later_rank() {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <functional>
 #include <optional>
 #include <string>
@@ -44,11 +46,14 @@ bool is_later_rank();
 /// Whether `launch_ranks` started this process.
 bool has_own_launcher();
 
-/// Whether a launcher started this rank. If not, its parent may be the user's shell.
-bool is_started_by_launcher();
+/// Returns the launcher that this rank descends from, or 0 if its parent may be the user's shell.
+pid_t launcher_process();
 
 /// Set by `launch_ranks`: the descriptor of a file in memory, to which a rank writes its error.
 constexpr const char* kReportVariable = "MESHTRAIN_REPORT_FD";
+/// Set for the ranks that we start: what `launcher_process` returns, and the prefix of their keys.
+constexpr const char* kLauncherVariable = "MESHTRAIN_LAUNCHER_PID";
+constexpr const char* kStorePrefixVariable = "MESHTRAIN_STORE_PREFIX";
 constexpr const char* kTorchrun = "torchrun";
 constexpr int kUsualPort = 29500;
 

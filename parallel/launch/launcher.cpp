@@ -1,21 +1,16 @@
 #include "parallel/launch/launcher.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
 #include <csignal>
 #include <cstdlib>
-#include <cstring>
-#include <map>
 #include <optional>
 
 #include "diagnostics/error.h"
 #include "parallel/comm/network.h"
+#include "parallel/launch/detail/rank_processes.h"
 #include "parallel/launch/rendezvous.h"
 #include "parallel/launch/restarts.h"
 #include "parallel/launch/stop_signals.h"
@@ -24,9 +19,6 @@ namespace meshtrain::parallel {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-
-/// How long to wait, after a rank reports a lost peer, for that peer to report the root cause.
-constexpr std::chrono::seconds kGrace{2};
 
 /// Blocks the signals that the launcher handles synchronously, with sigtimedwait.
 class BlockedSignals {
@@ -65,135 +57,17 @@ class BlockedSignals {
   sigset_t before_{};
 };
 
-std::vector<char*> as_pointers(std::vector<std::string>& strings) {
-  std::vector<char*> pointers(strings.size() + 1, nullptr);
-  std::ranges::transform(strings, pointers.begin(), [](std::string& text) { return text.data(); });
-  return pointers;
-}
-
-std::vector<std::string> environment_with(const std::map<std::string, std::string>& variables) {
-  std::vector<std::string> entries;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string text = *entry;
-    if (!variables.contains(text.substr(0, text.find('=')))) entries.push_back(text);
-  }
-  for (const auto& [name, value] : variables) entries.push_back(concat(name, "=", value));
-  return entries;
-}
-
-/// A running rank. It is killed when this goes out of scope.
-class Child {
- public:
-  Child(int local_rank, int count, const Machines& machines, int restart,
-        std::vector<std::string> arguments, const sigset_t& mask)
-      : rank_((machines.index * count) + local_rank),
-        report_(::memfd_create("meshtrain-report", MFD_CLOEXEC)) {
-    std::map<std::string, std::string> variables{
-        {"RANK", concat(rank_)},
-        {"WORLD_SIZE", concat(machines.count * count)},
-        {"LOCAL_RANK", concat(local_rank)},
-        {"LOCAL_WORLD_SIZE", concat(count)},
-        {"MASTER_ADDR", machines.master_address},
-        {"MASTER_PORT", concat(machines.master_port)},
-        {"TORCHELASTIC_USE_AGENT_STORE", "True"},
-        {"TORCHELASTIC_RESTART_COUNT", concat(restart)},
-        {kReportVariable, concat(report_.get())},
-    };
-    if (machines.count == 1) {
-      variables["GLOO_SOCKET_IFNAME"] = "";
-      if (process_variable("NCCL_SOCKET_IFNAME").empty()) variables["NCCL_SOCKET_IFNAME"] = "lo";
-    }
-    std::vector<std::string> environment = environment_with(variables);
-    const std::vector<char*> argv = as_pointers(arguments);
-    const std::vector<char*> envp = as_pointers(environment);
-    // By its path, so that `ps` shows the program's name.
-    const std::string program = std::filesystem::read_symlink("/proc/self/exe");
-    const pid_t launcher = ::getpid();
-    pid_ = ::fork();
-    if (pid_ < 0) throw Error("cannot start rank ", rank_, ": ", std::strerror(errno));
-    if (pid_ > 0) return;
-    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-    ::fcntl(report_.get(), F_SETFD, 0);
-    pthread_sigmask(SIG_SETMASK, &mask, nullptr);
-    if (::getppid() == launcher) ::execve(program.c_str(), argv.data(), envp.data());
-    ::_exit(127);
-  }
-  Child(const Child&) = delete;
-  Child& operator=(const Child&) = delete;
-  ~Child() {
-    signal(SIGKILL);
-    if (pid_ > 0) ::waitpid(pid_, nullptr, 0);
-  }
-
-  struct End {
-    Outcome outcome;
-    Blame blame = Blame::kOwn;
-  };
-
-  /// Reaps the rank if it has exited. Returns nullopt before that, and on later calls.
-  std::optional<End> poll() {
-    int status = 0;
-    if (pid_ <= 0 || ::waitpid(pid_, &status, WNOHANG) <= 0) return std::nullopt;
-    pid_ = 0;
-    if (WIFSIGNALED(status)) return killed_by(WTERMSIG(status));
-    const int code = WEXITSTATUS(status);
-    std::string report(std::max<off_t>(0, ::lseek(report_.get(), 0, SEEK_END)), '\0');
-    if (!report.empty() && ::pread(report_.get(), report.data(), report.size(), 0) > 0) {
-      const auto blame = static_cast<Blame>(report[0]);
-      const std::string prefix = blame == Blame::kNamed ? "" : concat("rank ", rank_, ": ");
-      return End{.outcome = {.status = code,
-                             .error = prefix + report.substr(1),
-                             .is_orderly = blame == Blame::kOwn},
-                 .blame = blame};
-    }
-    const bool orderly = code == 0 || code > 128;
-    return End{.outcome = {.status = code,
-                           .error = orderly ? "" : concat("rank ", rank_, " exited with ", code)}};
-  }
-
-  void signal(int number) const {
-    if (pid_ > 0) ::kill(pid_, number);
-  }
-
- private:
-  [[nodiscard]] End killed_by(int number) const {
-    // A rank that is asked to stop before it has set up its handlers dies of the request.
-    const bool requested = std::ranges::count(stop_signals(), number) > 0;
-    return {
-        .outcome = {.status = requested ? 128 + number : 1,
-                    .error = concat("rank ", rank_, " was killed by signal ", number, " (",
-                                    strsignal(number), ")",
-                                    number == SIGKILL ? "; it may have run out of memory" : "")}};
-  }
-
-  int rank_;
-  io::Descriptor report_;
-  pid_t pid_ = 0;
-};
-
-Outcome supervise(const std::vector<std::unique_ptr<Child>>& children,
-                  const BlockedSignals& signals, bool& stop_requested) {
-  Outcome outcome;
-  auto deadline = Clock::time_point::max();
-  size_t running = children.size();
+Outcome supervise(RankProcesses& ranks, const BlockedSignals& signals, bool& stop_requested) {
   InterruptCounter interrupts;
-  while (running > 0 && Clock::now() < deadline) {
+  while (true) {
     const int number = signals.take(50);
-    const bool is_request = number > 0 && number != SIGCHLD;
-    stop_requested = stop_requested || is_request;
     if (number == SIGINT && interrupts.is_second()) return {.status = 128 + SIGINT};
-    for (const auto& child : children) {
-      if (is_request) child->signal(number);
-      const std::optional<Child::End> end = child->poll();
-      if (!end) continue;
-      --running;
-      const bool failed = !end->outcome.error.empty();
-      if (failed && end->blame != Blame::kPeer) return end->outcome;
-      if (outcome.error.empty() && end->outcome.status != 0) outcome = end->outcome;
-      if (failed) deadline = std::min(deadline, Clock::now() + kGrace);
+    if (number > 0 && number != SIGCHLD) {
+      stop_requested = true;
+      ranks.signal(number);
     }
+    if (const std::optional<RanksEnd> end = ranks.poll()) return end->outcome;
   }
-  return outcome;
 }
 
 /// The failure that is being answered may be the file system's, which must not end the launcher.
@@ -229,6 +103,13 @@ Outcome launch_ranks(int count, const std::vector<std::string>& arguments, Machi
   if (machines.index == 0) {
     machines.master_port = socket.emplace(machines.master_address, machines.master_port).port;
   }
+  RankShare share{.first_rank = machines.index * count,
+                  .count = count,
+                  .world_size = machines.count * count,
+                  .local_world_size = count,
+                  .master_address = machines.master_address,
+                  .master_port = machines.master_port,
+                  .stays_on_loopback = machines.count == 1};
   const BlockedSignals signals;
   std::shared_ptr<void> store;
   bool stop_requested = false;
@@ -236,15 +117,11 @@ Outcome launch_ranks(int count, const std::vector<std::string>& arguments, Machi
   for (int restart = 0;; ++restart) {
     const auto saved_before = saved_steps_if_known(restarts);
     const Stopwatch attempt;
-    std::vector<std::unique_ptr<Child>> children;
-    children.reserve(count);
-    for (int rank = 0; rank < count; ++rank) {
-      children.push_back(
-          std::make_unique<Child>(rank, count, machines, restart, arguments, signals.before()));
-    }
+    share.restart = restart;
+    std::optional<RankProcesses> ranks(std::in_place, share, arguments, signals.before());
     if (socket && !store) store = host_store(std::move(*socket));
-    Outcome outcome = supervise(children, signals, stop_requested);
-    children.clear();
+    Outcome outcome = supervise(*ranks, signals, stop_requested);
+    ranks.reset();
     if (outcome.status != 1 || stop_requested) return outcome;
     // The save that a run makes on its way out is no sign that it has recovered.
     const bool has_saved = checkpoints_since(saved_before, restarts) > (outcome.is_orderly ? 1 : 0);

@@ -8,15 +8,9 @@
 
 #include "diagnostics/stopwatch.h"
 #include "parallel/launch/launch_environment.h"
+#include "parallel/launch/outcome.h"
 
 namespace meshtrain::parallel {
-
-/// How a run ended.
-struct Outcome {
-  int status = 0;
-  std::string error;        ///< empty unless there is something to tell the user
-  bool is_orderly = false;  ///< whether a rank reported an error of its own, and so may have saved
-};
 
 /// This machine among those of a run. All start the same number of ranks.
 struct Machines {
@@ -50,13 +44,6 @@ class InterruptCounter {
  private:
   double first_seconds_ = -1;
   Stopwatch clock_;
-};
-
-/// Which rank caused a reported error.
-enum class Blame : uint8_t {
-  kOwn,
-  kPeer,   ///< another rank, which may report the root cause
-  kNamed,  ///< the message already names the rank
 };
 
 /// For a rank: hands its error to `launch_ranks`. False if another launcher started it.

@@ -77,7 +77,8 @@ Store reach_store(const LaunchEnvironment& launch, std::chrono::seconds timeout)
     store = connect_quietly(launch.master_address, options);
   }
   store->setTimeout(timeout);
-  return c10::make_intrusive<c10d::PrefixStore>("meshtrain", store);
+  return c10::make_intrusive<c10d::PrefixStore>(
+      "meshtrain" + process_variable(kStorePrefixVariable), store);
 }
 
 /// Ranks may come far apart. They wait here, where the longer timeout for connecting holds.
@@ -114,7 +115,7 @@ Connector connector(const Store& store, const LaunchEnvironment& launch, Timeout
                           .size = size,
                           .timeout = timeouts.operation + std::chrono::hours(control ? 1 : 0),
                           .connect_timeout = timeouts.connect,
-                          .started_by_launcher = is_started_by_launcher()};
+                          .launcher = launcher_process()};
     if (control) membership.largest_full_mesh = 0;  // they span the whole run, and carry only text
     return while_connecting(launch, [&]() -> std::unique_ptr<Transport> {
       if (!all_arrive(*membership.store, size, timeouts.connect)) {
@@ -130,24 +131,43 @@ Connector connector(const Store& store, const LaunchEnvironment& launch, Timeout
   };
 }
 
+Store gather_at_store(const LaunchEnvironment& launch, std::chrono::seconds patience) {
+  allow_open_files(launch);
+  return while_connecting(launch, [&] {
+    Store store;
+    while (!store) store = call_the_roll(reach_store(launch, patience), launch, patience);
+    return store;
+  });
+}
+
+std::shared_ptr<c10d::Store> as_shared(const Store& store) {
+  return {std::make_shared<Store>(store), store.get()};
+}
+
 }  // namespace
+
+std::string reachable_master(const LaunchEnvironment& launch) {
+  const bool is_ours = !launch.launcher_hosts_store && launch.local_world_size < launch.world_size;
+  return is_ours ? master_among_machines(launch.master_address) : launch.master_address;
+}
+
+std::shared_ptr<c10d::Store> meet_at_store(const LaunchEnvironment& launch,
+                                           std::chrono::seconds patience) {
+  return as_shared(gather_at_store(launch, patience));
+}
 
 Meeting meet(const LaunchEnvironment& launch, Timeouts timeouts, c10::Device device,
              LocalTransport local) {
-  allow_open_files(launch);
   // c10d's record of its last 2,000 calls would grow for as many steps, and only NCCL reads it.
   if (device.is_cpu()) ::setenv("TORCH_FR_BUFFER_SIZE", "0", /*overwrite=*/0);
   LaunchEnvironment here = launch;
-  if (!launch.launcher_hosts_store && launch.local_world_size < launch.world_size)
-    here.master_address = master_among_machines(launch.master_address);
+  here.master_address = reachable_master(launch);
+  const Store store = gather_at_store(here, timeouts.connect);
   return while_connecting(here, [&]() -> Meeting {
-    Store store;
-    while (!store)
-      store = call_the_roll(reach_store(here, timeouts.connect), here, timeouts.connect);
     return {.rank = launch.rank,
             .size = launch.world_size,
             .ranks_here = launch.local_world_size,
-            .store = {std::make_shared<Store>(store), store.get()},
+            .store = as_shared(store),
             .connect = connector(store, here, timeouts, device, local)};
   });
 }

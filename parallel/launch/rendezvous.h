@@ -40,6 +40,13 @@ struct Meeting {
 Meeting meet(const LaunchEnvironment& launch, Timeouts timeouts, c10::Device device = c10::kCPU,
              LocalTransport local = LocalTransport::kSharedMemory);
 
+/// Returns the master's address at which all ranks reach the store.
+std::string reachable_master(const LaunchEnvironment& launch);
+
+/// The rendezvous alone, for processes that make no groups. `launch` has the `reachable_master`.
+std::shared_ptr<c10d::Store> meet_at_store(const LaunchEnvironment& launch,
+                                           std::chrono::seconds patience);
+
 /// Runs the rendezvous store for as long as the result lives.
 std::shared_ptr<void> host_store(StoreSocket socket);
 

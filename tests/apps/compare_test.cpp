@@ -96,8 +96,6 @@ TEST_F(Compare, RunsLayoutsAtOneGlobalBatch) {
                             "--training.local_batch_size=12 --layout fsdp=1 --layout fsdp=4 "
                             "--layout pp=2,fsdp=2,tp=2 --json");
   command[0] = "compare";
-  EXPECT_TRUE(ends_with_error(run(command + words("--layout fsdp=5")), 2,
-                              {"--layout fsdp=5", "global_batch_size"}));
   const Json result = Json::parse(succeed(command).out);
   EXPECT_EQ(result.at("tolerance"), 1e-4);
   EXPECT_EQ(result.at("runs").at(2).at("layout"), "pp=2,fsdp=2,tp=2");

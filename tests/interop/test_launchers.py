@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pytest
 from conftest import PROGRAM
@@ -157,27 +158,32 @@ def test_auto_does_not_take_the_cpu_beside_a_gpu_that_it_cannot_use(tmp_path):
     assert finish("auto", unset | {"CUDA_VISIBLE_DEVICES": ""}).returncode == 0
 
 
-def test_mpirun(train, tmp_path, two_hosts):
+@pytest.fixture
+def mpirun(two_hosts):
     mpirun = shutil.which("mpirun", path=f"{os.environ.get('MESHTRAIN_TEST_MPI')}/bin:{os.environ['PATH']}")
     if mpirun is None:
         pytest.skip("there is no mpirun")
     # It listens on a network even for one machine, so it gets one of its own.
-    isolated = ["ip", "netns", "exec", two_hosts[0], mpirun]
-    run_together([[*isolated, "--allow-run-as-root", "--oversubscribe", "-n", 2, *train]])
+    return ["ip", "netns", "exec", two_hosts[0], mpirun, "--allow-run-as-root", "--oversubscribe", "-n", 2]
+
+
+def test_mpirun(train, tmp_path, mpirun):
+    run_together([[*mpirun, *train]])
     assert_reference_run(tmp_path, 2)
+
+
+def variables_of_srun(task, ranks_per_task):
+    on_two_nodes = ranks_per_task > 1
+    values = dict(JOB_ID=os.getpid(), STEP_ID=ranks_per_task, PROCID=task, NTASKS=2, STEP_NUM_TASKS=2)
+    values |= dict(LOCALID=0, NODEID=task) if on_two_nodes else dict(LOCALID=task, NODEID=0)
+    values |= dict(STEP_TASKS_PER_NODE="1(x2)" if on_two_nodes else 2, STEP_NODELIST="127.0.0.[1-2]")
+    return {f"SLURM_{name}": str(value) for name, value in values.items()}
 
 
 @pytest.mark.parametrize("ranks_per_task", [1, 2])
 def test_the_variables_of_srun(train, tmp_path, ranks_per_task):
-    def variables(task):
-        on_two_nodes = ranks_per_task > 1
-        values = dict(JOB_ID=os.getpid(), STEP_ID=ranks_per_task, PROCID=task, NTASKS=2, STEP_NUM_TASKS=2)
-        values |= dict(LOCALID=0, NODEID=task) if on_two_nodes else dict(LOCALID=task, NODEID=0)
-        values |= dict(STEP_TASKS_PER_NODE="1(x2)" if on_two_nodes else 2, STEP_NODELIST="127.0.0.[1-2]")
-        return {f"SLURM_{name}": str(value) for name, value in values.items()}
-
     flags = ["--nproc=2", "--training.local_batch_size=1"] if ranks_per_task > 1 else []
-    run_together(*([[*train, *flags], variables(task)] for task in (0, 1)))
+    run_together(*([[*train, *flags], variables_of_srun(task, ranks_per_task)] for task in (0, 1)))
     assert_reference_run(tmp_path, 2 * ranks_per_task)
 
 
@@ -232,3 +238,67 @@ def test_the_first_machine_listens_only_where_the_others_reach_it(train, tmp_pat
         assert [first.wait(timeout=120), second.wait(timeout=120)] == [128 + signal.SIGTERM] * 2
     listening = [line.split()[3] for line in sockets.splitlines()]
     assert "10.77.0.1:29500" in listening and all(place.startswith("10.77.0.1:") for place in listening)
+
+
+@pytest.fixture
+def race(train, tmp_path):
+    """The start of a race, each of whose processes notes its status, and whatever it prints, in a file."""
+    script = f'"$@" >"{tmp_path}/printed-$$"; status=$?; echo $status >"{tmp_path}/status-$$"; exit $status'
+    return ["sh", "-c", script, "sh", PROGRAM, "compare", *train[2:], "--json"]
+
+
+def report_of_race(folder, processes, status=0):
+    assert [file.read_text() for file in folder.glob("status-*")] == [f"{status}\n"] * processes
+    (printed,) = filter(None, (file.read_text() for file in folder.glob("printed-*")))
+    return json.loads(printed)
+
+
+def under_torchrun(host, index, command):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nnodes=2", "--nproc-per-node=2"]
+    return ["ip", "netns", "exec", host, *torchrun, "--master-addr=10.77.0.1", f"--node-rank={index}", *command]
+
+
+def test_two_machines_under_torchrun_compare_three_layouts(race, tmp_path, two_hosts):
+    data_ranks = {"fsdp=2,tp=2": 2, "fsdp=2": 2, "pp=2,tp=2": 1}
+    command = [*race, *(f"--layout={layout}" for layout in data_ranks), f"--html={tmp_path}/page.html"]
+    run_together(*([under_torchrun(host, index, command)] for index, host in enumerate(two_hosts)))
+    report = report_of_race(tmp_path, 4)
+    assert [run["layout"] for run in report["runs"]] == list(data_ranks)
+    assert report["pass"] and report["fastest"] in [run["run"] for run in report["runs"]]
+    assert all(layout in (tmp_path / "page.html").read_text() for layout in data_ranks)
+    for layout, ranks in data_ranks.items():
+        assert_reference_run(tmp_path / layout, ranks)
+
+
+def ranks_in(host):
+    for pid in subprocess.check_output(["ip", "netns", "pids", host], text=True).split():
+        if Path(f"/proc/{pid}/cmdline").read_bytes().startswith(b"meshtrain\0train"):
+            yield int(pid)
+
+
+def test_a_killed_rank_does_not_make_torchrun_end_the_race(race, tmp_path, two_hosts):
+    doomed = "fsdp=2,tp=2,training.steps=1000000"
+    command = [*race, "--training.steps=2", f"--layout={doomed}", "--layout=fsdp=2,cp=2"]
+    # torchrun ends a machine's processes once one has failed, and the shells must live to note their status.
+    command[2] = f"trap : TERM; {command[2]}"
+    with ExitStack() as stack:
+        agents = [stack.enter_context(started(under_torchrun(host, i, command))) for i, host in enumerate(two_hosts)]
+        wait_for_steps(tmp_path / doomed)
+        os.kill(next(ranks_in(two_hosts[1])), signal.SIGKILL)
+        assert all(agent.wait(timeout=180) != 0 for agent in agents)
+    killed, later = report_of_race(tmp_path, 4, status=3)["runs"]
+    assert "killed by signal 9" in killed["failure"]
+    assert later["failure"] is None and later["steps"] == 2
+
+
+def test_a_race_under_mpirun(race, tmp_path, mpirun):
+    run_together([[*mpirun, *race, "--training.steps=2", "--layout=fsdp=1", "--layout=tp=2"]])
+    assert report_of_race(tmp_path, 2)["pass"]
+
+
+@pytest.mark.parametrize("ranks_per_task", [1, 2])
+def test_a_race_under_the_variables_of_srun(race, tmp_path, ranks_per_task):
+    command = [*race, "--training.steps=2", "--layout=fsdp=1", f"--layout=fsdp={ranks_per_task},tp=2"]
+    command += ["--nproc=2"] if ranks_per_task > 1 else []
+    run_together(*([command, variables_of_srun(task, ranks_per_task)] for task in (0, 1)))
+    assert report_of_race(tmp_path, 2)["pass"]

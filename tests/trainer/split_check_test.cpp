@@ -5,7 +5,7 @@
 #include <ATen/ops/dropout.h>
 #include <ATen/ops/rand_like.h>
 
-#include "apps/train/commands.h"
+#include "apps/train/race/lineup.h"
 #include "inference/generator.h"
 #include "job/resolve.h"
 #include "models/decoder.h"
@@ -180,7 +180,9 @@ TEST_F(TrickRun, ComparedLayoutsRunInFloat32AndWithoutDropout) {
   job::Config noisy = config_of("dropout");
   noisy.compute.mixed_precision_param = at::kBFloat16;
   noisy.compute.cpu_bfloat16 = job::Switch::kOn;
-  train_here(app::configs_for_layouts(noisy, {"fsdp=1"}).at(0));
+  app::Lineup lineup(noisy, {"training.local_batch_size", "activation_checkpoint.mode"}, {});
+  lineup.add({app::LayoutOption::parse("fsdp=1")});
+  train_here(lineup.entries().at(0).config);
   job::Config plain = config_of("none");
   plain.metrics.log_freq = 1;
   train_here(plain);

@@ -78,13 +78,13 @@ io::Descriptor open_segment(const std::string& place, size_t bytes) {
   return io::Descriptor(is_segment ? ::open(link.c_str(), O_RDWR | O_CLOEXEC) : -1);
 }
 
-/// Yama lets only a process's ancestors at its memory. This adds the parent's other descendants,
+/// Yama lets only a process's ancestors at its memory. This adds the launcher's other descendants,
 /// for as long as any result lives. The setting is one for the whole process, so its count is too.
-std::shared_ptr<void> admit_siblings() {
+std::shared_ptr<void> admit_descendants_of(pid_t launcher) {
   static std::mutex mutex;
   static int holders = 0;
   const std::scoped_lock lock(mutex);
-  if (holders++ == 0) ::prctl(PR_SET_PTRACER, ::getppid());
+  if (holders++ == 0) ::prctl(PR_SET_PTRACER, launcher);
   return {nullptr, [](void*) {
             const std::scoped_lock last(mutex);
             if (--holders == 0) ::prctl(PR_SET_PTRACER, 0UL);
@@ -132,13 +132,13 @@ SharedSegment::~SharedSegment() {
 bool SharedSegment::reach_all(const Membership& membership, std::span<Card> cards) {
   Card& own = cards[membership.rank];
   own = {.id = ::getpid(),
-         .parent = ::getppid(),
+         .launcher = membership.launcher,
          .probe_address = reinterpret_cast<uint64_t>(&own.probe)};
   all_agree(membership, "introduced", true);
   // A launcher's descendants are the run's ranks. A shell's are whatever the user starts next.
-  const auto is_sibling = [&](const Card& card) { return card.parent == own.parent; };
-  if (membership.started_by_launcher && std::ranges::all_of(cards, is_sibling))
-    permission_ = admit_siblings();
+  const auto is_sibling = [&](const Card& card) { return card.launcher == own.launcher; };
+  if (own.launcher != 0 && std::ranges::all_of(cards, is_sibling))
+    permission_ = admit_descendants_of(own.launcher);
   all_agree(membership, "admitted", true);
   try {
     for (int rank = 0; rank < membership.size; ++rank) {

@@ -42,7 +42,7 @@ class SharedSegment {
   /// processes can write, and not in the store, which anyone who reaches its port can.
   struct Card {
     pid_t id;
-    pid_t parent;
+    pid_t launcher;
     uint64_t probe;  ///< the others copy it in this rank's memory, to find out whether they may
     uint64_t probe_address;
   };
