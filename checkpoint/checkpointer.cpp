@@ -37,10 +37,15 @@ void Checkpointer::note_step(bool was_applied) {
   unproven_step_.reset();
 }
 
+bool Checkpointer::will_save(int64_t step) const {
+  // The weights may be why steps are skipped, and must not push a good checkpoint out.
+  return options_.keys.saves() && (is_due_ || step % options_.keys.interval == 0) &&
+         !skipped_last_step_;
+}
+
 void Checkpointer::save_if_due(int64_t step) {
   is_due_ = is_due_ || step % options_.keys.interval == 0;
-  // The weights may be why steps are skipped, and must not push a good checkpoint out.
-  if (is_due_ && !skipped_last_step_) {
+  if (will_save(step)) {
     save(step, Older::kPrune);
     is_due_ = false;
   }

@@ -63,6 +63,8 @@ class Checkpointer {
   void request_save() { is_due_ = true; }
   /// Takes the verdict on a step that was run, after any checkpoint has been held for its spike.
   void note_step(bool was_applied);
+  /// Whether `save_if_due` would save this step. All ranks get the same answer.
+  [[nodiscard]] bool will_save(int64_t step) const;
   /// Saves at the interval or on request, and throws if a background save has failed by now.
   void save_if_due(int64_t step);
   /// Saves the step that a run stops after, unless it is saved, and waits for this rank's writing.

@@ -25,6 +25,8 @@ void use_gpu(int index);
 void* current_gpu_stream();
 /// Returns the peak memory reserved by LibTorch's caching allocator.
 int64_t peak_reserved_bytes(int index);
+/// Returns the most of that memory that tensors have held at once.
+int64_t peak_allocated_bytes(int index);
 /// Returns the memory available to tensors: what is free, plus what the caching allocator has
 /// reserved. That excludes the CUDA context, NCCL's buffers and other processes.
 int64_t usable_gpu_bytes(int index);

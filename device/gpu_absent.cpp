@@ -15,6 +15,7 @@ GpuProperties gpu_properties(int /*index*/) { refuse(); }
 void use_gpu(int /*index*/) { refuse(); }
 void* current_gpu_stream() { refuse(); }
 int64_t peak_reserved_bytes(int /*index*/) { refuse(); }
+int64_t peak_allocated_bytes(int /*index*/) { refuse(); }
 int64_t usable_gpu_bytes(int /*index*/) { refuse(); }
 void release_gpu_cache(int /*index*/) { refuse(); }
 std::string gpu_library_versions() { refuse(); }

@@ -75,6 +75,12 @@ void* current_gpu_stream() { return c10::cuda::getCurrentCUDAStream().stream(); 
 
 int64_t peak_reserved_bytes(int index) { return reserved_bytes(index).peak; }
 
+int64_t peak_allocated_bytes(int index) {
+  return c10::cuda::CUDACachingAllocator::getDeviceStats(static_cast<c10::DeviceIndex>(index))
+      .allocated_bytes[static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE)]
+      .peak;
+}
+
 int64_t usable_gpu_bytes(int index) {
   const auto [free, total] =
       c10::cuda::CUDACachingAllocator::get()->getMemoryInfo(static_cast<c10::DeviceIndex>(index));

@@ -37,6 +37,8 @@ class ArenaAllocator final : public c10::Allocator {
     default_copy_data(to, from, bytes);
   }
 
+  [[nodiscard]] size_t high_water() const { return arena_.high_water(); }
+
  private:
   static void release(void* address) {
     Arena& arena = instance().arena_;
@@ -69,6 +71,11 @@ int64_t peak_memory_bytes(c10::Device device) {
     if (word == "VmHWM:" && status >> kibibytes) break;
   }
   return kibibytes * 1024;
+}
+
+int64_t peak_tensor_bytes(c10::Device device) {
+  if (device.is_cuda()) return peak_allocated_bytes(device.index());
+  return static_cast<int64_t>(ArenaAllocator::instance().high_water());
 }
 
 int64_t total_memory_bytes(c10::Device device) {

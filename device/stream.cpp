@@ -4,6 +4,8 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <chrono>
+
 namespace meshtrain::device {
 namespace {
 
@@ -12,26 +14,44 @@ class HostStream final : public Stream {
   Event record() override { return {}; }
   void wait(const Event& /*event*/) override {}
   void run(const Accesses& /*accesses*/, c10::function_ref<void()> enqueue) override { enqueue(); }
+
+  Event record_time() override { return std::chrono::steady_clock::now(); }
+  bool has_passed(const Event& /*time*/) override { return true; }
+  double seconds_between(const Event& first_time, const Event& last_time) override {
+    using Time = std::chrono::steady_clock::time_point;
+    const auto length = std::any_cast<Time>(last_time) - std::any_cast<Time>(first_time);
+    return std::chrono::duration<double>(length).count();
+  }
 };
 
 class GpuStream final : public Stream {
  public:
   explicit GpuStream(c10::Stream stream) : stream_(stream) {}
 
-  Event record() override {
-    auto event = std::make_shared<c10::Event>(stream_.device_type());
-    event->record(stream_);
-    return event;
-  }
-  void wait(const Event& event) override {
-    std::any_cast<const std::shared_ptr<c10::Event>&>(event)->block(stream_);
-  }
+  Event record() override { return record_with(c10::EventFlag::PYTORCH_DEFAULT); }
+  void wait(const Event& event) override { gpu_event(event).block(stream_); }
   void run(const Accesses& /*accesses*/, c10::function_ref<void()> enqueue) override {
     const c10::StreamGuard guard(stream_);
     enqueue();
   }
 
+  // Of the two flags, only this one enables timing.
+  Event record_time() override { return record_with(c10::EventFlag::BACKEND_DEFAULT); }
+  bool has_passed(const Event& time) override { return gpu_event(time).query(); }
+  double seconds_between(const Event& first_time, const Event& last_time) override {
+    return gpu_event(first_time).elapsedTime(gpu_event(last_time)) / 1000;
+  }
+
  private:
+  static const c10::Event& gpu_event(const Event& event) {
+    return *std::any_cast<const std::shared_ptr<c10::Event>&>(event);
+  }
+  [[nodiscard]] Event record_with(c10::EventFlag flag) const {
+    auto event = std::make_shared<c10::Event>(stream_.device_type(), flag);
+    event->record(stream_);
+    return event;
+  }
+
   c10::Stream stream_;
 };
 

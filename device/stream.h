@@ -31,6 +31,14 @@ class Stream {
   /// Calls `enqueue` with this as the current stream. The work that it launches must touch only the
   /// tensors in `accesses`.
   virtual void run(const Accesses& accesses, c10::function_ref<void()> enqueue) = 0;
+
+  // These three time the stream's work, and none of them blocks the host.
+
+  /// Returns an event that notes the moment at which the work queued so far has run.
+  virtual Event record_time() = 0;
+  virtual bool has_passed(const Event& time) = 0;
+  /// The stream must have passed both.
+  virtual double seconds_between(const Event& first_time, const Event& last_time) = 0;
 };
 
 /// A device's compute stream, and a factory for its side streams.

@@ -1,7 +1,7 @@
-meshtrain_library(parallel TORCH UNIT_SIZE 17
+meshtrain_library(parallel TORCH UNIT_SIZE 18
   SOURCES
     comm/activity.cpp comm/gloo.cpp comm/group.cpp comm/network.cpp comm/world.cpp
-    comm/shared_memory.cpp comm/detail/mailboxes.cpp
+    comm/ledger.cpp comm/shared_memory.cpp comm/detail/mailboxes.cpp
     comm/detail/sending_transport.cpp comm/detail/shared_segment.cpp
     launch/launch_environment.cpp launch/launcher.cpp launch/rendezvous.cpp launch/watch.cpp
     launch/restarts.cpp launch/stop_signals.cpp launch/store_socket.cpp launch/detail/roll_call.cpp

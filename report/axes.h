@@ -3,22 +3,15 @@
 #include <array>
 #include <cstdint>
 
+#include "parallel/comm/axes.h"
 #include "parallel/comm/world.h"
 
 namespace meshtrain::report {
 
-/// An axis of the mesh, and how the names of its groups begin.
-struct Axis {
-  const char* name;
-  const char* groups;
-};
-enum AxisIndex : uint8_t { kPp, kDdp, kFsdp, kCp, kTp, kEp, kAxisCount };
-constexpr std::array<Axis, kAxisCount> kAxes{{{"pp", "pp"},
-                                              {"ddp", "replicas"},
-                                              {"fsdp", "fsdp"},
-                                              {"cp", "cp"},
-                                              {"tp", "tp"},
-                                              {"ep", "ep"}}};
+using parallel::Axis;
+using parallel::AxisIndex;
+using parallel::kAxes;
+using enum parallel::AxisIndex;
 
 using BytesByAxis = std::array<int64_t, kAxisCount>;
 

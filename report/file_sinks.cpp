@@ -46,7 +46,12 @@ class JsonLinesSink final : public Sink {
     std::string line = "{\"step\":" + std::to_string(step);
     for (const auto& [name, value] : row) {
       line += "," + io::Json(name).dump() + ":";
-      line += std::visit([](auto number) { return io::Json(number).dump(); }, value);
+      line += std::visit(
+          [](const auto& held) {
+            // A host's name need not be UTF-8.
+            return io::Json(held).dump(-1, ' ', false, io::Json::error_handler_t::replace);
+          },
+          value);
     }
     line += "}\n";
     file_.write(size_, line);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <iomanip>
 
+#include "report/costs.h"
 #include "report/file_sinks.h"
 #include "report/stats.h"
 #include "report/tensorboard.h"
@@ -22,48 +23,64 @@ void append_stats(Row& row, const Stats& stats) {
 
 }  // namespace
 
+bool Logger::Step::is_logged(const MetricsKeys& keys, int64_t last_step) const {
+  return number == 1 || number == last_step || number % keys.log_freq == 0 || skipped ||
+         !validation.empty() || !remarks.empty();
+}
+
 Logger::Logger(const MetricsKeys& keys, const io::Path& folder, Scale scale, int64_t last_step,
                Log log)
-    : log_freq_(keys.log_freq), scale_(scale), log_(std::move(log)) {
+    : scale_(std::move(scale)), log_(std::move(log)) {
   add_sink(json_lines_sink(folder / kMetricsFile, last_step));
   if (keys.enable_tensorboard) add_sink(tensorboard_sink(folder / keys.save_tb_folder, last_step));
 }
 
-bool Logger::write(const Step& step, const Stats& stats) {
-  const double seconds_per_token = step.seconds / static_cast<double>(stats.tokens);
-  // The typical time is a moving mean, from which the slow first step drops out at once.
-  const auto window = static_cast<double>(std::clamp<int64_t>(steps_timed_++, 1, 50));
-  typical_seconds_per_token_ += (seconds_per_token - typical_seconds_per_token_) / window;
-  const bool is_due =
-      step.number == 1 || step.number == scale_.steps || step.number % log_freq_ == 0;
-  if (!is_due && !step.skipped && step.validation.empty() && step.remarks.empty()) return false;
-
-  const double wps = 1 / seconds_per_token / scale_.world_size;
+void Logger::write(const Step& step, const Stats& stats, const Costs& costs) {
+  follow_pace(costs);
+  const double job_wps = static_cast<double>(costs.steps.tokens) / costs.steps.seconds;
+  const double wps = job_wps / scale_.world_size;
   const double flops = wps * static_cast<double>(scale_.flops_per_token);
-  const double tflops = flops / 1e12;
-  const double mfu = 100 * flops / scale_.peak_flops;
+  const Speed speed{.wps = wps, .tflops = flops / 1e12, .mfu = 100 * flops / scale_.peak_flops};
   Row row{{"loss", stats.loss},
           {"grad_norm", stats.grad_norm},
           {"lr", step.lr},
           {"tokens_seen", step.tokens_seen},
-          {"step_seconds", step.seconds},
+          {"step_seconds", costs.step_seconds()},
           {"wps", wps},
-          {"tflops", tflops},
-          {"mfu", mfu},
-          {"memory_gib", stats.value(kPeakMemoryBytes).value_or(0) / 0x1p30},
-          {kDataWaitSeconds, stats.value(kDataWaitSeconds).value_or(0)},
-          {kCommWaitSeconds, stats.value(kCommWaitSeconds).value_or(0)},
+          {"job_wps", job_wps},
+          {"tflops", speed.tflops},
+          {"mfu", speed.mfu},
           {"max_loss", step.max_loss},
           {"max_grad_norm", step.max_grad_norm},
-          {kTimestampField, seconds_since_1970()}};
+          {kTimestampField, costs.timestamp}};
+  costs.append_to(row);
   append_stats(row, stats);
   if (step.skipped) row.emplace_back("skipped", int64_t{1});
   row.insert(row.end(), step.validation.begin(), step.validation.end());
   row.insert(row.end(), step.remarks.begin(), step.remarks.end());
   for (const auto& sink : sinks_) sink->write(step.number, row);
-  print(step, stats, wps, tflops, mfu);
+  print(step, stats, speed, costs.run.memory.total());
+  print_costs_if_due(step.number, costs);
   print_validation(step.number, step.validation);
-  return true;
+}
+
+// The pace is a moving mean over about 50 steps, from which the slow first ones drop out at once.
+void Logger::follow_pace(const Costs& costs) {
+  const int64_t steady = costs.steps.count - costs.startup.count;
+  const TimedSteps left_out = steady > 0 ? costs.startup : TimedSteps();
+  const double seconds_per_token = (costs.steps.seconds - left_out.seconds) /
+                                   static_cast<double>(costs.steps.tokens - left_out.tokens);
+  steps_timed_ += steady;
+  const auto window = static_cast<double>(std::min<int64_t>(steps_timed_, 50));
+  const double weight = steady > 0 ? std::min(1.0, static_cast<double>(steady) / window) : 1;
+  typical_seconds_per_token_ += weight * (seconds_per_token - typical_seconds_per_token_);
+}
+
+void Logger::print_costs_if_due(int64_t step, const Costs& costs) {
+  constexpr int64_t kLinesBetween = 10;
+  const bool is_due = costs.startup.count == 0 && steady_lines_++ % kLinesBetween == 0;
+  if (!is_due && step != scale_.steps) return;
+  for (const std::string& line : costs.describe(scale_.stage_names)) log_.info(line);
 }
 
 void Logger::write_validation(int64_t step, int64_t tokens_seen, const Row& validation) {
@@ -78,19 +95,17 @@ void Logger::close(Sink::Ending ending) const {
   for (const auto& sink : sinks_) sink->close(ending);
 }
 
-void Logger::print(const Step& step, const Stats& stats, double wps, double tflops,
-                   double mfu) const {
+void Logger::print(const Step& step, const Stats& stats, const Speed& speed, double memory) const {
   std::string shown;
   for (const Stat& stat : stats.all()) {
     if (stat.value && stat.decimals)
       shown += concat("  ", stat.name, ": ", fixed(*stat.value, *stat.decimals));
   }
-  const double memory = stats.value(kPeakMemoryBytes).value_or(0);
   const double memory_share = memory / static_cast<double>(scale_.memory_bytes);
   log_.info("step: ", step.number, "  ", log_.highlighted("loss: " + fixed(stats.loss, 4)), shown,
             "  grad_norm: ", fixed(stats.grad_norm, 4), "  memory: ", fixed(memory / 0x1p30, 2),
-            "GiB(", fixed(100 * memory_share, 2), "%)  wps: ", with_commas(std::llround(wps)),
-            "  tflops: ", fixed(tflops, 2), "  mfu: ", fixed(mfu, 2),
+            "GiB(", fixed(100 * memory_share, 2), "%)  wps: ", with_commas(std::llround(speed.wps)),
+            "  tflops: ", fixed(speed.tflops, 2), "  mfu: ", fixed(speed.mfu, 2),
             "%  progress: ", 100 * step.number / scale_.steps,
             "%  left: ", duration(step.tokens_left * typical_seconds_per_token_),
             "  lr: ", concat(std::setprecision(4), step.lr));

@@ -10,7 +10,7 @@
 namespace meshtrain::report {
 
 /// The fields of one logged step, in order, without the step's number.
-using Row = std::vector<std::pair<std::string, std::variant<int64_t, double>>>;
+using Row = std::vector<std::pair<std::string, std::variant<int64_t, double, std::string>>>;
 
 /// The field with the seconds since 1970, in UTC.
 constexpr const char* kTimestampField = "timestamp";

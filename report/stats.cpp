@@ -9,7 +9,6 @@
 #include <span>
 
 #include "device/transfer.h"
-#include "diagnostics/error.h"
 
 namespace meshtrain::report {
 namespace {
@@ -66,10 +65,10 @@ void Stats::reduce(const Totals& local, const parallel::Group& world_group) {
   size_t next = 3;
   for (Stat& stat : stats_) {
     if (!stat.local) continue;
-    stat.by_rank = to_vector(by_rank[next]);
+    const at::Tensor& of_ranks = by_rank[next];
     const double sum = sums[next++];
     if (stat.reduction == Reduction::kMax) {
-      stat.value = std::ranges::max(stat.by_rank);
+      stat.value = std::ranges::max(to_vector(of_ranks));
     } else if (stat.reduction == Reduction::kPerTarget) {
       stat.value = sum / divisor();
     } else if (const double count = sums[next++]; count > 0) {
@@ -81,12 +80,6 @@ void Stats::reduce(const Totals& local, const parallel::Group& world_group) {
 Stat* Stats::find(const std::string& name) {
   const auto stat = std::ranges::find(stats_, name, &Stat::name);
   return stat == stats_.end() ? nullptr : &*stat;
-}
-
-const Stat& Stats::at(const std::string& name) const {
-  const auto stat = std::ranges::find(stats_, name, &Stat::name);
-  if (stat == stats_.end()) throw Error("the step has no statistic named ", name);
-  return *stat;
 }
 
 std::optional<double> Stats::value(const std::string& name) const {

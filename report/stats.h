@@ -39,7 +39,6 @@ struct Stat {
 
   // `Stats::reduce` fills these in.
   std::optional<double> value;
-  std::vector<double> by_rank;
 };
 
 /// What a step has measured. Any module may add statistics, and all ranks add the same ones in the
@@ -60,8 +59,6 @@ class Stats {
 
   /// Returns null if there is no such statistic.
   [[nodiscard]] Stat* find(const std::string& name);
-  /// Throws if there is no such statistic.
-  [[nodiscard]] const Stat& at(const std::string& name) const;
   /// Returns nothing if there is no such statistic, or if it has no value in this step.
   [[nodiscard]] std::optional<double> value(const std::string& name) const;
   [[nodiscard]] const std::vector<Stat>& all() const { return stats_; }
@@ -79,13 +76,6 @@ class Stats {
  private:
   std::vector<Stat> stats_;
 };
-
-// Every training step has these statistics.
-constexpr const char* kPeakMemoryBytes = "peak_memory_bytes";
-constexpr const char* kDataWaitSeconds = "data_wait_seconds";
-constexpr const char* kCommWaitSeconds = "comm_wait_seconds";
-/// A rank's time in forward and backward, without its waits for other ranks.
-constexpr const char* kBusySeconds = "busy_seconds";
 
 /// Sums each value over the ranks, in one all-gather. The first value is a tensor.
 std::vector<double> sum_over_ranks(const std::vector<LocalValue>& values,

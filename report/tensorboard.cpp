@@ -50,8 +50,11 @@ class TensorBoardSink final : public Sink {
   void write(int64_t step, const Row& row) override {
     std::string summary;
     for (const auto& [name, value] : row) {
-      if (name == kTimestampField) continue;  // Each event has a time already.
-      const double number = std::visit([](auto held) { return static_cast<double>(held); }, value);
+      if (name == kTimestampField) continue;                     // Each event has a time already.
+      if (std::holds_alternative<std::string>(value)) continue;  // A scalar cannot be text.
+      const auto* whole = std::get_if<int64_t>(&value);
+      const double number =
+          whole != nullptr ? static_cast<double>(*whole) : std::get<double>(value);
       summary += field(
           1, kBytes, field(1, kBytes, name) + field(2, kFixed32, raw(static_cast<float>(number))));
     }

@@ -110,7 +110,6 @@ void HealthMonitor::look_for_symptoms(const report::Stats& stats) {
   for (const auto& [topic, warning] : stats.warnings) warn_once(topic, warning);
   look_for_flat_loss();
   if (const auto load = stats.value(kExpertLoad)) look_for_collapsed_routing(*load);
-  look_for_slow_rank(stats.at(report::kBusySeconds).by_rank);
 }
 
 void HealthMonitor::look_for_zero_gradients() {
@@ -157,25 +156,29 @@ void HealthMonitor::look_for_collapsed_routing(double load) {
       "% of its layer's tokens. If that lasts, raise moe.balance_loss or moe.bias_update_rate");
 }
 
-void HealthMonitor::look_for_slow_rank(const std::vector<double>& busy_seconds) {
-  constexpr size_t kSteps = 20;
-  constexpr int64_t kNearlyAll = 18;
+void HealthMonitor::look_for_slow_rank(const report::Costs& costs) {
+  // One stall can make a rank the slowest over all steps of a line, so it takes several lines.
+  constexpr size_t kLines = 3;
+  constexpr int64_t kSteps = 20;
+  constexpr double kNearlyAll = 0.9;
   constexpr double kMargin = 1.25;
-  const auto slowest = std::ranges::max_element(busy_seconds);
-  const auto rank = static_cast<int>(slowest - busy_seconds.begin());
-  std::vector<double> sorted = busy_seconds;
-  const auto median = sorted.begin() + ((std::ssize(sorted) - 1) / 2);
-  std::ranges::nth_element(sorted, median);
-  const bool lags = *slowest > kMargin * *median;
-  stragglers_.push_back(lags ? rank : -1);
-  if (stragglers_.size() > kSteps) stragglers_.pop_front();
-  if (stragglers_.size() < kSteps || !lags) return;
-  const int64_t times = std::ranges::count(stragglers_, rank);
-  if (times < kNearlyAll) return;
-  warn_once(concat("slow rank ", rank), "rank ", rank, " was the slowest in ", times,
-            " of the last ", kSteps, " steps. In this one it worked for ", fixed(*slowest, 3),
-            " s, and a typical rank for ", fixed(*median, 3),
-            " s. Check its machine, or its share of a pipeline");
+  const int rank = costs.slowest_rank;
+  const bool lags = costs.slowest_busy > kMargin * costs.median_busy;
+  stragglers_.push_front({.steps = costs.steps.count, .rank = lags ? rank : -1});
+  size_t lines = 0;
+  int64_t steps = 0;
+  for (; lines < kLines || steps < kSteps; ++lines) {
+    if (lines == stragglers_.size()) return;
+    steps += stragglers_[lines].steps;
+  }
+  stragglers_.resize(lines);
+  const auto times = static_cast<double>(std::ranges::count(stragglers_, rank, &Straggler::rank));
+  if (!lags || times < kNearlyAll * static_cast<double>(lines)) return;
+  warn_once(concat("slow rank ", rank), "rank ", rank,
+            " was the slowest in nearly all of the last ", steps, " steps. It now works for ",
+            fixed(costs.slowest_busy, 3), " s a step, and a typical rank for ",
+            fixed(costs.median_busy, 3), " s. Check its machine, ", costs.slowest_host,
+            ", or its share of a pipeline");
 }
 
 }  // namespace meshtrain::trainer

@@ -7,6 +7,7 @@
 #include "diagnostics/log.h"
 #include "job/run_keys.h"
 #include "job/run_state.h"
+#include "report/costs.h"
 #include "trainer/parallel_model.h"
 
 namespace meshtrain::trainer {
@@ -32,11 +33,13 @@ class HealthMonitor {
 
   // These two read the gradients, so they come before the next step.
 
-  /// Warns once of each sign that the run does not learn, or waits for one rank. Call it for each
-  /// step that is applied.
+  /// Warns once of each sign that the run does not learn. Call it for each step that is applied.
   void look_for_symptoms(const report::Stats& stats);
   /// Says why the run must stop, if too many steps in a row were skipped.
   [[nodiscard]] std::optional<std::string> reason_to_stop() const;
+
+  /// Warns once of a rank that the others keep waiting for. Rank 0 alone calls it, for each line.
+  void look_for_slow_rank(const report::Costs& costs);
 
  private:
   [[nodiscard]] std::optional<std::string> flaw_in(const report::Stats& stats) const;
@@ -48,7 +51,6 @@ class HealthMonitor {
   void look_for_zero_gradients();
   void look_for_flat_loss();
   void look_for_collapsed_routing(double load);
-  void look_for_slow_rank(const std::vector<double>& busy_seconds);
 
   job::HealthKeys keys_;
   const ParallelModel* model_;
@@ -66,7 +68,12 @@ class HealthMonitor {
   std::vector<std::string> zero_gradients_;  ///< The parameters that had one at the last look.
   double load_limit_ = 0;                    ///< The load of an expert that takes every token.
   int64_t collapsed_in_a_row_ = 0;
-  std::deque<int> stragglers_;  ///< The rank that stood out in each of the last steps, or -1.
+  /// A line of metrics, and the rank that stood out in it, or -1.
+  struct Straggler {
+    int64_t steps;
+    int rank;
+  };
+  std::deque<Straggler> stragglers_;
 };
 
 }  // namespace meshtrain::trainer

@@ -4,9 +4,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "checkpoint/model_state.h"
-#include "device/memory.h"
 #include "device/transfer.h"
-#include "diagnostics/stopwatch.h"
 #include "nn/loss_term.h"
 #include "nn/without_dropout.h"
 #include "trainer/bitwise.h"
@@ -67,23 +65,20 @@ report::Stats ParallelModel::forward_backward(const data::Batch& batch,
                .decimals = 4});
   }
   for (const Meter& meter : meters_) meter(stats);
-  add_costs(sums, options.data_wait_seconds, stats);
+  add_traffic(sums, stats);
   stats.reduce(sums.totals, world_group_);
   return stats;
 }
 
 LocalSums ParallelModel::accumulate_gradients(const data::Batch& batch, nn::Probe* probe,
                                               LossTally& tally) {
-  const Stopwatch working;
-  const double waited_before = world_->traffic("").seconds_waited;
   report::BytesByAxis sent_before = report::bytes_sent(*world_);
   LocalSums sums{.totals = {.cross_entropy = zero()}};
   sharded_.clear_gradients();
   const int64_t accumulation_steps = batch.spec.accumulation_steps();
   for (int64_t index = 0; index < accumulation_steps; ++index) {
-    const Stopwatch cutting;
-    std::vector<nn::MicroBatch> batches = cut(batch, index, tally);
-    sums.data_seconds += cutting.seconds();
+    std::vector<nn::MicroBatch> batches;
+    world_->ledger().charge(parallel::Part::kData, [&] { batches = cut(batch, index, tally); });
     for (nn::MicroBatch& micro_batch : batches) micro_batch.probe = probe;
     sums.totals.targets += share_of_targets(batches);
     if (index == 0 && world_->streams().concurrent) {
@@ -99,22 +94,12 @@ LocalSums ParallelModel::accumulate_gradients(const data::Batch& batch, nn::Prob
   pipeline_.finish_gradients();
   // The experts' load is measured before the update, which would sum their counts.
   if (spec_.model.has_experts) sharded_.sum_statistics();
-  sums.waited_seconds = world_->traffic("").seconds_waited - waited_before;
-  sums.busy_seconds = working.seconds() - sums.waited_seconds;
   std::ranges::transform(report::bytes_sent(*world_), sent_before, sums.bytes_sent.begin(),
                          std::minus());
   return sums;
 }
 
-void ParallelModel::add_costs(const LocalSums& sums, double data_wait_seconds,
-                              report::Stats& stats) const {
-  const auto add_hidden = [&](const char* name, double value) {
-    stats.add({.name = name, .local = value, .format = report::Format::kHidden});
-  };
-  add_hidden(report::kPeakMemoryBytes, static_cast<double>(device::peak_memory_bytes(device())));
-  add_hidden(report::kDataWaitSeconds, data_wait_seconds + sums.data_seconds);
-  add_hidden(report::kCommWaitSeconds, sums.waited_seconds);
-  add_hidden(report::kBusySeconds, data_wait_seconds + sums.busy_seconds);
+void ParallelModel::add_traffic(const LocalSums& sums, report::Stats& stats) const {
   // The first rank of each pipeline stage stands for the stage, as it does in `meshtrain plan`.
   const bool is_first_of_stage = world_->rank() % (mesh_.size() / mesh_.size(0)) == 0;
   for (size_t axis = 0; axis < report::kAxes.size(); ++axis) {

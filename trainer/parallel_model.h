@@ -21,7 +21,6 @@ using Meter = std::function<void(report::Stats&)>;
 /// What a step is told beside its batch.
 struct StepOptions {
   nn::Probe* probe = nullptr;
-  double data_wait_seconds = 0;  ///< How long the rank has waited for the batch.
 };
 
 /// A rank's part of a model, on every axis of the mesh. All ranks make the same calls.
@@ -71,7 +70,7 @@ class ParallelModel final : public Accumulator {
                                                 const LossTally& tally) const;
   [[nodiscard]] at::Tensor share_of_loss(const at::Tensor& loss) const;
   [[nodiscard]] double share_of_targets(const std::vector<nn::MicroBatch>& batches) const;
-  void add_costs(const LocalSums& sums, double data_wait_seconds, report::Stats& stats) const;
+  void add_traffic(const LocalSums& sums, report::Stats& stats) const;
 
   job::StepSpec spec_;
   parallel::World* world_;

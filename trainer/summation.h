@@ -20,13 +20,10 @@ struct LossSum {
   int64_t targets = 0;  ///< Masked targets do not count.
 };
 
-/// One rank's parts of the sums of a step, and what the step has cost that rank.
+/// One rank's parts of the sums of a step, and what that rank has sent in it.
 struct LocalSums {
   report::Stats::Totals totals;
   nn::LossTerms terms;
-  double data_seconds = 0;
-  double waited_seconds = 0;
-  double busy_seconds = 0;
   report::BytesByAxis bytes_sent{};
 };
 

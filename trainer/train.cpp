@@ -2,14 +2,15 @@
 
 #include "data/data_loader.h"
 #include "device/memory.h"
-#include "diagnostics/stopwatch.h"
 #include "io/hash.h"
 #include "job/agreement.h"
+#include "job/pipeline_plan.h"
 #include "job/restore.h"
 #include "job/saving.h"
 #include "nn/random_state.h"
 #include "report/logger.h"
 #include "report/mlflow_sink.h"
+#include "trainer/accountant.h"
 #include "trainer/describe.h"
 #include "trainer/evaluator.h"
 #include "trainer/hardware.h"
@@ -27,6 +28,7 @@ namespace meshtrain::trainer {
 namespace {
 
 using Older = checkpoint::Checkpointer::Older;
+using parallel::Part;
 
 /// The parts of a run on one rank, and the loop that calls them. All ranks make the same calls.
 class Trainer {
@@ -45,6 +47,8 @@ class Trainer {
   void open_logger(report::LaunchSite site);
   [[nodiscard]] Request local_request(int signal) const;
 
+  [[nodiscard]] const parallel::Ledger& ledger() const { return model_.world().ledger(); }
+  [[nodiscard]] data::Batch next_batch(int64_t step);
   void seed_generators(const std::string& purpose) const;
   report::Stats forward_backward(int64_t step, const data::Batch& batch,
                                  const StepOptions& options);
@@ -53,7 +57,9 @@ class Trainer {
   void update(int64_t step, const report::Stats& stats);
   void advance(int64_t step);
   void skip_batch(int64_t step);
+  [[nodiscard]] report::Row validate_if_due(int64_t step);
   void validate_without_step();
+  void save_if_due(int64_t step);
   void write_metrics(report::Logger::Step step, const report::Stats& stats);
 
   void abort_if_unhealthy();
@@ -71,6 +77,7 @@ class Trainer {
   Optimizer optimizer_;
   /// It connects before the slow load, since a rank that dies during a connect is noticed late.
   parallel::Group checkpoint_group_;
+  Accountant accountant_;  ///< It connects a group too.
   job::RunState state_;
   data::DataLoader loader_;
   std::unique_ptr<checkpoint::Checkpointer> checkpointer_;
@@ -84,6 +91,7 @@ class Trainer {
 };
 
 int Trainer::run() {
+  accountant_.start();
   const job::StartingPoint& start = spec_->start;
   if (start.kind != job::StartingPoint::Kind::kSeed && !start.restores_state())
     validate_without_step();
@@ -99,11 +107,8 @@ int Trainer::run() {
     profiler_.start_if_due(step);
     timeouts_.begin_step(step, evaluator_.is_due(step));
 
-    const Stopwatch stopwatch;
-    const data::Batch batch = loader_.next(step);
-    failures_.note(batch.error);
-    report::Stats stats = forward_backward(
-        step, batch, {.probe = layers.probe(), .data_wait_seconds = stopwatch.seconds()});
+    const data::Batch batch = next_batch(step);
+    report::Stats stats = forward_backward(step, batch, {.probe = layers.probe()});
     request = Request::agreed_in(stats);
     if (request.kind == Request::Kind::kAbort) abort_if_a_file_failed();
     layers.note_gradients();
@@ -111,8 +116,7 @@ int Trainer::run() {
     const Verdict verdict = monitor_.judge(step, stats, overflow);
     if (verdict.apply) update(step, stats);
     advance(step);
-    report::Logger::Step row{
-        .number = step, .seconds = stopwatch.seconds(), .skipped = !verdict.apply};
+    report::Logger::Step row{.number = step, .skipped = !verdict.apply};
 
     profiler_.write_if_due(step, failures_);
     checkpointer_->note_step(verdict.apply);
@@ -120,12 +124,12 @@ int Trainer::run() {
     layers.add_to(row.remarks, stats, world_group_);
     if (verdict.apply) monitor_.look_for_symptoms(stats);
     // A request to stop does not put validation off, or the resumed run would lack this step's.
-    row.validation = evaluator_.run_if_due(step, model_, failures_);
+    row.validation = validate_if_due(step);
     if (timeouts_.end_new_shapes()) fallbacks_.report();
     write_metrics(std::move(row), stats);
     abort_if_unhealthy();
     if (request.kind == Request::Kind::kSave) checkpointer_->request_save();
-    checkpointer_->save_if_due(step);
+    save_if_due(step);
   }
   finish();
   return has_steps_left() ? request.signal : 0;
@@ -152,6 +156,7 @@ Trainer::Trainer(const job::JobSpec& spec, parallel::World& world, const Process
       optimizer_(model_),
       checkpoint_group_(spec.checkpoints.saves() ? world.control_group("checkpoints")
                                                  : parallel::Group()),
+      accountant_(model_, optimizer_),
       state_(restore(process)),
       loader_(spec.data, training_batch(spec.step, world.rank()), state_.data, state_.step),
       checkpointer_(job::make_checkpointer(
@@ -192,6 +197,13 @@ job::RunState Trainer::restore(const Process& process) {
                       world_group_, log_);
 }
 
+std::vector<std::string> stage_names(const job::MeshSpec& mesh) {
+  std::vector<std::string> names(mesh.layout.pp);
+  for (int rank = 0; rank < mesh.layout.pp; ++rank)
+    names[rank] = job::describe_stages(mesh.pipeline, rank);
+  return names;
+}
+
 void Trainer::open_logger(report::LaunchSite site) {
   const io::Table config =
       folder_.open(state_.step, hardware_.compute.dtype().toScalarType(), std::move(site), log_);
@@ -200,7 +212,8 @@ void Trainer::open_logger(report::LaunchSite site) {
       .world_size = world_group_.size(),
       .flops_per_token = model_.model().flops_per_token(spec_->data.keys.seq_len),
       .peak_flops = hardware_.peak_flops,
-      .memory_bytes = device::total_memory_bytes(model_.device())};
+      .memory_bytes = device::total_memory_bytes(model_.device()),
+      .stage_names = stage_names(spec_->step.mesh)};
   report::Logger& logger =
       logger_.emplace(spec_->metrics, folder_.path(), scale, state_.step, log_);
   if (spec_->metrics.mlflow_uri.empty()) return;
@@ -220,6 +233,14 @@ Request Trainer::local_request(int signal) const {
   return {.kind = checkpointer_->clock_is_due() ? Request::Kind::kSave : Request::Kind::kGoOn};
 }
 
+data::Batch Trainer::next_batch(int64_t step) {
+  ledger().enter(Part::kData);
+  data::Batch batch = loader_.next(step);
+  ledger().enter(Part::kOther);
+  failures_.note(batch.error);
+  return batch;
+}
+
 void Trainer::seed_generators(const std::string& purpose) const {
   nn::seed_generators(io::hash(purpose, spec_->step.compute.seed), model_.device());
 }
@@ -228,7 +249,11 @@ report::Stats Trainer::forward_backward(int64_t step, const data::Batch& batch,
                                         const StepOptions& options) {
   // Dropout differs from rank to rank, and a resume on the same mesh draws the same masks.
   seed_generators(concat("step ", step, " on rank ", world_group_.rank()));
-  return model_.forward_backward(batch, options);
+  ledger().enter(Part::kCompute);
+  report::Stats stats = model_.forward_backward(batch, options);
+  ledger().enter(Part::kOther);
+  ledger().settle();
+  return stats;
 }
 
 /// Watching every operation is too slow for every step, so one that is not finite is run again.
@@ -243,9 +268,11 @@ std::string Trainer::find_overflow(int64_t step, const data::Batch& batch, repor
 void Trainer::update(int64_t step, const report::Stats& stats) {
   // All ranks get the same random state, so that replicas stay equal.
   seed_generators(concat("update ", step));
+  ledger().enter(Part::kOptimizer);
   optimizer_.step(step, state_.schedule.value_or(spec_->schedule).lr_at(step), stats);
   // The step's time must cover the update, which a GPU has only queued so far.
   device::synchronize(model_.device());
+  ledger().enter(Part::kOther);
 }
 
 void Trainer::advance(int64_t step) {
@@ -260,13 +287,25 @@ void Trainer::skip_batch(int64_t step) {
   advance(step);
   log_.info("step ", step, " is left out (training.skip_batches)");
   if (!has_steps_left() && step > spec_->start.state.step) validate_without_step();
-  checkpointer_->save_if_due(step);
+  save_if_due(step);
+}
+
+report::Row Trainer::validate_if_due(int64_t step) {
+  report::Row row;
+  if (evaluator_.is_due(step))
+    accountant_.leave_out([&] { row = evaluator_.run_if_due(step, model_, failures_); });
+  return row;
+}
+
+void Trainer::save_if_due(int64_t step) {
+  const auto save_or_poll = [&] { checkpointer_->save_if_due(step); };
+  checkpointer_->will_save(step) ? accountant_.leave_out(save_or_poll) : save_or_poll();
 }
 
 /// Validates the weights that the run was given, or those of a last step that was left out.
 void Trainer::validate_without_step() {
   timeouts_.begin_validation();
-  const report::Row validation = evaluator_.run_if_due(state_.step, model_, failures_);
+  const report::Row validation = validate_if_due(state_.step);
   timeouts_.end_new_shapes();
   failures_.attempt([&] {
     if (logger_) logger_->write_validation(state_.step, state_.data.tokens_seen, validation);
@@ -285,13 +324,21 @@ void Trainer::write_metrics(report::Logger::Step step, const report::Stats& stat
   const job::LossAndNorm latest{.loss = stats.loss, .grad_norm = stats.grad_norm};
   const job::LossAndNorm peak = latest.max(state_.unlogged_peak.value_or(latest));
   state_.unlogged_peak = peak;
+  if (!step.is_logged(spec_->metrics, spec_->run.steps)) {
+    accountant_.end_step(stats.tokens);
+    return;
+  }
+  const std::optional<report::Costs> costs = accountant_.end_logged_step(stats.tokens);
+  if (!costs || !logger_) return;
+  monitor_.look_for_slow_rank(*costs);
   step.max_loss = peak.loss;
   step.max_grad_norm = peak.grad_norm;
   step.lr = state_.schedule.value_or(spec_->schedule).lr_at(step.number);
   step.tokens_seen = state_.data.tokens_seen;
   step.tokens_left = tokens_after(step.number, state_.data.order, *spec_);
   failures_.attempt([&] {
-    if (logger_ && logger_->write(step, stats)) state_.unlogged_peak.reset();
+    logger_->write(step, stats, *costs);
+    state_.unlogged_peak.reset();
   });
 }
 

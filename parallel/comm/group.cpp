@@ -8,7 +8,6 @@
 #include <cstring>
 
 #include "diagnostics/error.h"
-#include "diagnostics/stopwatch.h"
 #include "parallel/comm/detail/tree.h"
 
 namespace meshtrain::parallel {
@@ -73,13 +72,15 @@ std::vector<std::string> by_label(std::string_view joined, int ranks) {
 }  // namespace
 
 Group::Group(const std::string& name, int rank, int size, std::unique_ptr<Transport> transport,
-             Trace trace, Activity activity, const device::Streams& streams)
+             Trace trace, Activity activity, Ledger::Account account,
+             const device::Streams& streams)
     : state_(std::make_shared<State>(State{.name = name,
                                            .rank = rank,
                                            .size = size,
                                            .transport = std::move(transport),
                                            .trace = std::move(trace),
                                            .activity = std::move(activity),
+                                           .account = std::move(account),
                                            .stream = device::SideStream(streams, name),
                                            .device = streams.device,
                                            .concurrent = streams.concurrent})) {}
@@ -104,22 +105,25 @@ Wait Group::start(const Operation& operation, device::Accesses accesses,
   Wait wait;
   // On a GPU what follows is queued behind the operation. On the host it must await the result.
   std::function<void()> on_arrival = after.run;
-  device::SideStream::Pending pending = state_->stream.start(std::move(accesses), [&] {
-    before.run();
-    call_transport(operation, state_->name, state_->activity,
-                   [&] { wait = begin(*state_->transport); });
-    if (state_->device.is_cuda()) std::exchange(on_arrival, finished())();
+  device::SideStream::Pending pending;
+  const Ledger::Account::Ticket ticket = state_->account.start([&] {
+    pending = state_->stream.start(std::move(accesses), [&] {
+      before.run();
+      call_transport(operation, state_->name, state_->activity,
+                     [&] { wait = begin(*state_->transport); });
+      if (state_->device.is_cuda()) std::exchange(on_arrival, finished())();
+    });
   });
-  return [state = state_, operation, in_flight, pending = std::move(pending),
+  return [state = state_, operation, in_flight, ticket, pending = std::move(pending),
           wait = std::move(wait), on_arrival = std::move(on_arrival)]() mutable {
     const auto span = state->trace.span(Trace::Kind::kWork, "wait", "wait for ", state->name);
-    const Stopwatch waiting;
-    state->stream.join(std::move(pending), [&] {
-      call_transport(operation, state->name, state->activity, wait);
-      on_arrival();
+    state->account.wait(ticket, [&] {
+      state->stream.join(std::move(pending), [&] {
+        call_transport(operation, state->name, state->activity, wait);
+        on_arrival();
+      });
     });
     in_flight.reset();
-    state->traffic.seconds_waited += waiting.seconds();
   };
 }
 

@@ -8,6 +8,7 @@
 #include "device/stream.h"
 #include "diagnostics/trace.h"
 #include "parallel/comm/activity.h"
+#include "parallel/comm/ledger.h"
 #include "parallel/comm/transport.h"
 
 namespace meshtrain::parallel {
@@ -26,7 +27,6 @@ struct Traffic {
   int64_t all_gathers = 0;
   int64_t reduce_scatters = 0;
   int64_t all_reduces = 0;
-  double seconds_waited = 0;
   int64_t bytes_exchanged = 0;  ///< the part of `bytes_sent` that went point to point
 };
 
@@ -42,9 +42,9 @@ struct StreamWork {
 class Group {
  public:
   /// Makes a group of this rank alone.
-  Group() : Group("self", 0, 1, nullptr, {}, {}, device::Streams::of(at::kCPU)) {}
+  Group() : Group("self", 0, 1, nullptr, {}, {}, {}, device::Streams::of(at::kCPU)) {}
   Group(const std::string& name, int rank, int size, std::unique_ptr<Transport> transport,
-        Trace trace, Activity activity, const device::Streams& streams);
+        Trace trace, Activity activity, Ledger::Account account, const device::Streams& streams);
 
   [[nodiscard]] int rank() const { return state_->rank; }
   [[nodiscard]] int size() const { return state_->size; }
@@ -93,6 +93,7 @@ class Group {
     std::unique_ptr<Transport> transport;
     Trace trace;
     Activity activity;
+    Ledger::Account account;
     device::SideStream stream;
     c10::Device device;
     bool concurrent;

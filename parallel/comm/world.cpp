@@ -18,11 +18,13 @@ Group World::group(const std::vector<int>& ranks, const std::string& purpose, Gr
   if (const auto known = groups.find(name); known != groups.end()) return known->second;
   const auto index = static_cast<int>(self - ranks.begin());
   const auto count = static_cast<int>(ranks.size());
+  const auto peer = count == 2 ? std::optional(ranks[1 - index]) : std::nullopt;
   return groups
       .emplace(name, Group(purpose, index, count, connect_(name, index, count, kind),
                            control ? Trace() : trace_,
                            activity_.in_group(concat("'", purpose, "' from rank ", ranks.front(),
                                                      " to ", ranks.back())),
+                           control ? Ledger::Account() : ledger_.account(name, peer),
                            control ? device::Streams::of(at::kCPU) : streams_))
       .first->second;
 }
@@ -38,8 +40,13 @@ Group World::control_group(const std::string& purpose) {
   return everyone("slow " + purpose, GroupKind::kControl);
 }
 
+Group World::host_group(const std::string& purpose) {
+  return host_groups_.emplace_back(everyone(purpose, GroupKind::kControl));
+}
+
 void World::set_timeout(std::chrono::seconds timeout) const {
   for (const auto& [name, group] : groups_) group.set_timeout(timeout);
+  for (const Group& group : host_groups_) group.set_timeout(timeout);
 }
 
 Traffic World::traffic(const std::string& prefix) const {
@@ -50,7 +57,6 @@ Traffic World::traffic(const std::string& prefix) const {
     total.all_gathers += group.traffic().all_gathers;
     total.reduce_scatters += group.traffic().reduce_scatters;
     total.all_reduces += group.traffic().all_reduces;
-    total.seconds_waited += group.traffic().seconds_waited;
     total.bytes_exchanged += group.traffic().bytes_exchanged;
   }
   return total;

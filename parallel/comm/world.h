@@ -15,12 +15,17 @@ class World {
   World() = default;
   World(int rank, int size, Connector connector,
         device::Streams streams = device::Streams::of(at::kCPU))
-      : rank_(rank), size_(size), connect_(std::move(connector)), streams_(std::move(streams)) {}
+      : rank_(rank),
+        size_(size),
+        connect_(std::move(connector)),
+        streams_(std::move(streams)),
+        ledger_(streams_) {}
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] const Trace& trace() const { return trace_; }
   [[nodiscard]] const Activity& activity() const { return activity_; }
+  [[nodiscard]] const Ledger& ledger() const { return ledger_; }
   [[nodiscard]] const device::Streams& streams() const { return streams_; }
 
   /// The group of `ranks`, in that order. The first call connects, so all of them must make it at
@@ -31,6 +36,8 @@ class World {
   /// All ranks, for text and barriers that may wait for a disk, perhaps from a background thread.
   /// It runs on the host, has an hour more for each operation, and is left out of traces.
   Group control_group(const std::string& purpose);
+  /// The same for text that waits for no disk, so it follows `set_timeout`.
+  Group host_group(const std::string& purpose);
 
   /// Sets the timeout of the groups that exist, except the control groups.
   void set_timeout(std::chrono::seconds timeout) const;
@@ -45,8 +52,10 @@ class World {
   device::Streams streams_;
   Trace trace_;
   Activity activity_;
+  Ledger ledger_;
   std::map<std::string, Group> groups_;
   std::map<std::string, Group> control_groups_;
+  std::vector<Group> host_groups_;
 };
 
 }  // namespace meshtrain::parallel

@@ -346,8 +346,9 @@ Metrics read_metrics(const io::Path& path) {
   for (std::string line; std::getline(lines, line);) {
     const auto object = nlohmann::json::parse(line);
     MetricsRow& row = rows.emplace_back();
-    for (const auto& [key, value] : object.items())
-      row[key] = value.is_null() ? NAN : value.get<double>();
+    for (const auto& [key, value] : object.items()) {
+      if (!value.is_string()) row[key] = value.is_null() ? NAN : value.get<double>();
+    }
   }
   return rows;
 }

@@ -121,7 +121,7 @@ testing::AssertionResult ends_with_error(const Result& result, int status, const
 
 using MetricsRow = std::map<std::string, double>;
 using Metrics = std::vector<MetricsRow>;
-/// From a dump folder or a file.
+/// From a dump folder or a file. Fields that hold text are left out.
 Metrics read_metrics(const io::Path& path);
 /// From `first_step` on: the same steps, learning rates, losses (absolute) and norms (relative).
 void expect_same_run(const Metrics& actual, const Metrics& expected, double tolerance,

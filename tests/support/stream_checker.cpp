@@ -4,6 +4,7 @@
 #include <ATen/record_function.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
 
+#include "diagnostics/stopwatch.h"
 #include "diagnostics/text.h"
 #include "kernels/dispatch.h"
 
@@ -52,6 +53,8 @@ class StreamChecker::History final : public c10::MemoryReportingInfoBase {
   std::vector<std::string> names{"compute"};
   std::vector<Entry> entries;
   bool on_compute = true;
+  size_t times_recorded = 0;
+  size_t times_passed = 0;
 };
 
 namespace {
@@ -81,7 +84,22 @@ class RecordingStream final : public device::Stream {
     history_->on_compute = true;
   }
 
+  Event record_time() override { return Time{++history_->times_recorded, clock_.seconds()}; }
+  bool has_passed(const Event& time) override {
+    return std::any_cast<Time>(time).number <= history_->times_passed;
+  }
+  double seconds_between(const Event& first_time, const Event& last_time) override {
+    TORCH_CHECK(has_passed(first_time) && has_passed(last_time), "a time was read too early");
+    return std::any_cast<Time>(last_time).seconds - std::any_cast<Time>(first_time).seconds;
+  }
+
  private:
+  struct Time {
+    size_t number;
+    double seconds;
+  };
+
+  Stopwatch clock_;
   std::shared_ptr<History> history_;
   size_t index_;
 };
@@ -143,6 +161,8 @@ device::Streams StreamChecker::streams() const {
           .make = make,
           .concurrent = true};
 }
+
+void StreamChecker::synchronize() const { history_->times_passed = history_->times_recorded; }
 
 std::vector<StreamChecker::WaitName> StreamChecker::waits() const {
   std::vector<WaitName> all;

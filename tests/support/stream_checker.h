@@ -23,6 +23,8 @@ class StreamChecker {
   ~StreamChecker();
 
   [[nodiscard]] device::Streams streams() const;
+  /// Lets the streams pass the times that they have recorded. Reading one before that throws.
+  void synchronize() const;
   /// Each wait so far, in order.
   [[nodiscard]] std::vector<WaitName> waits() const;
   /// The first two accesses to the same memory that no event orders, of which one writes or frees,
