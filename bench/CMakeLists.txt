@@ -2,3 +2,8 @@ add_executable(microbench microbench.cpp)
 meshtrain_configure(microbench)
 target_precompile_headers(microbench REUSE_FROM meshtrain_precompiled)
 target_link_libraries(microbench PRIVATE meshtrain::parallel)
+
+add_executable(accounting accounting.cpp)
+meshtrain_configure(accounting)
+target_precompile_headers(accounting REUSE_FROM meshtrain_precompiled)
+target_link_libraries(accounting PRIVATE meshtrain::trainer)

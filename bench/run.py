@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
+from accounting import accounting
 from choices import choices
 from experts import experts, experts_memory
 from harness import (
@@ -264,7 +265,7 @@ def main() -> None:
         section.__name__: section
         for section in (
             *(speed, shapes, gemm, layouts, collectives, growth, memory, planner, checkpoints),
-            *(muon, bitwise, choices, experts, experts_memory, tokenizing, search),
+            *(accounting, muon, bitwise, choices, experts, experts_memory, tokenizing, search),
         )
     }
     cpu = Path("/proc/cpuinfo").read_text()

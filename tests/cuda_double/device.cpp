@@ -221,6 +221,14 @@ Clock record(cudaStream_t stream) {
   return resolve(state, stream)->clock;
 }
 
+Clock record(cudaStream_t stream, std::function<void()> on_arrival) {
+  State& state = State::get();
+  const std::scoped_lock lock(state.mutex);
+  stream = resolve(state, stream);
+  enqueue(stream, std::move(on_arrival));
+  return stream->clock;
+}
+
 void wait_on_stream(cudaStream_t stream, const Clock& event) {
   State& state = State::get();
   const std::scoped_lock lock(state.mutex);

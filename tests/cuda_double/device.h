@@ -48,6 +48,8 @@ void submit(cudaStream_t stream, Work work);
 // An event is the clock of its stream at the time.
 
 Clock record(cudaStream_t stream);
+/// The same, for an event that the stream's thread marks by calling `on_arrival`.
+Clock record(cudaStream_t stream, std::function<void()> on_arrival);
 void wait_on_stream(cudaStream_t stream, const Clock& event);
 bool has_happened(const Clock& event);
 void wait_on_host(const Clock& event);

@@ -6,7 +6,9 @@
 #include <sys/mman.h>
 
 #include <atomic>
+#include <chrono>
 #include <cstring>
+#include <memory>
 #include <mutex>
 
 #include "tests/cuda_double/device.h"
@@ -22,6 +24,8 @@ struct CUevent_st {  // NOLINT(readability-identifier-naming)
 
   std::mutex mutex;
   Clock clock;
+  /// When the stream got to the event. It is null if timing is disabled.
+  std::shared_ptr<std::chrono::steady_clock::time_point> time;
 };
 
 namespace {
@@ -162,8 +166,11 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* /*mode*/)
   return cudaSuccess;
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
-  return give(event, new CUevent_st);
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  *event = new CUevent_st;
+  if ((flags & cudaEventDisableTiming) == 0)
+    (*event)->time = std::make_shared<std::chrono::steady_clock::time_point>();
+  return cudaSuccess;
 }
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
   delete event;
@@ -171,13 +178,21 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 }
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   const std::scoped_lock lock(event->mutex);
-  return give(&event->clock, record(stream));
+  if (!event->time) return give(&event->clock, record(stream));
+  const auto note_time = [time = event->time] { *time = std::chrono::steady_clock::now(); };
+  return give(&event->clock, record(stream, note_time));
 }
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned /*flags*/) {
   return cudaEventRecord(event, stream);
 }
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   return has_happened(event->get()) ? cudaSuccess : cudaErrorNotReady;
+}
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t first, cudaEvent_t last) {
+  if (!first->time || !last->time) return cudaErrorInvalidResourceHandle;
+  if (!has_happened(first->get()) || !has_happened(last->get())) return cudaErrorNotReady;
+  return give(milliseconds,
+              std::chrono::duration<double, std::milli>(*last->time - *first->time).count());
 }
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   wait_on_host(event->get());

@@ -246,6 +246,15 @@ def test_the_host_waits_twice_in_a_step_and_once_more_to_look_for_zero_gradients
     assert (two - one, three - two) == (3, 2)
 
 
+def test_the_waits_of_a_step_come_from_events(double):
+    double.train("run", *on(pp=2, fsdp=2), "--training.steps=3", "--checkpoint.no_enable")
+    for row in double.metrics("run"):
+        parts = {name.removeprefix("seconds/"): value for name, value in row.items() if name.startswith("seconds/")}
+        assert sum(parts.values()) == pytest.approx(row["step_seconds"], rel=0.02)
+        assert min(parts[name] for name in ("compute", "optimizer", "fsdp", "pp", "bubble")) > 0
+        assert row["memory_gib/activations"] > 0
+
+
 def test_muon_takes_a_stack_of_experts_in_one_batch(double):
     config = reference_config("qwen3_moe")
     flags = ["--optimizer.name=Muon", "--training.steps=3", "--checkpoint.no_enable"]

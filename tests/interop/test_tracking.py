@@ -18,6 +18,7 @@ import pytest
 from conftest import PROGRAM
 
 ROOT = Path(__file__).resolve().parents[2]
+NOT_METRICS = {"step", "timestamp", "slowest_host"}
 
 
 @pytest.fixture(autouse=True)
@@ -134,7 +135,7 @@ def test_mlflow_has_every_step_across_outages_and_resumes(workspace, sizes, serv
     rows = workspace.train(f"{flags} --training.steps={last + 2}", experiment)
     run = the_run()
     assert run.info.status == "FINISHED" and run.info.run_name == "run"
-    assert len(run.data.metrics) == len({field for row in rows for field in row} - {"step", "timestamp"})
+    assert len(run.data.metrics) == len({field for row in rows for field in row} - NOT_METRICS)
     for field in ("loss", "grad_norm", "val_loss", "update_norm/layers.1", "tokens_seen"):
         assert sent(field) == logged(field), field
     assert run.data.params["model.dim"] == "42" and run.data.params["training.steps"] == "40"
@@ -218,7 +219,7 @@ def judging_batches(judge):
 
 
 def pairs_of(rows):
-    return {(key, row["step"]) for row in rows for key in row.keys() - {"step", "timestamp"}}
+    return {(key, row["step"]) for row in rows for key in row.keys() - NOT_METRICS}
 
 
 def test_a_batch_that_a_busy_server_fails_is_sent_again(workspace, sizes):

@@ -3,7 +3,7 @@
 // mkdir or rename) on paths that contain PART, each process makes SKIPPED as usual, and the next
 // COUNT fail with ERRNO. Each failure is noted on standard error, so that a test can see that it
 // happened. MESHTRAIN_TEST_STALE is a path. Any file of the same name ends up there once it is
-// closed.
+// closed. MESHTRAIN_TEST_SLOW is "CALL RANK MILLISECONDS PART", and delays such calls of one rank.
 
 #include "tests/support/failing_calls.h"
 
@@ -17,6 +17,7 @@
 #include <filesystem>
 #include <sstream>
 #include <string>
+#include <thread>
 
 namespace {
 
@@ -47,7 +48,22 @@ std::string path_of(int descriptor) {
 }
 
 template <class File>
+void sleep_if_slow(const char* kind, File file) {
+  const char* setting = std::getenv("MESHTRAIN_TEST_SLOW");
+  const char* own_rank = std::getenv("RANK");
+  if (setting == nullptr || own_rank == nullptr) return;
+  std::string call;
+  std::string rank;
+  int milliseconds = 0;
+  std::string part;
+  std::istringstream(setting) >> call >> rank >> milliseconds >> part;
+  if (call == kind && rank == own_rank && path_of(file).find(part) != std::string::npos)
+    std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds));
+}
+
+template <class File>
 bool fails(const char* kind, File file) {
+  sleep_if_slow(kind, file);
   static std::atomic<int64_t> calls = 0;
   if (fault().call != kind || path_of(file).find(fault().part) == std::string::npos) return false;
   const int64_t number = calls++ - fault().skipped;

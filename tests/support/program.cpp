@@ -303,6 +303,18 @@ FailingFiles::~FailingFiles() {
   ::unsetenv("MESHTRAIN_TEST_FAIL");
 }
 
+SlowFiles::SlowFiles(const Delay& delay) {
+  const std::string setting =
+      concat(delay.call, " ", delay.rank, " ", delay.milliseconds, " ", delay.part);
+  ::setenv("LD_PRELOAD", MESHTRAIN_KILL_AT, 1);
+  ::setenv("MESHTRAIN_TEST_SLOW", setting.c_str(), 1);
+}
+
+SlowFiles::~SlowFiles() {
+  ::unsetenv("LD_PRELOAD");
+  ::unsetenv("MESHTRAIN_TEST_SLOW");
+}
+
 StaleNames::StaleNames(const std::string& name, const io::Path& elsewhere) {
   ::setenv("LD_PRELOAD", MESHTRAIN_KILL_AT, 1);
   ::setenv("MESHTRAIN_TEST_STALE", (elsewhere / name).c_str(), 1);

@@ -101,6 +101,22 @@ class FailingFiles {
   FailingFiles& operator=(const FailingFiles&) = delete;
   ~FailingFiles();
 };
+/// While it lives, one rank of the programs that are started sleeps before each call of one kind on
+/// the paths that contain `part`.
+class SlowFiles {
+ public:
+  struct Delay {
+    std::string call;
+    std::string part;
+    int rank = 0;
+    int milliseconds = 0;
+  };
+
+  explicit SlowFiles(const Delay& delay);
+  SlowFiles(const SlowFiles&) = delete;
+  SlowFiles& operator=(const SlowFiles&) = delete;
+  ~SlowFiles();
+};
 /// While it lives, the programs that are started put each file of that name into `elsewhere`, as a
 /// machine does that has cached an old folder under the path, or has a folder of its own there.
 class StaleNames {
