@@ -152,7 +152,7 @@ def training(part: Part, machine: Machine) -> None:
 def describe_profile(path: Path, needs_kernels: bool) -> list[str]:
     """Lists where the step's time went: by kernel on a GPU, and else by the host's spans, which nest."""
     events = [event for event in json.loads(path.read_text())["traceEvents"] if event["ph"] == "X"]
-    kernels = [event for event in events if event["cat"] == "gpu"]
+    kernels = [event for event in events if event["cat"] in ("kernel", "gpu_memcpy", "gpu_memset")]
     if needs_kernels and not kernels:
         raise PartFailed(f"{PROFILE} has none of the GPU's kernels. Another profiler may be holding CUPTI")
     events = kernels or events

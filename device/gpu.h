@@ -37,4 +37,9 @@ void release_gpu_cache(int index);
 /// 2.28.9".
 std::string gpu_library_versions();
 
+/// Makes the caching allocator keep its latest allocations and frees, with their call stacks.
+void record_gpu_memory_history();
+/// Returns the allocator's segments and that history, as the pickle that PyTorch's viewer opens.
+std::string gpu_memory_snapshot();
+
 }  // namespace meshtrain::device

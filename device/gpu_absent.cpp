@@ -1,5 +1,4 @@
 #include "device/gpu.h"
-#include "device/gpu_profile.h"
 #include "diagnostics/error.h"
 
 namespace meshtrain::device {
@@ -19,7 +18,7 @@ int64_t peak_allocated_bytes(int /*index*/) { refuse(); }
 int64_t usable_gpu_bytes(int /*index*/) { refuse(); }
 void release_gpu_cache(int /*index*/) { refuse(); }
 std::string gpu_library_versions() { refuse(); }
-void start_gpu_profile() { refuse(); }
-std::vector<Trace::GpuWork> finish_gpu_profile() { refuse(); }
+void record_gpu_memory_history() { refuse(); }
+std::string gpu_memory_snapshot() { refuse(); }
 
 }  // namespace meshtrain::device

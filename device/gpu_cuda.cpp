@@ -6,6 +6,7 @@
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAStream.h>
 #include <cublasLt.h>
+#include <torch/csrc/cuda/memory_snapshot.h>
 #include <torch/csrc/cuda/nccl.h>
 
 #include <cstdlib>
@@ -107,5 +108,15 @@ std::string gpu_library_versions() {
                 in_hundreds(at::detail::getCUDAHooks().versionRuntimeCuDNN()), ", NCCL ",
                 nccl >> 32U, ".", (nccl >> 16U) & 0xFFFFU, ".", nccl & 0xFFFFU);
 }
+
+void record_gpu_memory_history() {
+  // By default LibTorch starts addr2line for each library, which takes minutes and may be missing.
+  ::setenv("TORCH_SYMBOLIZE_MODE", "fast", /*overwrite=*/0);
+  constexpr size_t kEntries = 100'000;  // as in torchtitan
+  const std::optional<std::string> all = "all";
+  torch::cuda::_record_memory_history(/*enabled=*/all, /*context=*/all, /*stacks=*/*all, kEntries);
+}
+
+std::string gpu_memory_snapshot() { return torch::cuda::_memory_snapshot_pickled(); }
 
 }  // namespace meshtrain::device

@@ -9,8 +9,6 @@ namespace {
 // boolean that has no such value. A `!` marks a key without whose effect the run would be another.
 constexpr const char* kTable = R"(
 [job] config_file save_config_file="" !custom_config_module=""
-[profiling] profiler_active=1 profiler_warmup enable_memory_snapshot=false
-    save_memory_snapshot_folder
 [metrics] save_for_all_ranks=false enable_wandb=false
 [model] converters=[] print_after_conversion?
 [optimizer] implementation early_step_in_backward=false

@@ -40,6 +40,8 @@ void check_paths(const Config& config) {
   io::refuse_url(config.checkpoint.initial_load_path, "checkpoint.initial_load_path");
   io::refuse_url(config.metrics.save_tb_folder, "metrics.save_tb_folder");
   io::refuse_url(config.profiling.save_traces_folder, "profiling.save_traces_folder");
+  io::refuse_url(config.profiling.save_memory_snapshot_folder,
+                 "profiling.save_memory_snapshot_folder");
   io::refuse_url(config.data.token_cache, "training.token_cache");
   io::Path existing = fs::absolute(config.run.dump_folder);
   while (!fs::exists(existing)) existing = existing.parent_path();

@@ -59,7 +59,7 @@ struct HealthKeys {
   double skip_spike_factor = HUGE_VAL;
 };
 
-/// Which steps are traced.
+/// Which steps get a trace, or a snapshot of the GPU's memory.
 struct ProfilingKeys {
   void declare(io::Keys& keys) {
     keys.bind("profiling.enable_profiling", enable_profiling, io::any(),
@@ -67,12 +67,24 @@ struct ProfilingKeys {
     keys.bind("profiling.save_traces_folder", save_traces_folder, io::nonempty(),
               "Inside job.dump_folder");
     keys.bind("profiling.profile_freq", profile_freq, io::at_least(1),
-              "The steps between traced steps");
+              "The steps between traces, and between snapshots");
+    keys.bind("profiling.profiler_active", profiler_active, io::at_least(1),
+              "The steps in a trace, which has at most profile_freq");
+    keys.bind("profiling.profiler_warmup", profiler_warmup, io::at_least(0),
+              "The steps before those in which the profiler warms up, as far as there is room");
+    keys.bind("profiling.enable_memory_snapshot", enable_memory_snapshot, io::any(),
+              "On a GPU, write the allocator's history, also on running out of memory");
+    keys.bind("profiling.save_memory_snapshot_folder", save_memory_snapshot_folder, io::nonempty(),
+              "Inside job.dump_folder");
   }
 
   bool enable_profiling = false;
   std::string save_traces_folder = "profile_traces";
   int64_t profile_freq = 10;
+  int64_t profiler_active = 1;
+  int64_t profiler_warmup = 3;
+  bool enable_memory_snapshot = false;
+  std::string save_memory_snapshot_folder = "memory_snapshot";
 };
 
 /// How the ranks reach each other.

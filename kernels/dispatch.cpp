@@ -6,12 +6,14 @@
 #include <utility>
 
 #include "kernels/all.h"
+#include "kernels/detail/traced_kernel.h"
 #include "kernels/fixed_order.h"
 #include "kernels/fixed_point.h"
 
-#define MESHTRAIN_VARIANT(operation, tensor, name)                        \
-  std::array{&cpu::name, &gpu::name, &reference::name, &shapes::name}.at( \
-      static_cast<size_t>(variant_for(Operation::operation, tensor)))
+#define MESHTRAIN_TRACED(name, kernel) detail::TracedKernel("meshtrain::" #name, kernel)
+#define MESHTRAIN_VARIANT(operation, tensor, name)                                                \
+  MESHTRAIN_TRACED(name, (std::array{&cpu::name, &gpu::name, &reference::name, &shapes::name}.at( \
+                             static_cast<size_t>(variant_for(Operation::operation, tensor)))))
 
 namespace meshtrain::kernels {
 namespace {
@@ -179,11 +181,12 @@ at::Tensor sum_of_squares(const std::vector<at::Tensor>& tensors) {
 
 void add_products(const at::Tensor& sum, FixedPoint& format, const at::Tensor& a,
                   const at::Tensor& b, std::span<const int64_t> runs, Write write) {
-  if (!sum.is_meta()) cpu::add_products(sum, format, a, b, runs, write);
+  if (!sum.is_meta())
+    MESHTRAIN_TRACED(add_products, &cpu::add_products)(sum, format, a, b, runs, write);
 }
 
 void add_rows(const at::Tensor& sum, FixedPoint& format, const RowTerms& terms) {
-  if (!sum.is_meta()) cpu::add_rows(sum, format, terms);
+  if (!sum.is_meta()) MESHTRAIN_TRACED(add_rows, &cpu::add_rows)(sum, format, terms);
 }
 
 void fill_normal(const at::Tensor& out, const NormalWindow& window) {

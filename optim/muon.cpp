@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "device/span.h"
 #include "optim/adamw.h"
 #include "optim/detail/add_scaled.h"
 #include "optim/detail/whole_matrices.h"
@@ -131,8 +132,7 @@ class Muon final : public Optimizer {
           .to(compute.dtype());
     };
     const auto orthogonalise = [&](const at::Tensor& whole) {
-      const auto span = step.world->trace().span(Trace::Kind::kWork, "optimizer", "Newton-Schulz ",
-                                                 join(whole.sizes(), "x"));
+      const device::Span span("optimizer", "Newton-Schulz ", join(whole.sizes(), "x"));
       return newton_schulz(whole);
     };
     const auto apply = [&](WholeMatrices::Index index, const at::Tensor& direction) {

@@ -1,6 +1,6 @@
-meshtrain_library(parallel TORCH UNIT_SIZE 18
+meshtrain_library(parallel TORCH UNIT_SIZE 19
   SOURCES
-    comm/activity.cpp comm/gloo.cpp comm/group.cpp comm/network.cpp comm/world.cpp
+    comm/activity.cpp comm/flight.cpp comm/gloo.cpp comm/group.cpp comm/network.cpp comm/world.cpp
     comm/ledger.cpp comm/shared_memory.cpp comm/detail/mailboxes.cpp
     comm/detail/sending_transport.cpp comm/detail/shared_segment.cpp
     launch/launch_environment.cpp launch/launcher.cpp launch/rendezvous.cpp launch/watch.cpp

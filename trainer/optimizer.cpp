@@ -1,6 +1,7 @@
 #include "trainer/optimizer.h"
 
 #include "checkpoint/model_state.h"
+#include "device/span.h"
 
 namespace meshtrain::trainer {
 
@@ -22,8 +23,7 @@ void Optimizer::step(int64_t number, double lr, double gradient_scale) {
 }
 
 void Optimizer::step(int64_t number, double lr, const report::Stats& stats) {
-  const Trace trace = options_.world != nullptr ? options_.world->trace() : Trace();
-  const auto span = trace.span(Trace::Kind::kWork, "optimizer", "optimizer");
+  const device::Span span("optimizer", "optimizer");
   const double clip = std::min(1.0, options_.spec.keys.max_norm / (stats.grad_norm + 1e-6));
   step(number, lr, clip / stats.divisor());
   model_->update_buffers(stats.tokens);

@@ -39,6 +39,7 @@ class Trainer {
   int run();
   /// Gives a background save and the metrics as much time as the report of an error can wait.
   void flush();
+  [[nodiscard]] const Profiler& profiler() const { return profiler_; }
 
  private:
   [[nodiscard]] bool has_steps_left() const { return state_.step < spec_->run.steps; }
@@ -167,7 +168,7 @@ Trainer::Trainer(const job::JobSpec& spec, parallel::World& world, const Process
       monitor_(spec.health, model_, state_, *checkpointer_, log),
       evaluator_(spec),
       failures_(world_group_, std::bind_front(&job::DumpFolder::note_changed_data, &folder_)),
-      profiler_(spec.profiling, folder_.path(), world, process.device, world_group_, log),
+      profiler_(spec.profiling, folder_.path(), process.device, world_group_, log),
       timeouts_(spec.comm, world),
       fallbacks_(world_group_, log) {
   state_.data = loader_.state();
@@ -416,6 +417,7 @@ int train(const job::JobSpec& spec, parallel::World& world, const Process& proce
   } catch (const std::exception& error) {
     // Its destructor would wait for a background save, however slow, or for a rank that is lost.
     Trainer* const abandoned = trainer.release();
+    abandoned->profiler().note_failure(error);
     if (dynamic_cast<const PeerError*>(&error) == nullptr) abandoned->flush();
     throw;
   }

@@ -9,6 +9,7 @@
 
 #include "diagnostics/error.h"
 #include "parallel/comm/detail/tree.h"
+#include "parallel/comm/flight.h"
 
 namespace meshtrain::parallel {
 namespace {
@@ -72,13 +73,11 @@ std::vector<std::string> by_label(std::string_view joined, int ranks) {
 }  // namespace
 
 Group::Group(const std::string& name, int rank, int size, std::unique_ptr<Transport> transport,
-             Trace trace, Activity activity, Ledger::Account account,
-             const device::Streams& streams)
+             Activity activity, Ledger::Account account, const device::Streams& streams)
     : state_(std::make_shared<State>(State{.name = name,
                                            .rank = rank,
                                            .size = size,
                                            .transport = std::move(transport),
-                                           .trace = std::move(trace),
                                            .activity = std::move(activity),
                                            .account = std::move(account),
                                            .stream = device::SideStream(streams, name),
@@ -96,12 +95,12 @@ Operation Group::next_collective(const char* name, const at::Tensor& own) const 
 Wait Group::start(const Operation& operation, device::Accesses accesses,
                   const std::function<Wait(Transport&)>& begin, const StreamWork& before,
                   const StreamWork& after) const {
+  Flight flight;
+  const device::Span launch = flight.launch(operation, accesses, state_->name, size());
   for (const StreamWork* work : {&before, &after}) {
     std::ranges::copy(work->accesses.reads, std::back_inserter(accesses.reads));
     std::ranges::copy(work->accesses.writes, std::back_inserter(accesses.writes));
   }
-  Trace::Span in_flight =
-      state_->trace.span(Trace::Kind::kTransfer, "collective", state_->name, ": ", operation.name);
   Wait wait;
   // On a GPU what follows is queued behind the operation. On the host it must await the result.
   std::function<void()> on_arrival = after.run;
@@ -114,16 +113,15 @@ Wait Group::start(const Operation& operation, device::Accesses accesses,
       if (state_->device.is_cuda()) std::exchange(on_arrival, finished())();
     });
   });
-  return [state = state_, operation, in_flight, ticket, pending = std::move(pending),
+  return [state = state_, operation, flight, ticket, pending = std::move(pending),
           wait = std::move(wait), on_arrival = std::move(on_arrival)]() mutable {
-    const auto span = state->trace.span(Trace::Kind::kWork, "wait", "wait for ", state->name);
+    const device::Span span = flight.wait(state->name);
     state->account.wait(ticket, [&] {
       state->stream.join(std::move(pending), [&] {
         call_transport(operation, state->name, state->activity, wait);
         on_arrival();
       });
     });
-    in_flight.reset();
   };
 }
 

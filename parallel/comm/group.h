@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "device/stream.h"
-#include "diagnostics/trace.h"
+#include "diagnostics/text.h"
 #include "parallel/comm/activity.h"
 #include "parallel/comm/ledger.h"
 #include "parallel/comm/transport.h"
@@ -42,9 +42,9 @@ struct StreamWork {
 class Group {
  public:
   /// Makes a group of this rank alone.
-  Group() : Group("self", 0, 1, nullptr, {}, {}, {}, device::Streams::of(at::kCPU)) {}
+  Group() : Group("self", 0, 1, nullptr, {}, {}, device::Streams::of(at::kCPU)) {}
   Group(const std::string& name, int rank, int size, std::unique_ptr<Transport> transport,
-        Trace trace, Activity activity, Ledger::Account account, const device::Streams& streams);
+        Activity activity, Ledger::Account account, const device::Streams& streams);
 
   [[nodiscard]] int rank() const { return state_->rank; }
   [[nodiscard]] int size() const { return state_->size; }
@@ -91,7 +91,6 @@ class Group {
     int rank;
     int size;
     std::unique_ptr<Transport> transport;
-    Trace trace;
     Activity activity;
     Ledger::Account account;
     device::SideStream stream;

@@ -21,7 +21,6 @@ Group World::group(const std::vector<int>& ranks, const std::string& purpose, Gr
   const auto peer = count == 2 ? std::optional(ranks[1 - index]) : std::nullopt;
   return groups
       .emplace(name, Group(purpose, index, count, connect_(name, index, count, kind),
-                           control ? Trace() : trace_,
                            activity_.in_group(concat("'", purpose, "' from rank ", ranks.front(),
                                                      " to ", ranks.back())),
                            control ? Ledger::Account() : ledger_.account(name, peer),

@@ -23,7 +23,6 @@ class World {
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
-  [[nodiscard]] const Trace& trace() const { return trace_; }
   [[nodiscard]] const Activity& activity() const { return activity_; }
   [[nodiscard]] const Ledger& ledger() const { return ledger_; }
   [[nodiscard]] const device::Streams& streams() const { return streams_; }
@@ -34,7 +33,7 @@ class World {
               GroupKind kind = GroupKind::kTensors);
   Group everyone(const std::string& purpose, GroupKind kind = GroupKind::kTensors);
   /// All ranks, for text and barriers that may wait for a disk, perhaps from a background thread.
-  /// It runs on the host, has an hour more for each operation, and is left out of traces.
+  /// It runs on the host, and has an hour more for each operation.
   Group control_group(const std::string& purpose);
   /// The same for text that waits for no disk, so it follows `set_timeout`.
   Group host_group(const std::string& purpose);
@@ -50,7 +49,6 @@ class World {
   int size_ = 1;
   Connector connect_;
   device::Streams streams_;
-  Trace trace_;
   Activity activity_;
   Ledger ledger_;
   std::map<std::string, Group> groups_;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "device/span.h"
 #include "diagnostics/error.h"
 #include "parallel/fsdp/detail/replicated_buffers.h"
 
@@ -49,13 +50,16 @@ std::vector<nn::Buffer*> buffers_of(const nn::Model& model, const std::vector<Un
   return buffers;
 }
 
+device::Span span_of_unit(const nn::Model& model, int unit, const char* work) {
+  return device::Span("unit", model.label_of(unit), " ", work);
+}
+
 }  // namespace
 
 ShardedModel::ShardedModel(nn::Model& model, const Layouts& layouts, World& world,
                            const DeviceMesh& data_mesh, const std::vector<UnitRange>& stages,
                            const FsdpOptions& options)
     : model_(&model),
-      trace_(world.trace()),
       buffers_(std::make_shared<ReplicatedBuffers>(
           buffers_of(model, stages), world, stage_mesh(model, layouts, data_mesh, world.rank()),
           options.compute.device())),
@@ -134,15 +138,11 @@ void ShardedModel::sum_statistics() { buffers_->sum_statistics(); }
 
 void ShardedModel::update_buffers(int64_t tokens) { buffers_->update(tokens); }
 
-Trace::Span ShardedModel::span(const char* work, int unit) const {
-  return trace_.span(Trace::Kind::kWork, "unit", model_->label_of(unit), " ", work);
-}
-
 at::Tensor ShardedModel::forward(UnitRange units, nn::Tape& tape, at::Tensor stream) {
   const std::vector<int64_t> buffer_versions = buffers_->versions();
   order_.forward(units, tape.wants_gradients() ? nn::Gradients::kOn : nn::Gradients::kOff,
                  [&](int unit) {
-                   const auto traced = span("forward", unit);
+                   const auto traced = span_of_unit(*model_, unit, "forward");
                    stream = tape.forward(model_->unit(unit), stream, order_.keep_of(unit));
                  });
   buffers_->expect_versions(buffer_versions);
@@ -159,7 +159,7 @@ void ShardedModel::begin_backward(UnitRange units, const nn::Tape& tape) {
 
 at::Tensor ShardedModel::backward_unit(int unit, nn::Tape& tape, const at::Tensor& grad,
                                        nn::WeightGradients when) {
-  const auto traced = span("backward", unit);
+  const auto traced = span_of_unit(*model_, unit, "backward");
   return tape.backward(grad, when);
 }
 
@@ -181,7 +181,7 @@ at::Tensor ShardedModel::backward_inputs(UnitRange units, nn::Tape& tape, at::Te
 
 void ShardedModel::backward_weights(UnitRange units, nn::Tape& tape, Reduce reduce) {
   order_.backward_weights(units, reduce, [&](int unit) {
-    const auto traced = span("weight gradients", unit);
+    const auto traced = span_of_unit(*model_, unit, "weight gradients");
     tape.run_deferred_weight_gradients();
   });
 }

@@ -58,7 +58,6 @@ class ShardedModel {
     std::vector<at::Tensor> shards;
   };
 
-  [[nodiscard]] Trace::Span span(const char* work, int unit) const;
   at::Tensor backward_unit(int unit, nn::Tape& tape, const at::Tensor& grad,
                            nn::WeightGradients when);
   void begin_backward(UnitRange units, const nn::Tape& tape);
@@ -66,7 +65,6 @@ class ShardedModel {
   void sum_partial_gradients();
 
   nn::Model* model_;
-  Trace trace_;
   std::vector<std::unique_ptr<ParamGroup>> groups_;
   std::vector<ShardedParameter> parameters_;
   std::vector<PartialGradients> partial_;

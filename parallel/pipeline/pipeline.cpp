@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "device/span.h"
 #include "diagnostics/error.h"
 
 namespace meshtrain::parallel {
@@ -69,7 +70,6 @@ Pipeline::Pipeline(PipelinePlan plan, const nn::Model& model, ShardedModel& shar
     : plan_(std::move(plan)),
       model_(&model),
       sharded_(&sharded),
-      trace_(world.trace()),
       rank_(mesh.index_of(world.rank())),
       token_parts_(token_parts) {
   const std::vector<int> ranks = mesh.ranks_with(world.rank());
@@ -119,7 +119,7 @@ Losses Pipeline::run(const Schedule& schedule, const std::vector<nn::MicroBatch>
   TORCH_CHECK(std::ssize(batches) == schedule.micro_batches);
   Pass pass = begin_pass(batches, gradients);
   for (const Action& action : schedule.actions[rank_]) {
-    const auto span = trace_.span(Trace::Kind::kWork, "pipeline", action);
+    const device::Span span("pipeline", action);
     if (action.computes()) {
       compute(action, pass, plan_.reduce_after(action, last_pass_of_step));
     } else {

@@ -72,7 +72,6 @@ class Pipeline {
   PipelinePlan plan_;
   const nn::Model* model_;
   ShardedModel* sharded_;
-  Trace trace_;
   int rank_;
   int token_parts_;
   /// By sender, receiver, and whether it carries gradients. The sender is rank 0 of each.

@@ -114,21 +114,6 @@ TEST_F(Train, WaitingThreadsSoonSleepAndDoNotYield) {
                        {"KMP_BLOCKTIME=100us", "KMP_USE_YIELD=2"}));
 }
 
-TEST_F(Train, TracesEachRanksUnitsCollectivesWaitsAndActions) {
-  succeed(
-      train("run", "--training.steps=3 --profiling.enable_profiling --profiling.profile_freq=2") +
-      on_layout("pp=2,fsdp=2"));
-  const auto trace =
-      nlohmann::json::parse(io::read_file(folder / "run/profile_traces/step-2.json"));
-  std::map<int, std::set<std::string>> categories;
-  for (const auto& event : trace.at("traceEvents")) {
-    if (event.contains("cat")) categories[event.at("pid")].insert(event.at("cat"));
-  }
-  EXPECT_EQ(categories.size(), 4);
-  for (const auto& [process, seen] : categories)
-    EXPECT_EQ(join(seen), "collective, optimizer, pipeline, unit, wait");
-}
-
 TEST_F(Train, GenerateContinuesThePromptAndFollowsItsSeed) {
   succeed(train("run"));
   const auto sample = [&](const std::string& flags) {

@@ -65,8 +65,8 @@ def test_it_passes_on_one_gpu_of_the_double_with_every_axis(checkout, tmp_path):
     assert "[       OK ] Gpu.ResumesARunOfTheCpuAndHandsItBack" in (tmp_path / "out/tests.log").read_text()
     assert re.search(r"% +[\d.]+ +\d+  cublasLtMatmul", report)
     events = json.loads((tmp_path / "out/profile.json").read_text())["traceEvents"]
-    kernels = [event for event in events if event.get("cat") == "gpu"]
-    (optimizer,) = (event for event in events if event["name"] == "optimizer")
+    kernels = [event for event in events if event.get("cat") == "kernel"]
+    (optimizer,) = (event for event in events if event.get("cat") == "optimizer")
     (adamw,) = (event for event in kernels if event["name"] == "AdamW")
     assert abs(adamw["ts"] - optimizer["ts"]) < 60e6  # the two clocks have one origin
 

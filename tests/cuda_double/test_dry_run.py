@@ -264,7 +264,7 @@ def test_muon_takes_a_stack_of_experts_in_one_batch(double):
     events = json.loads((double.folder / "run/profile_traces/step-3.json").read_text())["traceEvents"]
     batches = [event for event in events if re.fullmatch(r"Newton-Schulz \d+x\d+x\d+", event["name"])]
     assert len(batches) == 4 * 3
-    kernels = [event["name"] for event in events if event.get("cat") == "gpu"]
+    kernels = [event["name"] for event in events if event.get("cat") == "kernel"]
     assert "AdamW" in kernels and any(name.startswith("cublasLtMatmul of [8, ") for name in kernels)
 
 
