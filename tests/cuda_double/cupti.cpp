@@ -1,12 +1,15 @@
-// The calls of CUPTI that LibTorch's profiler makes. Only kernels are recorded, as they are queued.
+// The calls of CUPTI that LibTorch's profiler makes. Only kernels are recorded, as they are queued,
+// each with the operator and the span that launched it.
 
 #include "tests/cuda_double/cupti.h"
 
 #include <cupti_activity.h>
 
 #include <cstring>
+#include <map>
 #include <mutex>
 #include <set>
+#include <vector>
 
 #include "tests/cuda_double/device.h"
 
@@ -21,14 +24,16 @@ struct Recording {
   }
 
   /// Kineto flushes only if it has been asked for a buffer, so the first record must ask.
-  void add(const Record& record) {
-    if (used + sizeof(record) > room) {
+  /// A record of any kind takes the room of a kernel's.
+  void add(const auto& record) {
+    static_assert(sizeof(record) <= sizeof(Record));
+    if (used + sizeof(Record) > room) {
       flush();
       size_t most_records = 0;
       request_buffer(&buffer, &room, &most_records);
     }
     std::memcpy(buffer + used, &record, sizeof(record));
-    used += sizeof(record);
+    used += sizeof(Record);
   }
 
   void flush() {
@@ -47,6 +52,12 @@ struct Recording {
   size_t used = 0;
   uint32_t launches = 0;
 };
+
+/// The profiler's ids of the operators and of the spans that this thread is in, the innermost last.
+auto& open_ids() {
+  thread_local std::map<CUpti_ExternalCorrelationKind, std::vector<uint64_t>> ids;
+  return ids;
+}
 
 CUptiResult switch_recording(CUpti_ActivityKind kind, bool on) {
   const std::scoped_lock lock(Recording::get().mutex);
@@ -68,6 +79,15 @@ void meshtrain::cuda_double::profile_kernel(const std::string& name, bool is_on_
   record.correlationId = ++recording.launches;
   record.start = recording.clock();
   record.end = record.start + 1000;
+  for (const auto& [kind, ids] : open_ids()) {
+    if (ids.empty()) continue;
+    CUpti_ActivityExternalCorrelation link{};
+    link.kind = CUPTI_ACTIVITY_KIND_EXTERNAL_CORRELATION;
+    link.externalKind = kind;
+    link.externalId = ids.back();
+    link.correlationId = record.correlationId;
+    recording.add(link);
+  }
   recording.add(record);
 }
 
@@ -92,6 +112,19 @@ CUptiResult cuptiActivityEnableDriverApi(CUpti_CallbackId /*call*/, uint8_t /*on
 }
 CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) { return switch_recording(kind, true); }
 CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) { return switch_recording(kind, false); }
+
+CUptiResult cuptiActivityPushExternalCorrelationId(CUpti_ExternalCorrelationKind kind,
+                                                   uint64_t id) {
+  open_ids()[kind].push_back(id);
+  return CUPTI_SUCCESS;
+}
+CUptiResult cuptiActivityPopExternalCorrelationId(CUpti_ExternalCorrelationKind kind,
+                                                  uint64_t* /*id*/) {
+  std::vector<uint64_t>& ids = open_ids()[kind];
+  if (ids.empty()) return CUPTI_ERROR_QUEUE_EMPTY;
+  ids.pop_back();
+  return CUPTI_SUCCESS;
+}
 
 CUptiResult cuptiActivityFlushAll(uint32_t /*flags*/) {
   Recording& recording = Recording::get();

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import re
 import shutil
 import subprocess
@@ -262,10 +263,52 @@ def test_muon_takes_a_stack_of_experts_in_one_batch(double):
     double.train("run", *flags, "--profiling.enable_profiling", "--profiling.profile_freq=3", config=config)
     assert_same_run(double.metrics("run"), double.metrics("cpu"), 5e-3)
     events = json.loads((double.folder / "run/profile_traces/step-3.json").read_text())["traceEvents"]
-    batches = [event for event in events if re.fullmatch(r"Newton-Schulz \d+x\d+x\d+", event["name"])]
+    spans = [event["name"] for event in events if event.get("cat") == "optimizer"]
+    batches = [name for name in spans if re.fullmatch(r"Newton-Schulz \d+x\d+x\d+", name)]
     assert len(batches) == 4 * 3
     kernels = [event["name"] for event in events if event.get("cat") == "kernel"]
     assert "AdamW" in kernels and any(name.startswith("cublasLtMatmul of [8, ") for name in kernels)
+
+
+def test_a_trace_ties_the_gpus_kernels_to_our_gemms_and_has_the_bytes_of_collectives(double):
+    flags = ["--training.steps=4", "--profiling.enable_profiling", "--profiling.profile_freq=2"]
+    assert warnings_of(double.train("run", *on(fsdp=2), *flags)) == []
+    for step in (2, 4):
+        trace = json.loads((double.folder / f"run/profile_traces/step-{step}.json").read_text())
+        for process in (1, 2):
+            events = [event for event in trace["traceEvents"] if event["pid"] == process]
+            gemms = {e["args"]["External id"]: e["args"] for e in events if e["name"] == "meshtrain::matmul"}
+            launched = [e["args"]["External id"] for e in events if e["name"].startswith("cublasLtMatmul")]
+            assert gemms and set(gemms) <= set(launched)
+            for gemm in gemms.values():
+                result, left, right, _ = gemm["Input Dims"]
+                assert (result, left[1]) == ([left[0], right[1]], right[0])
+            gathers = [e["args"] for e in events if e["ph"] == "b" and e["name"].endswith("all-gather")]
+            assert gathers and all(gather["bytes"] > 0 and gather["group_size"] == 2 for gather in gathers)
+
+
+def read_snapshot(double, name, rank):
+    snapshot = pickle.loads((double.folder / f"run/memory_snapshot/{name}/rank-{rank}.pickle").read_bytes())
+    return snapshot["segments"], snapshot["device_traces"][rank]
+
+
+def test_each_rank_writes_a_snapshot_of_its_memory_with_our_call_stacks(double):
+    flags = ["--training.steps=3", "--profiling.enable_memory_snapshot", "--profiling.profile_freq=2"]
+    assert warnings_of(double.train("run", *on(fsdp=2), *flags)) == []
+    assert os.listdir(double.folder / "run/memory_snapshot") == ["step-2"]
+    for rank in (0, 1):
+        segments, history = read_snapshot(double, "step-2", rank)
+        assert {segment["device"] for segment in segments} == {rank}
+        assert {"alloc", "free_completed"} <= {event["action"] for event in history}
+        assert any("meshtrain::nn::" in frame["name"] for event in history for frame in event["frames"])
+
+
+def test_a_rank_that_runs_out_of_memory_leaves_a_snapshot(double, monkeypatch):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "per_process_memory_fraction:0.01")
+    flags = ["--training.local_batch_size=2048", "--training.global_batch_size=2048"]
+    assert "out of memory" in double.train("run", *flags, "--profiling.enable_memory_snapshot", status=1).stderr
+    _, history = read_snapshot(double, "step-1-out-of-memory", 0)
+    assert "oom" in {event["action"] for event in history}
 
 
 def test_ranks_share_a_gpu_only_if_asked(double):
