@@ -98,7 +98,7 @@ format:
 	@scripts/lint.sh --fix
 
 bench: all
-	@$(ACTIVATE) cmake --build $(BUILD) --target microbench
+	@$(ACTIVATE) cmake --build $(BUILD) --target microbench accounting
 	@. scripts/environments.sh && overlay=$$(torchtitan_overlay) && export MESHTRAIN_BENCH_TORCHTITAN=$$overlay && \
 	  $(PEER_PYTHON) bench/run.py $(ARGS)
 

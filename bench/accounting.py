@@ -18,12 +18,14 @@ def cost_rows(dtype_flag: str, rounds: int) -> list[list[str]]:
     rows = []
     for layout, split in layouts.items():
         flags = f"{dtype_flag} {split} --job.device=cpu"
-        step = meshtrain("debug", f"{flags} --nproc 2 --training.steps=4").fastest_seconds
+        fastest = meshtrain("debug", f"{flags} --nproc 2 --training.steps=3").fastest
+        step = fastest["step_seconds"]
         command = [str(ROOT / "build/bench/accounting"), WORKLOAD, *flags.split()]
         costs = [json.loads(execute(command).splitlines()[-1]) for _ in range(rounds)]
         each, line = (min(cost[name] for cost in costs) for name in ("step", "line"))
         times = [f"{each * 1e6:.0f} µs", f"{line * 1e6:.0f} µs", f"{step:.2f} s"]
-        rows.append([f"`{layout}`", str(costs[0]["charges"]), *times, f"{(each + line) / step:.3%}"])
+        shares = [f"{(each + line) / step:.3%}", f"{fastest['seconds/other'] / step:.2%}"]
+        rows.append([f"`{layout}`", str(costs[0]["charges"]), *times, *shares])
     return rows
 
 
@@ -45,7 +47,7 @@ def bubble_rows(dtype_flag: str, rounds: int) -> list[list[str]]:
 
 def accounting(dtype_flag: str, rounds: int) -> None:
     """The cost of accounting for the time of `debug` on two ranks, and the bubble that it measures."""
-    heading = ["Layout", "Charges", "In each step", "For a line", "Step", "Share, with a line for each step"]
+    heading = ["Layout", "Charges", "In each step", "For a line", "Step", "Cost, with a line for each step", "`other`"]
     print_table(heading, cost_rows(dtype_flag, rounds))
     heading = ["Schedule", "Micro-batches", "Scheduled bubble", "Measured", "Difference", "Transfers"]
     print_table(heading, bubble_rows(dtype_flag, rounds))

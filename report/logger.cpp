@@ -24,7 +24,7 @@ void append_stats(Row& row, const Stats& stats) {
 }  // namespace
 
 bool Logger::Step::is_logged(const MetricsKeys& keys, int64_t last_step) const {
-  return number == 1 || number == last_step || number % keys.log_freq == 0 || skipped ||
+  return number == 1 || number == last_step || number % keys.log_freq == 0 || skipped || stops ||
          !validation.empty() || !remarks.empty();
 }
 
@@ -60,7 +60,7 @@ void Logger::write(const Step& step, const Stats& stats, const Costs& costs) {
   row.insert(row.end(), step.remarks.begin(), step.remarks.end());
   for (const auto& sink : sinks_) sink->write(step.number, row);
   print(step, stats, speed, costs.run.memory.total());
-  print_costs_if_due(step.number, costs);
+  print_costs_if_due(step, costs);
   print_validation(step.number, step.validation);
 }
 
@@ -76,10 +76,10 @@ void Logger::follow_pace(const Costs& costs) {
   typical_seconds_per_token_ += weight * (seconds_per_token - typical_seconds_per_token_);
 }
 
-void Logger::print_costs_if_due(int64_t step, const Costs& costs) {
+void Logger::print_costs_if_due(const Step& step, const Costs& costs) {
   constexpr int64_t kLinesBetween = 10;
   const bool is_due = costs.startup.count == 0 && steady_lines_++ % kLinesBetween == 0;
-  if (!is_due && step != scale_.steps) return;
+  if (!is_due && step.number != scale_.steps && !step.stops) return;
   for (const std::string& line : costs.describe(scale_.stage_names)) log_.info(line);
 }
 

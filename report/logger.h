@@ -43,6 +43,7 @@ class Logger {
     double max_grad_norm = 0;
     // A step that has any of the following is written even if it is not due.
     bool skipped = false;
+    bool stops = false;  ///< The run ends with it, on request.
     Row validation;
     Row remarks;
   };
@@ -68,7 +69,7 @@ class Logger {
 
   void follow_pace(const Costs& costs);
   void print(const Step& step, const Stats& stats, const Speed& speed, double memory) const;
-  void print_costs_if_due(int64_t step, const Costs& costs);
+  void print_costs_if_due(const Step& step, const Costs& costs);
   void print_validation(int64_t step, const Row& validation) const;
 
   Scale scale_;

@@ -117,7 +117,8 @@ int Trainer::run() {
     const Verdict verdict = monitor_.judge(step, stats, overflow);
     if (verdict.apply) update(step, stats);
     advance(step);
-    report::Logger::Step row{.number = step, .skipped = !verdict.apply};
+    report::Logger::Step row{
+        .number = step, .skipped = !verdict.apply, .stops = request.kind == Request::Kind::kStop};
 
     profiler_.write_if_due(step, failures_);
     checkpointer_->note_step(verdict.apply);

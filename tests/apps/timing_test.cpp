@@ -2,6 +2,7 @@
 
 #include <array>
 #include <csignal>
+#include <nlohmann/json.hpp>
 #include <thread>
 
 #include "diagnostics/text.h"
@@ -56,7 +57,11 @@ TEST_F(Timing, ThePartsAddUpToTheTimeBetweenTwoLinesOnEveryAxis) {
       {"ddp=2,tp=2", "--optimizer.name=Muon", "compute data ddp optimizer other sync tp"},
       {"cp=2,ep=2", "--model.name=mixtral", "compute cp data ep fsdp optimizer other sync"},
       {"pp=2,fsdp=2", "--training.local_batch_size=2",
-       "bubble compute data fsdp optimizer other pp sync"}};
+       "bubble compute data fsdp optimizer other pp sync"},
+      {"pp=3",
+       "--training.local_batch_size=4 --model.n_layers=6 --model.tie_embeddings "
+       "--parallelism.pipeline_parallel_schedule=ZBVZeroBubble",
+       "bubble compute data optimizer other pp sync"}};
   for (const auto& [layout, flags, parts] : cases) {
     SCOPED_TRACE(layout);
     succeed(train(layout, flags + " --metrics.log_freq=4 --checkpoint.no_enable "
@@ -67,6 +72,51 @@ TEST_F(Timing, ThePartsAddUpToTheTimeBetweenTwoLinesOnEveryAxis) {
     expect_all_time_accounted_for(rows);
     EXPECT_EQ(names_under(rows.back(), "seconds/"), parts);
     EXPECT_EQ(rows.back().contains("slowest_rank"), layout != "fsdp=1");
+  }
+}
+
+// `other` takes whatever no part claims, so the sum alone would not notice a part that is missed.
+// A busy machine can stall any one step there, but not all of them.
+TEST_F(Timing, TheNamedPartsLeaveUnderTwoPercentOfAStep) {
+  for (const std::string layout : {"fsdp=1", "tp=2", "pp=2"}) {
+    succeed(train(layout,
+                  "--model.dim=256 --model.ffn_hidden_dim=2048 --training.seq_len=256 "
+                  "--training.global_batch_size=2 --training.steps=8 --checkpoint.no_enable") +
+            on_layout(layout));
+    double least = 1;
+    for (const MetricsRow& row : metrics(layout))
+      least = std::min(least, row.at("seconds/other") / row.at("step_seconds"));
+    EXPECT_LT(least, 0.02) << layout;
+  }
+}
+
+TEST_F(Timing, ARunThatIsStoppedBetweenTwoLinesWritesALastOne) {
+  Program program(train("run", concat(kEndlessly, " --nproc 2 --metrics.log_freq=1000000")));
+  program.wait_for_output("step: 1 ");
+  program.signal(SIGTERM);
+  EXPECT_TRUE(contains(program.finish().out, {"\ntime: "}));
+  const Metrics rows = metrics("run");
+  ASSERT_EQ(rows.size(), 2);
+  EXPECT_EQ(rows.back().at("step"), saved_steps("run").front());
+  expect_all_time_accounted_for(rows);
+}
+
+TEST_F(Timing, CompareReadsWhereTheTimeAndTheMemoryWent) {
+  succeed(train("run", "--training.local_batch_size=2 --metrics.log_freq=4") + on_layout("pp=2"));
+  const Result result = succeed({"compare", folder / "run", "--json"});
+  const auto run = nlohmann::json::parse(result.out).at("runs").at(0);
+  double seconds = 0;
+  for (const MetricsRow& row : metrics("run"))
+    seconds +=
+        seconds_timed(row) - (row.contains("startup_seconds") ? row.at("startup_seconds") : 0);
+  constexpr double kSteadySteps = 10;
+  EXPECT_NEAR(run.at("job_wps").get<double>() * seconds, kSteadySteps * 12 * 24, 1e-3);
+  ASSERT_EQ(run.at("stages").size(), 2);
+  for (const auto& whole : {run, run.at("stages").at(0), run.at("stages").at(1)}) {
+    double sum = 0;
+    for (const auto& part : whole.at("seconds")) sum += part.get<double>();
+    EXPECT_NEAR(sum * kSteadySteps / seconds, 1, 0.02);
+    EXPECT_GT(whole.at("seconds").at("bubble"), 0);
   }
 }
 
