@@ -46,7 +46,8 @@ def test_an_ablation_is_ranked_and_its_controls_work(workspace, sizes, open_page
     assert f"{ranked[0]} has the lowest validation loss" in page.locator("h1").inner_text()
     assert page.locator("table").first.locator("td:nth-child(3)").all_inner_texts() == ranked
     assert page.get_by_text(HOSTILE).count() == 3
-    assert page.locator("section").count() == len(fields - {"step", "tokens_seen", "timestamp"})
+    not_charted = ("step", "tokens_seen", "timestamp", "steps_timed", "startup_seconds", "startup_tokens")
+    assert page.locator("section").count() == len(fields - {*not_charted, "slowest_host"})
 
     def widths():
         return [
@@ -94,3 +95,32 @@ def test_one_run_shows_its_spikes_stages_layers_and_experts(workspace, sizes, op
     assert chart(page, "The busiest expert's tokens over the mean").locator("path.raw:visible").count() == 1
     page.get_by_text("Other series").click()
     assert chart(page, HOSTILE).is_visible()
+
+
+def test_layouts_have_stacked_bars_of_time_and_memory_and_a_failure_has_a_row(workspace, sizes, open_page):
+    # The last layout's learning rate is so large that its run diverges and stops.
+    layouts = ["fsdp=1", "pp=2", "tp=2,optimizer.lr=1e30"]
+    arguments = ["compare", "config.toml", *sizes.split(), "--training.dataset_path=tokens.bin", "--training.steps=30"]
+    arguments += ["--optimizer.lr=1e-3", *(f"--layout={layout}" for layout in layouts), "--json", "--html=page.html"]
+    one_rank, pipeline, failed = json.loads(workspace.finish(3, arguments).stdout)["runs"]
+    page = open_page(workspace.folder / "page.html")
+    assert "The fastest that agrees is" in page.locator("h1").inner_text()
+    assert page.get_by_role("row").filter(has_text=failed["failure"]).count() == 1
+
+    for title, field in {"Where a step's time goes": "seconds", "Peak memory by kind": "memory_gib_by_kind"}.items():
+        amounts = [owner[field] for owner in (one_rank, pipeline, *pipeline["stages"])]
+        longest = max(sum(bar.values()) for bar in amounts)
+        stacks = page.locator("figure").filter(has_text=title).locator(".stack").all()
+        assert len(stacks) == len(amounts) == 4
+        for stack, bar in zip(stacks, amounts, strict=True):
+            pixels_per_unit = stack.bounding_box()["width"] / longest
+            drawn = {
+                segment.get_attribute("title").split(":")[0]: segment.evaluate("s => s.getBoundingClientRect().width")
+                for segment in stack.locator("div").all()
+            }
+            expected = {kind: amount * pixels_per_unit for kind, amount in bar.items() if amount > 0}
+            assert drawn == pytest.approx(expected, abs=1)
+    assert pipeline["seconds"]["bubble"] > 0 and not one_rank["seconds"].get("bubble")
+
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
