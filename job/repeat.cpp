@@ -76,18 +76,18 @@ Repeat::Repeat(const io::Path& run, std::vector<Override> overrides, const Regis
     throw InputError("--repeat is ", run, ", which is not a dump folder");
   if (!this->overrides("job.dump_folder"))
     throw InputError("--repeat needs --job.dump_folder, the folder for the new run");
-  const report::LaunchLog log = report::LaunchLog::of_run(run_);
+  report::LaunchLog log = report::LaunchLog::of_run(run_);
+  if (report::Launch* open = log.open_launch()) {
+    // A launch that was killed may have saved steps after the last that it logged.
+    const std::vector<int64_t> saved = steps_saved_by(*open, run_);
+    if (!saved.empty()) open->last_step = std::max(open->last_step, saved.front());
+  }
   for (const report::LaunchSpan& span : spans_to_repeat(log, run_)) add_part(span, registry);
   for (const Override& given : overrides_) check_may_override(given.key);
-
-  report::Launch& last = parts_.back().launch;
-  if (log.launch_of(last.last_step)->ending == report::Launch::Ending::kOpen) {
-    // A launch that was killed may have saved steps after the last that it logged.
-    const std::vector<int64_t> saved = steps_saved_by(last, run_);
-    if (!saved.empty()) last.last_step = std::max(last.last_step, saved.front());
-  } else if (report::has_lines_after(run_ / report::kMetricsFile, last.last_step)) {
-    refuse_unrecorded_steps(run_, last.last_step);
-  }
+  const int64_t last_step = parts_.back().launch.last_step;
+  if (log.open_launch() == nullptr &&
+      report::has_lines_after(run_ / report::kMetricsFile, last_step))
+    refuse_unrecorded_steps(run_, last_step);
   if (parts_.size() > 1 && !parts_.front().config.checkpoint.enable)
     throw InputError("checkpoint.enable must be true, since each launch resumes the one before");
   for (const Part& part : parts_) check_outputs(part.config);
@@ -104,11 +104,10 @@ size_t Repeat::next_part() const {
 }
 
 int Repeat::ranks_of(size_t part, std::optional<int> at_hand) const {
-  constexpr int64_t kMostOnOneMachine = 4096;
   const report::LaunchSite& site = parts_.at(part).launch.site;
   const auto recorded = static_cast<int>(site.ranks);
   if (at_hand) return overrides_a_degree() ? *at_hand : std::min(recorded, *at_hand);
-  if (site.hosts.size() > 1 || site.ranks > kMostOnOneMachine) {
+  if (site.hosts.size() > 1) {
     throw InputError(run_.string(), " ran on ", counted(site.ranks, "rank"), " of ",
                      counted(std::ssize(site.hosts), "machine"),
                      ". Start the repeat with a launcher, or give --nproc");
@@ -129,10 +128,8 @@ JobSpec Repeat::resolve(size_t part, int ranks, const Log& log,
   }
   log.info("repeating ", run_.string(), ", part ", part + 1, " of ", parts_.size(), ": from step ",
            launch.from_step, " to ", launch.last_step);
-  const bool keeps_mesh = ranks == launch.site.ranks && !overrides_a_degree();
-  JobSpec spec =
-      resolve_job(keeps_mesh ? config : on_other_mesh(config, ranks), ranks, log, check_memory);
-  if (!keeps_mesh && !config.compute.bitwise)
+  JobSpec spec = resolve_job(config_on(parts_[part], ranks), ranks, log, check_memory);
+  if (!keeps_mesh(parts_[part], ranks) && !config.compute.bitwise)
     log.warn("the mesh is not the original's, so the repeat will differ from it by rounding");
   check_data(parts_[part], spec.data);
   if (!spec.start.resumes() && hash_of_weights(spec.start) != launch.start.hash) {
@@ -143,18 +140,21 @@ JobSpec Repeat::resolve(size_t part, int ranks, const Log& log,
   return spec;
 }
 
-void Repeat::check_later_data(size_t part, const JobSpec& spec) const {
+void Repeat::check_later_parts(size_t part, const JobSpec& spec, std::optional<int> at_hand) const {
   // A run keeps its tokenizer and its vocabulary through all launches.
   const data::LoadedTokenizer tokenizer({.files = spec.data.tokenizer, .origin = "the tokenizer"},
                                         {});
   const RunState& state = spec.start.state;
-  for (const Part& later : std::span(parts_).subspan(part + 1)) {
-    const Config& config = later.config;
+  for (size_t later = part + 1; later < parts_.size(); ++later) {
+    const int ranks = ranks_of(later, at_hand);
+    const Config config = config_on(parts_[later], ranks);
+    std::ignore =
+        resolve_step(config, spec.step.model).on_mesh(config.mesh, batch_sizes_of(config), ranks);
     const data::DataFiles files = data::find_data(
         config.data, config.validation, search_options(config), state.data.order, state.step, {});
     const data::OpenOptions options = open_options(config, spec.step.model.sizes.vocab_size);
-    check_data(later, data::open_data(config.data, config.validation, config.compute.seed, files,
-                                      {tokenizer, config.data, options, {}}, {}));
+    check_data(parts_[later], data::open_data(config.data, config.validation, config.compute.seed,
+                                              files, {tokenizer, config.data, options, {}}, {}));
   }
 }
 
@@ -218,8 +218,14 @@ Config Repeat::config_for(const report::Launch& launch, const Registry& registry
   return config;
 }
 
-/// The keys of one mesh need not suit another, so the new one starts from their defaults.
-Config Repeat::on_other_mesh(Config config, int ranks) const {
+bool Repeat::keeps_mesh(const Part& part, int ranks) const {
+  return ranks == part.launch.site.ranks && !overrides_a_degree();
+}
+
+Config Repeat::config_on(const Part& part, int ranks) const {
+  Config config = part.config;
+  if (keeps_mesh(part, ranks)) return config;
+  // The keys of one mesh need not suit another, so the new one starts from their defaults.
   reset_keys(config, [](const std::string& key) { return io::section_of(key) == "parallelism"; });
   if (!overrides("training.local_batch_size"))
     config.mesh = fit_batch(config.mesh, batch_sizes_of(config), Layout::of(config.mesh, ranks));

@@ -30,8 +30,9 @@ class Repeat {
   /// Resolves a part, and refuses other data or starting weights than its launch had.
   [[nodiscard]] JobSpec resolve(size_t part, int ranks, const Log& log,
                                 const MemoryCheck& check_memory) const;
-  /// Refuses changed data of the parts after this one, which `spec` is resolved from.
-  void check_later_data(size_t part, const JobSpec& spec) const;
+  /// Refuses changed data, or a mesh that does not fit, in the parts after this one, which `spec`
+  /// is resolved from.
+  void check_later_parts(size_t part, const JobSpec& spec, std::optional<int> at_hand) const;
 
  private:
   struct Part {
@@ -45,7 +46,8 @@ class Repeat {
   void reset_keys(Config& config, bool (*matches)(const std::string&)) const;
   void resolve_paths(Config& config, const io::Path& directory) const;
   [[nodiscard]] Config config_for(const report::Launch& launch, const Registry& registry) const;
-  [[nodiscard]] Config on_other_mesh(Config config, int ranks) const;
+  [[nodiscard]] bool keeps_mesh(const Part& part, int ranks) const;
+  [[nodiscard]] Config config_on(const Part& part, int ranks) const;
   void add_part(const report::LaunchSpan& span, const Registry& registry);
   void check_outputs(const Config& config) const;
   void check_resumes_this_repeat() const;

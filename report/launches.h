@@ -113,6 +113,9 @@ class LaunchLog {
   [[nodiscard]] std::vector<LaunchSpan> spans() const;
   /// Returns the launch whose weights of `step` still count, or null.
   [[nodiscard]] const Launch* launch_of(int64_t step) const;
+  /// Returns the last launch if it has not said how it ended, or null. A caller that knows of later
+  /// steps than the metrics show may raise its `last_step`.
+  [[nodiscard]] Launch* open_launch();
 
   // Only the holder of the dump folder's lock may call these.
 
@@ -128,7 +131,6 @@ class LaunchLog {
     std::optional<Launch> launch;
   };
 
-  [[nodiscard]] Launch* open_launch();
   void close_last_line(Launch::Ending ending, int64_t last_step);
   void write() const;
 

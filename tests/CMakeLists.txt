@@ -40,7 +40,7 @@ add_executable(meshtrain_tests
   apps/experts_test.cpp apps/optimizers_test.cpp apps/stages_test.cpp
   apps/corpus_test.cpp apps/defaults_test.cpp apps/import_test.cpp apps/launchers_test.cpp
   trainer/accountant_test.cpp apps/timing_test.cpp
-  apps/reports_test.cpp apps/storage_test.cpp apps/traces_test.cpp apps/vocabulary_test.cpp)
+  apps/history_test.cpp apps/reports_test.cpp apps/storage_test.cpp apps/traces_test.cpp apps/vocabulary_test.cpp)
 # Its macros for CUDA's names must reach no other source.
 set_source_files_properties(support/fibers.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 meshtrain_configure(meshtrain_tests)

@@ -1,6 +1,6 @@
 meshtrain_library(commands TORCH COLD UNIT_SIZE 40
   SOURCES check.cpp compare.cpp eval.cpp export.cpp generate.cpp inspect.cpp plan.cpp ranks.cpp
-    report.cpp samples.cpp stop_signal.cpp tokenize.cpp train.cpp command_line.cpp
+    repeat.cpp report.cpp samples.cpp stop_signal.cpp tokenize.cpp train.cpp command_line.cpp
     check/findings.cpp check/layouts.cpp check/machine.cpp check/speed.cpp
     compare_output.cpp race.cpp race/layout_option.cpp race/lineup.cpp
   USES inference planner trainer

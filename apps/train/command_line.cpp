@@ -114,15 +114,23 @@ void add_train(CLI::App& app, const Invocation& invocation) {
           "--job.dump_folder=outputs/tp \\\n    --parallelism.tensor_parallel_degree=2\n\n"
           "Each key of the config is also an option:\n" +
               job::key_help(invocation.registry));
-  command->add_option("config", options->config, "A TOML file")
-      ->required()
-      ->check(local_path("the config"));
+  CLI::Option* config = command->add_option("config", options->config, "A TOML file")
+                            ->check(local_path("the config"));
+  CLI::Option* repeat =
+      command
+          ->add_option("--repeat", options->repeat,
+                       "In place of a config, go through this run's launches again, into "
+                       "--job.dump_folder")
+          ->check(local_path("--repeat"))
+          ->excludes(config);
+  command->add_option(kRepeatPartFlag, options->repeat_part)->needs(repeat)->group("");
   add_launch_flags(command, *options);
   command
       ->add_option("--max-restarts,--max_restarts", options->max_restarts,
                    "After a failure, start the ranks again from the newest checkpoint, up to "
                    "this many times in a row")
-      ->check(CLI::Range(0, 1 << 30));
+      ->check(CLI::Range(0, 1 << 30))
+      ->excludes(repeat);
   command
       ->add_flag_callback(
           "--help-markdown",

@@ -45,7 +45,10 @@ struct TrainOptions : LaunchOptions {
   std::string repeat;       ///< The run to repeat, in place of a config.
   std::string repeat_part;  ///< For a rank of a repeat, the file with the number of its part.
 };
+constexpr const char* kRepeatPartFlag = "--repeat-part";
 int run_train(const TrainOptions& options);
+/// `run_train` calls this for `--repeat`.
+int run_repeat(const TrainOptions& options);
 
 struct CheckOptions : LaunchOptions {
   std::string folder;

@@ -8,6 +8,7 @@
 #include "job/layout.h"
 #include "report/compare/page.h"
 #include "report/compare/tables.h"
+#include "report/launches.h"
 #include "report/logger.h"
 
 namespace meshtrain::app {
@@ -17,10 +18,19 @@ io::Outputs::Rule rule_for_page(const std::vector<std::string>& runs, bool force
   io::Outputs::Rule rule{.is_ours = report::is_our_page, .force = force};
   for (const std::string& name : runs) {
     const io::Path run = name;
-    rule.inputs.insert(rule.inputs.end(), {run, run / report::kMetricsFile, run / "config.toml",
-                                           run.parent_path() / "config.toml"});
+    rule.inputs.insert(rule.inputs.end(),
+                       {run, run / report::kMetricsFile, run / report::kLaunchesFile,
+                        run / "config.toml", run.parent_path() / "config.toml"});
   }
   return rule;
+}
+
+report::RunConfig parse_run_config(std::string_view toml, const std::string& origin) {
+  const job::Config config = job::parse_saved_config(toml, origin);
+  return {.keys = job::to_table(config),
+          .data = config.data,
+          .validation = config.validation,
+          .layout = job::Layout::of(config.mesh).describe()};
 }
 
 }  // namespace
@@ -30,17 +40,14 @@ report::RunLog read_run_and_config(const io::Path& path, const Log& log) {
   const io::Path& file = run.config_file;
   if (file.empty()) return run;
   try {
-    const job::Config config = job::parse_saved_config(job::read_config_text(file), file.string());
-    run.config = {.keys = job::to_table(config),
-                  .data = config.data,
-                  .validation = config.validation,
-                  .layout = job::Layout::of(config.mesh).describe(),
-                  .is_resolved = job::is_resolved_config(file)};
+    run.config = parse_run_config(job::read_config_text(file), file.string());
+    run.config->is_resolved = job::is_resolved_config(file);
   } catch (const InputError& error) {
     // The tolerance and the ranking depend on a config of ours. Another trainer's can be left out.
     if (job::is_resolved_config(file)) throw;
     log.warn(error.what(), ". The run is compared without its config");
   }
+  report::read_phases(run, parse_run_config, log);
   return run;
 }
 

@@ -124,8 +124,9 @@ struct Crew::Order {
   std::string input;
 };
 
-Crew::Crew(const CrewMember& member, Timeouts timeouts, std::vector<std::string> command)
-    : member_(member), timeouts_(timeouts), command_(std::move(command)) {
+Crew::Crew(const CrewMember& member, Timeouts timeouts, std::vector<std::string> command,
+           Output output)
+    : member_(member), timeouts_(timeouts), command_(std::move(command)), output_(output) {
   raise_open_file_limit();
   std::signal(SIGCHLD, SIG_DFL);  // if it were ignored, there would be no exit statuses
   LaunchEnvironment& launch = member_.launch;
@@ -218,7 +219,7 @@ void Crew::carry_out(const Order& order, const StopSignal& stop_signal) {
          .store_prefix = order.store_prefix,
          .launcher = has_siblings ? std::optional(launcher_process()) : std::nullopt,
          .stays_on_loopback = launch.world_size == 1,
-         .prints_to_standard_error = true},
+         .prints_to_standard_error = output_ == Output::kError},
         arguments, mask);
     IdleClock idle;
     for (bool is_stopping = false; !(end = ranks.poll()); pause()) {

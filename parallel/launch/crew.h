@@ -27,10 +27,13 @@ class Crew {
  public:
   /// Returns the signal that asks this process to stop, or 0.
   using StopSignal = std::function<int()>;
+  /// The stream that the ranks' logs go to.
+  enum class Output : uint8_t { kStandard, kError };
 
-  /// Waits for all members. A rank runs `command` and the path of the run's input, and prints to
-  /// standard error. `timeouts.operation` is the patience with a member or a lone rank that hangs.
-  Crew(const CrewMember& member, Timeouts timeouts, std::vector<std::string> command);
+  /// Waits for all members. A rank runs `command` and the path of the run's input.
+  /// `timeouts.operation` is the patience with a member or a lone rank that hangs.
+  Crew(const CrewMember& member, Timeouts timeouts, std::vector<std::string> command,
+       Output output = Output::kError);
   Crew(const Crew&) = delete;
   Crew& operator=(const Crew&) = delete;
   ~Crew();
@@ -64,6 +67,7 @@ class Crew {
   CrewMember member_;
   Timeouts timeouts_;
   std::vector<std::string> command_;
+  Output output_;
   std::shared_ptr<void> own_store_;  ///< A member that is alone hosts it for its ranks.
   std::shared_ptr<c10d::Store> store_;
   std::vector<Card> cards_;  ///< Only the leader has them, one for each member.

@@ -80,8 +80,9 @@ TEST_F(Reports, RunsAreRankedOnlyOnTheSameText) {
   EXPECT_TRUE(contains(out, {"not ranked: their training data differ", "bits per byte"}));
   EXPECT_FALSE(contains(out, {"lowest"}));
   EXPECT_FALSE(out.starts_with("rank") || contains(out, {"\nrank"})) << out;
-  // Without checkpoints, the keys show it.
+  // Without checkpoints and recorded launches, the keys show it.
   std::filesystem::remove_all(folder / "other/checkpoint");
+  std::filesystem::remove(folder / "other/launches.jsonl");
   EXPECT_TRUE(contains(compare("usual", "other").out, {"training.dataset_path differs"}));
 }
 

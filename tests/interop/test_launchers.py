@@ -52,6 +52,19 @@ def test_torchrun_restarts_the_run_from_its_checkpoint(train, tmp_path, port):
     assert_reference_run(tmp_path, 2)
 
 
+def test_torchrun_repeats_each_launch_on_the_ranks_that_it_had(train, tmp_path, port):
+    run, again = tmp_path / "run", tmp_path / "again"
+    train += [f"--job.dump_folder={run}", "--lr_scheduler.total_steps=20", "--checkpoint.enable"]
+    run_together([[*train, "--training.steps=7"]])
+    run_together([[*train, "--nproc=2"]])
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    run_together([[*torchrun, PROGRAM, "train", "--repeat", run, f"--job.dump_folder={again}"]])
+    launches = [json.loads(line) for line in (again / "launches.jsonl").read_text().splitlines()]
+    assert [(launch["ranks"], launch["last_step"]) for launch in launches] == [(1, 7), (2, 20)]
+    assert_reference_run(again, 2)
+
+
 def test_two_agents_of_torchrun_that_count_restarts_differently(train, tmp_path, two_hosts):
     def agent(index):
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nnodes=2", "--max-restarts=1"]

@@ -106,6 +106,12 @@ TEST_F(ObjectStore, ARunSavesResumesPrunesAndRollsBack) {
     ASSERT_EQ(abandoned.steps(), (Steps{12, 8}));
     EXPECT_EQ(join(abandoned.open(12).verify()), "");
     EXPECT_FALSE(std::filesystem::exists(bucket()));
+
+    const report::LaunchLog launches = report::LaunchLog::of_run(folder / "run");
+    const std::vector<report::LaunchSpan> spans = launches.spans();
+    ASSERT_EQ(spans.size(), 2);
+    EXPECT_EQ((Steps{spans[0].last_step, spans[1].last_step}), (Steps{5, 7}));
+    EXPECT_EQ(spans[1].launch->start.path, (bucket() / "step-5").string());
   });
 }
 
