@@ -56,6 +56,16 @@ struct Candidate {
 /// A candidate is estimated only if its bound is this many times the speed to beat.
 constexpr double kWorthALook = 1.01;
 
+/// Returns an empty value if the sizes, or what the model's layers support, rule a mesh out.
+template <class Attempt>
+auto unless_refused(const Attempt& attempt) -> decltype(attempt()) {
+  try {
+    return attempt();
+  } catch (const InputError&) {
+    return {};
+  }
+}
+
 class Search {
  public:
   Search(job::StepSpec spec, job::MeshKeys keys, job::BatchSizes batch, const Machine& machine,
@@ -95,10 +105,10 @@ class Search {
 
   /// Returns nothing if the mesh does not suit the sizes, or does not fit.
   [[nodiscard]] std::optional<Estimate> estimate(const job::MeshKeys& keys, int world_size) const {
-    std::optional<job::StepSpec> spec = try_mesh(keys, batch_, world_size);
-    if (!spec) return std::nullopt;
-    Estimate estimate = Estimate::of(std::move(*spec), *machine_, code_);
-    return estimate.fits ? std::optional(std::move(estimate)) : std::nullopt;
+    return unless_refused([&] {
+      Estimate estimate = Estimate::of(spec_.on_mesh(keys, batch_, world_size), *machine_, code_);
+      return estimate.fits ? std::optional(std::move(estimate)) : std::nullopt;
+    });
   }
 
   /// Estimates the candidate, and returns its speed, or 0 if it cannot run.
@@ -147,16 +157,6 @@ class Search {
     return kRecomputations;
   }
 
-  [[nodiscard]] std::optional<job::StepSpec> try_mesh(const job::MeshKeys& keys,
-                                                      const job::BatchSizes& batch,
-                                                      int world_size) const {
-    try {
-      return spec_.on_mesh(keys, batch, world_size);
-    } catch (const InputError&) {
-      return std::nullopt;
-    }
-  }
-
   void add_candidates(Candidate candidate, const std::vector<BatchSplit>& splits,
                       std::vector<Candidate>& all) {
     candidate.drops_split =
@@ -193,29 +193,27 @@ class Search {
     }
   }
 
-  /// Returns no costs if the model's sizes do not allow the layout's `tp` and `cp`.
+  /// Returns no costs if the model does not allow the layout's `tp` and `cp`.
   const std::vector<SampleCost>& costs_for(const job::Layout& layout) {
     const auto [entry, is_new] = costs_.try_emplace({layout.tp, layout.cp, layout.etp});
     if (!is_new) return entry->second;
     const Candidate one_group{.layout = {.cp = layout.cp, .tp = layout.tp, .etp = layout.etp}};
     const job::BatchSizes one_sample{
         .seq_len = batch_.seq_len, .global = 1, .validation_seq_len = batch_.validation_seq_len};
-    if (const auto spec =
-            try_mesh(one_group.applied_to(keys_), one_sample, one_group.layout.world_size()))
-      entry->second = sample_costs(*spec, machine_->dtype, code_);
-    return entry->second;
+    const int ranks = one_group.layout.world_size();
+    return entry->second = unless_refused([&] {
+             return sample_costs(spec_.on_mesh(one_group.applied_to(keys_), one_sample, ranks),
+                                 machine_->dtype, code_);
+           });
   }
 
   /// Returns a plan without stages if the model has too few layers.
   const parallel::PipelinePlan& pipeline_for(const Candidate& candidate) {
     const auto [entry, is_new] = pipelines_.try_emplace({candidate.layout.pp, candidate.schedule});
     if (!is_new) return entry->second;
-    try {
-      return entry->second =
-                 job::plan_pipeline(candidate.applied_to(keys_), *model_, batch_.seq_len);
-    } catch (const InputError&) {
-      return entry->second;
-    }
+    return entry->second = unless_refused([&] {
+             return job::plan_pipeline(candidate.applied_to(keys_), *model_, batch_.seq_len);
+           });
   }
 
   job::StepSpec spec_;

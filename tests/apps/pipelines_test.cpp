@@ -44,6 +44,23 @@ TEST_F(Pipelines, PlanShowsEachStageAndASplitThatCanBePasted) {
                        {"embedding, layers 0-8\n", "layers 29-31, head\n", fixed(seconds(3), 3)}));
 }
 
+TEST_F(Pipelines, TheLogOpensWithEachStagesShareOfTheStepAndMemory) {
+  const std::string log =
+      succeed(train("run", concat("--model.n_layers=3 --training.steps=1 ", kKey, kLopsided)) +
+              on_layout("pp=2"))
+          .out;
+  const auto figures = [&](int stage) {
+    const std::vector<std::string> found = first_match(
+        log,
+        concat("pipeline stage ", stage, ".* busy for (\\d+)% of a step, with ([0-9.]+) (.)iB"));
+    return std::pair(std::stoi(found.at(1)),
+                     std::stod(found.at(2)) * (found.at(3) == "M" ? 1024 : 1));
+  };
+  EXPECT_LT(2 * figures(0).first, figures(1).first);
+  EXPECT_LE(figures(1).first, 100);
+  EXPECT_LT(2 * figures(0).second, figures(1).second);
+}
+
 TEST_F(Pipelines, ASplitIsLoggedAndSavedButDoesNotBindTheNextMesh) {
   const std::string flags =
       "--model.n_layers=3 --model.tie_embeddings --lr_scheduler.total_steps=6 --training.steps=";

@@ -26,10 +26,10 @@ TEST_F(SharedFiles, PlanReadsTorchtitansConfigsForAnyWorldSize) {
   }
 }
 
-TEST_F(SharedFiles, SearchKeepsTorchtitansGlobalBatchUnlessAnyWillDo) {
-  const Arguments question = words(
-      "../shared/peer/configs/llama3_8b.toml --training.seq_len=2048 --world-size 64 --device "
-      "h100");
+/// The 8B's config leaves the global batch to the mesh, at a local batch of 1.
+void expect_search_keeps_global_batch(const std::string& config) {
+  const Arguments question =
+      words(config + " --training.seq_len=2048 --world-size 64 --device h100");
   const Json found = plan(question + words("--search"));
   for (const Json& candidate : found.at("candidates"))
     EXPECT_EQ(candidate.at("global_batch_size"), 64);
@@ -37,6 +37,10 @@ TEST_F(SharedFiles, SearchKeepsTorchtitansGlobalBatchUnlessAnyWillDo) {
   const Json any = plan(question + words("--search --any-batch"));
   EXPECT_GT(any.at("global_batch_size"), 64);
   EXPECT_GT(any.at("estimated_wps"), found.at("estimated_wps"));
+}
+
+TEST_F(SharedFiles, SearchKeepsTorchtitansGlobalBatch) {
+  expect_search_keeps_global_batch("../shared/peer/configs/llama3_8b.toml");
 }
 
 class PlanCommand : public SmallRun {
@@ -133,6 +137,10 @@ TEST_F(PlanCommand, SearchRanksWhatFitsAndItsFlagsGiveTheBest) {
   EXPECT_TRUE(ends_with_error(
       run(words("plan configs/llama3_70b.toml --device h100 --world-size 2 --search")), 2,
       {"--world-size"}));
+}
+
+TEST_F(PlanCommand, SearchKeepsTheGlobalBatchUnlessAnyWillDo) {
+  expect_search_keeps_global_batch("configs/llama3_8b.toml --training.global_batch_size=-1");
 }
 
 TEST_F(PlanCommand, TakesTheGlobalBatchThatTrainWould) {

@@ -6,10 +6,15 @@
 
 #include "device/gpu_models.h"
 #include "diagnostics/error.h"
+#include "job/format.h"
 #include "job/parse.h"
 #include "job/resolve.h"
+#include "nn/nn.h"
+#include "parallel/tensor/styles.h"
 #include "planner/calibration.h"
+#include "planner/printer.h"
 #include "tests/support/checks.h"
+#include "tests/support/parity.h"
 
 namespace meshtrain::test {
 namespace {
@@ -233,6 +238,71 @@ TEST(TuneLayout, KeepsASplitThatSuitsAndNamesWhatDoesNot) {
   EXPECT_TRUE(refuses([&] { tuned("pp=2", split + " --model.n_layers=3"); }, {"skips layers.2"}));
   EXPECT_TRUE(refuses([] { tuned("fsdp=3", ""); }, {"is 16", "3 data-parallel ranks"}));
   EXPECT_TRUE(refuses([] { tuned("tp=3", ""); }, {"n_heads = 16"}));
+}
+
+TEST(SearchLayouts, GivesTheSameRankingEachTime) {
+  const job::StepSpec step = step_to_search(kModest);
+  const auto ranking = [&] {
+    std::vector<std::string> flags;
+    for (const Estimate& one :
+         planner::search_layouts(step, step.mesh.keys, step.mesh.batch, 4, two_cores()))
+      flags.push_back(job::flags_for({}, one.spec.mesh));
+    return flags;
+  };
+  const std::vector<std::string> first = ranking();
+  EXPECT_GT(first.size(), 5);
+  EXPECT_EQ(ranking(), first);
+}
+
+int& forwards_counted() {
+  static int count = 0;
+  return count;
+}
+
+struct UndeclaredMixer final : nn::TokenMixer {
+  explicit UndeclaredMixer(nn::Module& unit) : TokenMixer(unit, "mixer") {}
+};
+
+/// It stands for a user's code, which declares neither meta tensors nor `tp` and `cp`.
+struct CountingUnit final : nn::Unit {
+  CountingUnit(nn::Module& model, const char* name, int64_t dim)
+      : Unit(model, name), linear(*this, "linear", dim, dim, {.std = 0.1}) {}
+  at::Tensor forward(nn::Tape& tape, const at::Tensor& stream) override {
+    ++forwards_counted();
+    return stream.defined() ? linear.forward(tape, stream) : stream;
+  }
+
+  nn::Linear linear;
+  UndeclaredMixer mixer{*this};
+};
+
+std::unique_ptr<nn::Model> counting_model(const models::ModelSizes& sizes, nn::AttentionBackend) {
+  auto model = std::make_unique<nn::Model>(sizes.dim);
+  for (const char* name : {"first", "second", "third", "last"})
+    model->add_unit<CountingUnit>(name, sizes.dim);
+  return model;
+}
+
+TEST(SearchLayouts, ForARaceRunsNoUnitThatDoesNotDeclareMetaTensors) {
+  job::Registry registry = job::Registry::built_in();
+  registry.families.push_back(
+      {.name = "counting", .build = counting_model, .plan = [](const models::ModelSizes&) {
+         return parallel::Plan{{"*.linear", parallel::sequence_parallel()}};
+       }});
+  const job::StepSpec step =
+      small_step("pp=2", "--model.name=counting --training.global_batch_size=16", registry);
+  const auto search = [&](planner::UnitCode code) {
+    return planner::search_layouts(step, step.mesh.keys, step.mesh.batch, 2, two_cores(), {}, code);
+  };
+  forwards_counted() = 0;
+  const std::vector<Estimate> ranking = search(planner::UnitCode::kRunIfDeclared);
+  EXPECT_GE(ranking.size(), 3);
+  for (const Estimate& one : ranking) EXPECT_EQ(one.spec.mesh.layout.cp, 1);
+  EXPECT_TRUE(planner::tune_layout(step, step.mesh.keys, step.mesh.batch, two_cores()).fits);
+  EXPECT_TRUE(contains(planner::stage_lines(step, 2).at(1), {"at least"}));
+  EXPECT_EQ(forwards_counted(), 0);
+  search(planner::UnitCode::kAlwaysRun);
+  EXPECT_GT(forwards_counted(), 0);
 }
 
 TEST(Calibration, GivesTimedLayoutsTheirSpeedAndOthersTheMean) {
