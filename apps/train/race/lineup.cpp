@@ -157,6 +157,8 @@ void Lineup::shorten_runs(int64_t planned_steps) {
     steps = std::min(steps, job::find_starting_point(common_, {}).state.step + kSearchSteps);
   if (!pinned_.contains("validation.enable")) common_.validation.enable = false;
   if (!pinned_.contains("profiling.enable_profiling")) common_.profiling.enable_profiling = false;
+  if (!pinned_.contains("profiling.enable_memory_snapshot"))
+    common_.profiling.enable_memory_snapshot = false;
   if (!pinned_.contains("metrics.mlflow_uri")) common_.metrics.mlflow_uri.clear();
 }
 
