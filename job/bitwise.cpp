@@ -25,6 +25,7 @@ void check_bitwise(const StepSpec& step) {
   if (!step.compute.bitwise) return;
   constexpr const char* kCovered = ". Use a dense llama3, mistral, qwen2 or qwen3";
   refuse_if(step.model.has_experts, "experts (model.num_experts)", kCovered);
+  refuse_if(step.model.sizes.attention_sinks, "model.attention_sinks. Unset it");
   refuse_if(!step.model.support.bitwise, "model.name = \"", step.model.keys.name,
             "\", whose layers do not all declare that they support it", kCovered);
   refuse_if(!step.optimizer.algorithm.supports_bitwise, "optimizer.name = \"",

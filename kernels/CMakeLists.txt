@@ -3,7 +3,7 @@
 set(attention cpu/attention_backward.cpp cpu/attention_forward.cpp)
 set(products cpu/fixed_point.cpp cpu/gemm_packed.cpp)
 add_library(meshtrain_simd OBJECT ${attention} ${products} cpu/adamw.cpp cpu/cross_entropy.cpp
-  cpu/random.cpp cpu/rms_norm.cpp cpu/rope.cpp cpu/sum_rows.cpp cpu/swiglu.cpp)
+  cpu/random.cpp cpu/rms_norm.cpp cpu/rope.cpp cpu/sum_rows.cpp cpu/gated_activation.cpp)
 meshtrain_configure(meshtrain_simd)
 meshtrain_unity_build(meshtrain_simd)
 set_source_files_properties(${attention} PROPERTIES UNITY_GROUP meshtrain_simd_attention)
@@ -42,7 +42,8 @@ meshtrain_library(kernels TORCH UNIT_SIZE 40
     gpu/attention.cpp gpu/flash.cpp gpu/fused.cpp gpu/grouped_matmul.cpp gpu/matmul.cpp
     reference/adamw.cpp reference/attention.cpp reference/copies.cpp reference/cross_entropy.cpp
     reference/matmul.cpp reference/random.cpp reference/rms_norm.cpp reference/rope.cpp
-    reference/fixed_point.cpp reference/grouped_matmul.cpp reference/sum_rows.cpp reference/swiglu.cpp
+    reference/fixed_point.cpp reference/grouped_matmul.cpp reference/sum_rows.cpp
+    reference/gated_activation.cpp
   USES device
   LINKS meshtrain_gemm PkgConfig::highway $<TARGET_NAME_IF_EXISTS:meshtrain_launch>)
 meshtrain_cuda_sources(kernels

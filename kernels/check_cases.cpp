@@ -5,6 +5,8 @@
 #include <ATen/ops/empty.h>
 #include <c10/util/accumulate.h>
 
+#include <array>
+
 #include "diagnostics/text.h"
 #include "kernels/all.h"
 #include "kernels/self_check.h"
@@ -78,17 +80,25 @@ Tensors check_rope(Inputs& make, int64_t length, int64_t head_dim) {
   return {heads};
 }
 
-Tensors check_swiglu(Inputs& make, int64_t rows, int64_t width) {
+Tensors check_gated(Inputs& make, int64_t rows, int64_t width, Activation activation) {
   const Tensors in = make({rows, 3 * width}).split(width, 1);
-  return {gated_forward(in[0], in[1], {}), swiglu_backward(in[2], in[0], in[1])};
+  const GatedRows inputs{.gate = in[0], .up = in[1]};
+  const GatedRows back = gated_gradients(in[2], inputs, activation);
+  return {gated_forward(inputs, activation), back.gate, back.up};
 }
 
-Tensors check_weighted_swiglu(Inputs& make, int64_t rows, int64_t width) {
+Tensors check_weighted_gated(Inputs& make, int64_t rows, int64_t width, Activation activation) {
   const Tensors in = make({3, rows, width}).unbind();
-  const at::Tensor weights = make.wide({rows});
-  const WeightedSwigluGradients back = weighted_swiglu_backward(in[2], in[0], in[1], weights);
-  return {gated_forward(in[0], in[1], weights), back.gate, back.up, back.weights};
+  const GatedRows inputs{.gate = in[0], .up = in[1], .weights = make.wide({rows})};
+  const GatedRows back = gated_gradients(in[2], inputs, activation);
+  return {gated_forward(inputs, activation), back.gate, back.up, back.weights};
 }
+
+/// The limit is so low that the checks' inputs reach it.
+constexpr std::array<std::pair<const char*, Activation>, 3> kCheckedActivations{
+    {{"SwiGLU", {.kind = Activation::Kind::kSwiglu}},
+     {"GeGLU", {.kind = Activation::Kind::kGeglu}},
+     {"clamped SwiGLU", {.kind = Activation::Kind::kClampedSwiglu, .limit = 1, .alpha = 1.702F}}}};
 
 /// Numbers below `end`, in no order.
 at::Tensor scattered(int64_t count, int64_t end, const at::Tensor& like) {
@@ -298,7 +308,13 @@ std::vector<KernelCheck> kernel_checks(const at::TensorOptions& options) {
   list.add(Operation::kRmsNorm, "", check_rms_norm, kRows, kWidth);
   list.add(Operation::kRmsNorm, "narrow rows", check_rms_norm, kRows, 100);
   list.add(Operation::kRope, "", check_rope, 5, 20);
-  list.add(Operation::kSwiglu, "", check_swiglu, kRows, kWidth);
+  for (const auto& [name, activation] : kCheckedActivations) {
+    list.add(Operation::kGatedActivation, name, check_gated, kRows, kWidth, activation);
+    list.add(Operation::kGatedActivation, concat(name, " of experts"), check_weighted_gated, kRows,
+             kWidth, activation);
+  }
+  list.add(Operation::kGatedActivation, "narrow rows", check_weighted_gated, kRows, 100,
+           Activation());
   list.add(Operation::kAttention, "", check_attention);
   list.add(Operation::kCudnnAttention, "", check_cudnn_attention);
   list.add(Operation::kCrossEntropy, "", check_cross_entropy, kRows, kWidth);
@@ -307,8 +323,7 @@ std::vector<KernelCheck> kernel_checks(const at::TensorOptions& options) {
   list.add(Operation::kInitialValues, "", check_initial_values, kRows, kWidth);
   list.add(Operation::kCopies, "", check_copies, kWidth);
   list.add(Operation::kGroupedMatmul, "", check_grouped_matmul, 27, 64, 40);
-  list.add(Operation::kWeightedSwiglu, "", check_weighted_swiglu, kRows, kWidth);
-  list.add(Operation::kWeightedSwiglu, "narrow rows", check_weighted_swiglu, kRows, 100);
+  list.add(Operation::kGroupedMatmul, "the biases of experts", check_grouped_matmul, 27, 8, 40);
   list.add(Operation::kSumRows, "", check_sum_rows, kRows, kWidth);
   return list.checks;
 }
@@ -337,14 +352,15 @@ std::vector<KernelCheck> full_size_kernel_checks(const at::TensorOptions& option
   list.add(Operation::kRmsNorm, "8192 heads of 128", check_rms_norm, 8192, 128);
   list.add(Operation::kRope, "8192 tokens, heads of 128", check_rope, 8192, 128);
   list.add(Operation::kRope, "1031 tokens, heads of 64", check_rope, 1031, 64);
-  list.add(Operation::kSwiglu, "257 rows of 14336", check_swiglu, 257, 14336);
+  list.add(Operation::kGatedActivation, "257 rows of 14336", check_gated, 257, 14336, Activation());
+  list.add(Operation::kGatedActivation, "1031 rows of 768", check_weighted_gated, 1031, 768,
+           Activation());
   list.add(Operation::kCrossEntropy, "a vocabulary of 50257", check_cross_entropy, 129, 50257);
   list.add(Operation::kAdamW, "4194305 values", check_adamw, 4194305);
   list.add(Operation::kGradientNorm, "4194305 values", check_gradient_norm, 4194305);
   list.add(Operation::kInitialValues, "257 rows of 4096", check_initial_values, 257, 4096);
   list.add(Operation::kCopies, "rows of 1048577", check_copies, 1048577);
   list.add(Operation::kGroupedMatmul, "1031 tokens", check_grouped_matmul, 1031, 512, 384);
-  list.add(Operation::kWeightedSwiglu, "1031 rows of 768", check_weighted_swiglu, 1031, 768);
   list.add(Operation::kSumRows, "257 rows of 7168", check_sum_rows, 257, 7168);
   const auto all = [](int64_t length) { return at::arange(length, at::kLong); };
   const Tensors quarters = all(4096).split(1024);

@@ -52,19 +52,9 @@ Variant variant_for(Operation operation, const at::Tensor& tensor) {
 
 std::string name_of(Operation operation) {
   constexpr std::array<const char*, static_cast<size_t>(Operation::kCount)> kNames{
-      "GEMM",
-      "RMSNorm",
-      "RoPE",
-      "SwiGLU",
-      "attention",
-      "cuDNN attention",
-      "cross-entropy",
-      "AdamW",
-      "gradient norm",
-      "initial values",
-      "FSDP copy",
-      "grouped GEMM",
-      "weighted SwiGLU",
+      "GEMM",          "RMSNorm",         "RoPE",          "gated activation",
+      "attention",     "cuDNN attention", "cross-entropy", "AdamW",
+      "gradient norm", "initial values",  "FSDP copy",     "grouped GEMM",
       "row sum"};
   return kNames.at(static_cast<size_t>(operation));
 }
@@ -97,33 +87,30 @@ void rope(const at::Tensor& out, const at::Tensor& x, const at::Tensor& angles, 
   MESHTRAIN_VARIANT(kRope, x, rope)(out, x, angles, rotation);
 }
 
-at::Tensor gated_forward(const at::Tensor& gate, const at::Tensor& up, const at::Tensor& weights) {
-  return (weights.defined() ? MESHTRAIN_VARIANT(kWeightedSwiglu, gate, gated_forward)
-                            : MESHTRAIN_VARIANT(kSwiglu, gate, gated_forward))(gate, up, weights);
+at::Tensor gated_forward(const GatedRows& inputs, Activation activation) {
+  return MESHTRAIN_VARIANT(kGatedActivation, inputs.gate, gated_forward)(inputs, activation);
 }
 
-void gated_backward(const WeightedSwigluGradients& out, const at::Tensor& grad,
-                    const at::Tensor& gate, const at::Tensor& up, const at::Tensor& weights) {
-  (weights.defined()
-       ? MESHTRAIN_VARIANT(kWeightedSwiglu, gate, gated_backward)
-       : MESHTRAIN_VARIANT(kSwiglu, gate, gated_backward))(out, grad, gate, up, weights);
+void gated_backward(const GatedRows& gradients, const at::Tensor& grad, const GatedRows& inputs,
+                    Activation activation) {
+  const auto kernel = MESHTRAIN_VARIANT(kGatedActivation, inputs.gate, gated_backward);
+  kernel(gradients, grad, inputs, activation);
 }
 
-at::Tensor swiglu_backward(const at::Tensor& grad, const at::Tensor& gate, const at::Tensor& up) {
-  const int64_t width = gate.size(1);
-  at::Tensor both = gate.new_empty({gate.size(0), 2 * width});
-  gated_backward({.gate = both.narrow(1, 0, width), .up = both.narrow(1, width, width)}, grad, gate,
-                 up, {});
-  return both;
-}
-
-WeightedSwigluGradients weighted_swiglu_backward(const at::Tensor& grad, const at::Tensor& gate,
-                                                 const at::Tensor& up, const at::Tensor& weights) {
-  WeightedSwigluGradients out{.gate = gate.new_empty(gate.sizes()),
-                              .up = up.new_empty(up.sizes()),
-                              .weights = weights.new_empty(weights.sizes())};
-  gated_backward(out, grad, gate, up, weights);
-  return out;
+GatedRows gated_gradients(const at::Tensor& grad, const GatedRows& inputs, Activation activation) {
+  const auto& [gate, up, weights] = inputs;
+  GatedRows gradients;
+  if (weights.defined()) {
+    gradients = {.gate = gate.new_empty(gate.sizes()),
+                 .up = up.new_empty(up.sizes()),
+                 .weights = weights.new_empty(weights.sizes())};
+  } else {
+    const int64_t width = gate.size(1);
+    const at::Tensor both = gate.new_empty({gate.size(0), 2 * width});
+    gradients = {.gate = both.narrow(1, 0, width), .up = both.narrow(1, width, width)};
+  }
+  gated_backward(gradients, grad, inputs, activation);
+  return gradients;
 }
 
 std::vector<at::Tensor> grouped_matmul(const GatheredRows& rows,

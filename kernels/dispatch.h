@@ -13,7 +13,7 @@ enum class Operation : uint8_t {
   kMatmul,
   kRmsNorm,
   kRope,
-  kSwiglu,
+  kGatedActivation,
   kAttention,
   kCudnnAttention,  ///< within the GPU's attention; without it, that takes the flash kernel
   kCrossEntropy,
@@ -22,7 +22,6 @@ enum class Operation : uint8_t {
   kInitialValues,
   kCopies,
   kGroupedMatmul,
-  kWeightedSwiglu,
   kSumRows,
   kCount,
 };

@@ -17,14 +17,12 @@ RmsNormGradients rms_norm_backward(const at::Tensor& /*grad_normed*/,
   return {.sum = sum.new_empty(sum.sizes()), .weight = sum.new_empty(weight.sizes(), at::kFloat)};
 }
 
-at::Tensor gated_forward(const at::Tensor& gate, const at::Tensor& /*up*/,
-                         const at::Tensor& /*weights*/) {
-  return gate.new_empty(gate.sizes());
+at::Tensor gated_forward(const GatedRows& inputs, Activation /*activation*/) {
+  return inputs.gate.new_empty(inputs.gate.sizes());
 }
 
-void gated_backward(const WeightedSwigluGradients& /*out*/, const at::Tensor& /*grad*/,
-                    const at::Tensor& /*gate*/, const at::Tensor& /*up*/,
-                    const at::Tensor& /*weights*/) {}
+void gated_backward(const GatedRows& /*gradients*/, const at::Tensor& /*grad*/,
+                    const GatedRows& /*inputs*/, Activation /*activation*/) {}
 
 std::vector<at::Tensor> grouped_matmul(const GatheredRows& rows,
                                        const std::vector<at::Tensor>& stacks,

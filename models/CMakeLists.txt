@@ -1,5 +1,5 @@
 meshtrain_library(models TORCH COLD
-  SOURCES decoder.cpp family.cpp model_spec.cpp sizes.cpp stored_model.cpp
-    hf_config.cpp hf_config_writer.cpp hf_tensors.cpp
+  SOURCES decoder.cpp family.cpp feed_forward.cpp model_spec.cpp sizes.cpp stored_model.cpp
+    hf_config.cpp hf_config_writer.cpp hf_feed_forward.cpp hf_tensors.cpp
     deepseek_v3.cpp llama3.cpp mistral.cpp mixtral.cpp qwen2.cpp qwen3.cpp
   USES nn parallel)

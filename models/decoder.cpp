@@ -1,15 +1,13 @@
 #include "models/decoder.h"
 
+#include <algorithm>
 #include <cmath>
 #include <optional>
 
 #include "diagnostics/text.h"
 #include "nn/embedding.h"
 #include "nn/lm_head.h"
-#include "nn/mixture_of_experts.h"
 #include "nn/rms_norm.h"
-#include "nn/swiglu.h"
-#include "parallel/expert/expert_parallel.h"
 #include "parallel/tensor/styles.h"
 
 namespace meshtrain::models::common {
@@ -19,74 +17,6 @@ nn::Init head_init(const ModelSizes& sizes) {
   const double std = 1 / std::sqrt(static_cast<double>(sizes.dim));
   return nn::Init::truncated_normal(std, 3 * std);
 }
-
-class SwiGlu final : public WithBiases {
- public:
-  SwiGlu(nn::Module& parent, std::string_view name, const ModelSizes& sizes, int64_t hidden,
-         nn::Init output_init)
-      : WithBiases(parent, name),
-        w1_(*this, "w1", sizes.dim, hidden, block_init()),
-        w3_(*this, "w3", sizes.dim, hidden, output_init),
-        w2_(*this, "w2", hidden, sizes.dim, output_init) {
-    if (sizes.mlp_bias) add_biases({&w1_, &w3_, &w2_});
-  }
-
-  at::Tensor forward(nn::Tape& tape, const at::Tensor& x, const at::Tensor& residual) {
-    const nn::Tensors gate_and_up = nn::Linear::forward_together(tape, x, {&w1_, &w3_});
-    return w2_.forward(tape, nn::swiglu(gate_and_up[0], gate_and_up[1]), residual);
-  }
-
- private:
-  nn::Linear w1_;
-  nn::Linear w3_;
-  nn::Linear w2_;
-};
-
-nn::RoutingRule routing_of(const ModelSizes& sizes) {
-  using Score = nn::RoutingRule::Score;
-  return {.experts = sizes.num_experts,
-          .top_k = sizes.top_k,
-          .score = sizes.score_func == "sigmoid" ? Score::kSigmoid : Score::kSoftmax,
-          .normalizes = sizes.route_norm,
-          .scale = sizes.route_scale,
-          .groups = sizes.num_expert_groups,
-          .chosen_groups = sizes.num_limited_groups};
-}
-
-/// The second half of a block: one SwiGLU named `feed_forward`, or in a sparse layer a mixture of
-/// them named `moe`. Its shared experts take every token, as one wider SwiGLU (Dai et al. 2024).
-class FeedForward {
- public:
-  FeedForward(nn::Module& block, ModelSizes sizes, int64_t layer, nn::Init output_init) {
-    if (!sizes.is_sparse(layer)) {
-      dense_.emplace(block, "feed_forward", sizes, sizes.ffn_hidden_dim, output_init);
-      return;
-    }
-    sizes.moe_pattern.clear();  // Settling it would go through all layers for each layer.
-    sizes.settle_experts();
-    routed_.emplace(block, "moe", routing_of(sizes), sizes.dim, sizes.moe_inter_dim, block_init(),
-                    output_init);
-    if (sizes.num_shared_experts == 0) return;
-    dense_.emplace(*routed_, "shared_experts", sizes,
-                   sizes.num_shared_experts * sizes.moe_inter_dim, output_init);
-  }
-
-  /// Returns the sum of its result and `residual`.
-  at::Tensor forward(nn::Tape& tape, const at::Tensor& x, const at::Tensor& residual) {
-    const auto add_dense = [&] { return dense_ ? dense_->forward(tape, x, residual) : residual; };
-    return routed_ ? routed_->forward(tape, x, add_dense) : add_dense();
-  }
-
-  [[nodiscard]] nn::Support support() const {
-    nn::Support support = nn::Support::all();
-    support.bitwise = !routed_;
-    return support;
-  }
-
- private:
-  std::optional<nn::MixtureOfExperts> routed_;
-  std::optional<SwiGlu> dense_;
-};
 
 class Block final : public nn::Unit {
  public:
@@ -201,6 +131,7 @@ Attention::Attention(nn::Module& parent, const BlockSettings& settings)
       core_(*this, "core", heads_of(settings.sizes), settings.rope, settings.backend) {
   if (settings.sizes.attention_bias) add_biases({&wq_, &wk_, &wv_, &wo_});
   core_.set_sliding_window(settings.sizes.window_of(settings.layer));
+  if (settings.sizes.attention_sinks) core_.add_sinks();
 }
 
 at::Tensor Attention::forward(nn::Tape& tape, const at::Tensor& x) {
@@ -235,15 +166,7 @@ parallel::Plan decoder_plan(const ModelSizes& sizes, const parallel::Plan& atten
   };
   for (const auto& [name, style] : attention)
     plan.emplace_back("layers.*.attention." + name, style);
-  const auto add_swiglu = [&](const std::string& name) {
-    plan.emplace_back(name + ".w1", parallel::colwise());
-    plan.emplace_back(name + ".w3", parallel::colwise());
-    plan.emplace_back(name + ".w2", parallel::rowwise());
-  };
-  const int64_t sparse = sizes.sparse_layers();
-  if (sparse < sizes.n_layers || sparse == 0) add_swiglu("layers.*.feed_forward");
-  if (sparse > 0) plan.emplace_back("layers.*.moe", parallel::expert_parallel());
-  if (sparse > 0 && sizes.num_shared_experts > 0) add_swiglu("layers.*.moe.shared_experts");
+  std::ranges::copy(feed_forward_plan(sizes), std::back_inserter(plan));
   plan.emplace_back("norm", parallel::sequence_parallel());
   plan.emplace_back("output", parallel::vocabulary_parallel_loss());
   return plan;

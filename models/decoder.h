@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 
+#include "models/feed_forward.h"
 #include "models/sizes.h"
 #include "models/with_biases.h"
 #include "nn/attention_core.h"
@@ -13,9 +14,6 @@
 // The pre-norm decoder that most families share: RMSNorm, rotary attention with grouped heads, and
 // a SwiGLU feed-forward (Touvron et al. 2023) or a mixture of them.
 namespace meshtrain::models::common {
-
-/// Returns the initial values of most weights of a block.
-inline nn::Init block_init(double std = 0.02) { return nn::Init::truncated_normal(std, 2); }
 
 /// What one block is built from.
 struct BlockSettings {

@@ -252,6 +252,7 @@ class LatentAttention final : public common::SelfAttention {
               {.query = sizes.n_heads, .key_value = sizes.n_heads, .dim = heads_.width()},
               std::move(rope), settings.backend) {
     core_.set_sliding_window(sizes.window_of(settings.layer));
+    if (sizes.attention_sinks) core_.add_sinks();
     if (sizes.attention_bias) add_biases({&wkv_a_, &wo_});
     if (widths.query_rank == 0) return;
     wq_a_.emplace(*this, "wq_a", sizes.dim, widths.query_rank, block_init());

@@ -6,6 +6,7 @@
 #include "diagnostics/error.h"
 #include "io/json.h"
 #include "models/decoder.h"
+#include "models/hf_feed_forward.h"
 #include "models/hf_fields.h"
 
 namespace meshtrain::models {
@@ -179,7 +180,6 @@ std::pair<const Family*, const HfClass*> find_class(const HfFields& config,
 }
 
 void refuse_other_functions(const HfFields& config) {
-  if (config.raw("hidden_act") != "swish") config.expect("hidden_act", "silu");
   config.expect("is_causal", true);
   // FP8 shows in the tensors. Other methods may also round activations, or weights as they load.
   if (config.has("quantization_config") &&
@@ -276,6 +276,7 @@ HfModel parse_hf_config(std::string_view text, const std::string& origin,
   } else {
     config.expect("use_sliding_window", false);
   }
+  read_hf_feed_forward(config, defaults, sizes);
   if (hf_expert_count(defaults) != nullptr) read_experts(given, config, defaults, sizes);
   model.prediction_layers = std::max(config.get_or_zero<int64_t>("num_nextn_predict_layers"),
                                      config.get_or_zero<int64_t>("num_mtp_layers"));

@@ -5,6 +5,7 @@
 #include "diagnostics/error.h"
 #include "io/json.h"
 #include "models/hf_config.h"
+#include "models/hf_feed_forward.h"
 #include "models/hf_fields.h"
 
 namespace meshtrain::models {
@@ -48,15 +49,18 @@ void add_windows(const ModelSizes& sizes, bool has_switch, Json& config) {
 
 /// Returns what a class computes where it has no key, for a model with these layers and experts.
 ModelSizes fixed_sizes(const Json& defaults, const ModelSizes& sizes) {
-  ModelSizes fixed{.n_layers = sizes.n_layers,
-                   .num_experts = sizes.num_experts,
-                   .moe_inter_dim = sizes.moe_inter_dim,
-                   .score_func = defaults.value("scoring_func", "softmax"),
-                   .route_norm = true};
+  ModelSizes fixed{
+      .n_layers = sizes.n_layers,
+      .num_experts = sizes.num_experts,
+      .moe_inter_dim = sizes.moe_inter_dim,
+      .num_shared_experts = defaults.contains("n_shared_experts") ? sizes.num_shared_experts : 0,
+      .score_func = defaults.value("scoring_func", "softmax"),
+      .route_norm = true};
   if (defaults.contains("decoder_sparse_step")) {  // Such a class lists its dense layers.
     fixed.n_dense_layers = sizes.n_dense_layers;
     fixed.moe_pattern = sizes.moe_pattern;
   }
+  imply_hf_feed_forward(defaults, fixed);
   fixed.settle_experts();
   return fixed;
 }
@@ -69,7 +73,8 @@ void add_named_keys(const HfClass& hf_class, const Json& defaults, const ModelSi
   for (const io::Key& key : sizes.keys()) {
     if (defaults.contains(key.hf_name)) {
       config[key.hf_name] = as_json(key.value);
-    } else if (!key.hf_name.empty() || of_experts.find(key.name) != nullptr) {
+    } else if (!key.hf_name.empty() || key.name == "attention_sinks" ||
+               of_experts.find(key.name) != nullptr) {
       const io::Value& only = fixed.find(key.name)->value;
       const bool is_unset = only == io::Value(false) || only == io::Value("");
       if (key.value != only) refuse_export(hf_class, key.name, is_unset ? "" : only.to_toml());
@@ -105,6 +110,7 @@ Json function_of(const Family& family, ModelSizes sizes) {
   if (sizes.num_limited_groups == sizes.num_expert_groups)  // Then the groups limit nothing.
     sizes.num_limited_groups = sizes.num_expert_groups = 1;
   sizes.settle_experts();
+  sizes.settle_activation();
   const bool has_experts = sizes.num_experts > 0;
   const HfClass hf_class = family.hf_class(has_experts);
   const Json defaults = hf_keys_of(family, hf_class);
@@ -114,8 +120,11 @@ Json function_of(const Family& family, ModelSizes sizes) {
     refuse_export(hf_class, "num_experts", has_experts ? "" : "above 0");
   Json config{{"architectures", {hf_class.architecture}},
               {"model_type", hf_class.model_type},
-              {"hidden_act", "silu"},
               {"rope_theta", sizes.rope_theta}};
+  if (!write_hf_activation(sizes, defaults, config))
+    refuse_export(
+        hf_class, "activation",
+        defaults.contains("swiglu_limit") ? "\"clamped_swiglu\"" : R"("swiglu" or "geglu")");
   add_named_keys(hf_class, defaults, sizes, config);
   if (!sizes.rope_type.empty()) config["rope_scaling"] = rope_scaling_of(sizes);
   if (defaults.contains("sliding_window"))

@@ -158,6 +158,29 @@ void check_routing(const ModelSizes& sizes) {
   }
 }
 
+void resolve_activation(ModelSizes& sizes, const io::Values& given) {
+  for (const char* key : {"swiglu_limit", "swiglu_alpha"}) {
+    if (given.contains(key) && sizes.activation != "clamped_swiglu")
+      throw InputError("model.", key,
+                       R"( is set, which needs model.activation = "clamped_swiglu")");
+  }
+  sizes.settle_activation();
+}
+
+void resolve_shared_experts(ModelSizes& sizes, const ModelSizes& base, const io::Values& given) {
+  if (!given.contains("shared_inter_dim") &&
+      base.shared_inter_dim == base.num_shared_experts * base.moe_inter_dim)
+    sizes.shared_inter_dim = 0;
+  if (sizes.num_experts == 0 || sizes.num_shared_experts > 0) return;
+  const bool asks_for_gate = given.contains("shared_expert_gate") && sizes.shared_expert_gate;
+  if (asks_for_gate || given.contains("shared_inter_dim")) {
+    throw InputError("model.", asks_for_gate ? "shared_expert_gate" : "shared_inter_dim",
+                     " is set, which needs model.num_shared_experts");
+  }
+  sizes.shared_inter_dim = 0;
+  sizes.shared_expert_gate = false;
+}
+
 void resolve_experts(ModelSizes& sizes, const ModelSizes& base, const io::Values& given) {
   if (sizes.moe_pattern.find_first_not_of("MD") != std::string::npos) {
     throw InputError("model.moe_pattern is \"", sizes.moe_pattern,
@@ -174,18 +197,16 @@ void resolve_experts(ModelSizes& sizes, const ModelSizes& base, const io::Values
     sizes.moe_inter_dim = 0;
   if (!given.contains("num_limited_groups") && base.num_limited_groups == base.num_expert_groups)
     sizes.num_limited_groups = 0;
+  resolve_shared_experts(sizes, base, given);
   sizes.settle_experts();
   if (sizes.num_experts == 0) return;
   check_routing(sizes);
-  if (sizes.mlp_bias)
-    throw InputError("model.mlp_bias is true, but experts have no biases. Unset it");
   constexpr double kMostElements = 0x1p44;
   if (static_cast<double>(sizes.num_experts * sizes.moe_inter_dim) *
           static_cast<double>(sizes.dim) >
       kMostElements)
     throw InputError("model.num_experts * moe_inter_dim * dim must be at most 2^44");
-  check_width("model.num_shared_experts * moe_inter_dim",
-              sizes.num_shared_experts * sizes.moe_inter_dim);
+  check_width("model.num_shared_experts * moe_inter_dim", sizes.shared_inter_dim);
 }
 
 /// A single expert's normalised weight is always 1, so its router would get no gradient from the
@@ -227,6 +248,7 @@ ModelSizes resolve_sizes(const Family& family, const ModelSizes& base, const io:
   if (family.has_attention) check_heads(sizes);
   resolve_rope(sizes, base, given, stored ? stored->context_length : 0);
   check_limits(sizes);
+  resolve_activation(sizes, given);
   resolve_experts(sizes, base, given);
   if (sizes.top_k == 1 && sizes.num_experts > 1 && sizes.route_norm && base.top_k != 1 &&
       !given.contains("route_norm")) {

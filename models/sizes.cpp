@@ -99,6 +99,17 @@ void ModelSizes::settle_rope() {
   if (!is_yarn && rope_original_context == 0) rope_original_context = RopeScaling::kOriginalContext;
 }
 
+void ModelSizes::settle_activation() {
+  constexpr double kLimit = 7;
+  constexpr double kAlpha = 1.702;
+  if (activation != "clamped_swiglu") {
+    swiglu_limit = swiglu_alpha = 0;
+    return;
+  }
+  if (swiglu_limit == 0) swiglu_limit = kLimit;
+  if (swiglu_alpha == 0) swiglu_alpha = kAlpha;
+}
+
 int64_t ModelSizes::sparse_layers() const {
   int64_t count = 0;
   for (int64_t layer = 0; layer < n_layers; ++layer) count += is_sparse(layer) ? 1 : 0;
@@ -112,6 +123,7 @@ void ModelSizes::settle_experts() {
   }
   if (top_k == 0) top_k = std::min<int64_t>(2, num_experts);
   if (moe_inter_dim == 0) moe_inter_dim = ffn_hidden_dim;
+  if (shared_inter_dim == 0) shared_inter_dim = num_shared_experts * moe_inter_dim;
   if (score_func.empty()) score_func = "softmax";
   if (route_scale == 0) route_scale = 1;
   if (num_expert_groups == 0) num_expert_groups = 1;

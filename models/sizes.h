@@ -62,8 +62,18 @@ struct ModelSizes {
               "layers; by default all have it");
     keys.bind("attention_bias", attention_bias, shape(io::any(), "attention_bias"),
               "The four projections of attention have biases; by default false");
-    keys.bind("mlp_bias", mlp_bias, shape(io::any(), "mlp_bias"),
-              "The three projections of the feed-forward have biases; by default false");
+    keys.bind(
+        "mlp_bias", mlp_bias, shape(io::any(), "mlp_bias"),
+        "The three projections of each feed-forward and expert have biases; by default false");
+    keys.bind("activation", activation, io::one_of({"swiglu", "geglu", "clamped_swiglu"}),
+              "The gated activation of each feed-forward and expert; by default swiglu. geglu has "
+              "GELU's tanh approximation");
+    keys.bind("swiglu_limit", swiglu_limit, setting(io::positive(), "swiglu_limit"),
+              "Where clamped_swiglu clamps its two inputs; by default 7");
+    keys.bind("swiglu_alpha", swiglu_alpha, setting(io::positive(), "swiglu_alpha"),
+              "The factor inside the sigmoid of clamped_swiglu; by default 1.702");
+    keys.bind("attention_sinks", attention_sinks, shape(io::any()),
+              "Each head has a learned logit that joins its softmax; by default false");
     keys.bind("num_experts", num_experts, shape(io::between(0, 1 << 16)),
               "The routed experts of a sparse layer; 0 is a dense model. By default 8 for mixtral "
               "and deepseek_v3, and else 0");
@@ -97,6 +107,15 @@ struct ModelSizes {
               "The groups of group-limited routing; by default 1");
     keys.bind("num_limited_groups", num_limited_groups, setting(io::count(), "topk_group"),
               "The groups that a token's experts may come from; by default all");
+    keys.bind("router_bias", router_bias, shape(io::any()),
+              "The router's logits have a learned bias; by default false");
+    keys.bind("shared_inter_dim", shared_inter_dim,
+              shape(io::between(1, 1 << 22), "shared_expert_intermediate_size"),
+              "The feed-forward width of the shared experts together; by default "
+              "num_shared_experts * moe_inter_dim");
+    keys.bind("shared_expert_gate", shared_expert_gate, shape(io::any()),
+              "A learned sigmoid gate scales the shared experts' result for each token; by default "
+              "false");
   }
 
   /// Returns these sizes with another shape, for a flavor. Unless `head_dim` is set, the heads
@@ -127,6 +146,8 @@ struct ModelSizes {
   void settle_rope();
   /// Gives the unset keys of experts their defaults, and unsets them all in a dense model.
   void settle_experts();
+  /// Gives the unset keys of the clamped SwiGLU their defaults, and unsets them for any other.
+  void settle_activation();
 
   bool operator==(const ModelSizes&) const = default;
 
@@ -164,6 +185,13 @@ struct ModelSizes {
   double route_scale = 0;
   int64_t num_expert_groups = 0;
   int64_t num_limited_groups = 0;
+  bool router_bias = false;
+  int64_t shared_inter_dim = 0;
+  bool shared_expert_gate = false;
+  std::string activation = "swiglu";
+  double swiglu_limit = 0;
+  double swiglu_alpha = 0;
+  bool attention_sinks = false;
 };
 
 /// The most elements that one dimension of a weight may have.

@@ -52,6 +52,7 @@ void warn_of_overruled_flavor(const ModelSpec& model, const StoredModel& stored,
   ModelSizes flavor = model.family->flavor(model.keys.flavor).sizes;
   flavor.settle_rope();
   flavor.settle_experts();
+  flavor.settle_activation();
   // A setting in which the run differs from what is stored was given, and `check_fits` names it.
   const io::Keys run = model.sizes.keys();
   for (const io::Key& key : stored.sizes.keys()) {

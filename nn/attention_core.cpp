@@ -6,6 +6,7 @@
 #include "device/transfer.h"
 #include "kernels/dispatch.h"
 #include "kernels/rope.h"
+#include "nn/detail/attention_sinks.h"
 
 namespace meshtrain::nn {
 namespace {
@@ -44,18 +45,19 @@ struct CachedKeys {
   at::Tensor v;
 };
 
-at::Tensor attend_with_cache(LocalAttention attention, const Qkv& fresh, CachedKeys& cached) {
+at::Tensor attend_with_cache(LocalAttention attention, const Qkv& fresh, CachedKeys& cached,
+                             const Parameter* sinks) {
   auto& [k, v] = cached;
   k = k.defined() ? at::cat({k, fresh.k}, 1) : fresh.k;
   v = v.defined() ? at::cat({v, fresh.v}, 1) : fresh.v;
   // The fused kernel gives each query a vector lane, and a single one would leave the rest idle.
   if (fresh.q.size(1) == 1) attention.backend = AttentionBackend::kMath;
   const at::Tensor key_positions = at::arange(k.size(1), attention.query_positions.options());
-  return attention.forward({.q = fresh.q, .k = k, .v = v}, key_positions).out;
+  return with_sinks(attention.forward({.q = fresh.q, .k = k, .v = v}, key_positions), sinks).out;
 }
 
 at::Tensor attend_with_shared_prefixes(LocalAttention attention, const Qkv& inputs,
-                                       const SharedPrefixes& shared) {
+                                       const SharedPrefixes& shared, const Parameter* sinks) {
   const auto spelled_out = [&](const at::Tensor& x) { return x.index_select(1, shared.sources); };
   const at::Tensor all_places = at::arange(shared.sources.size(0), shared.places.options());
   // A flash kernel would need a call for each gap in the queries, so it gets those spelled out too.
@@ -64,7 +66,7 @@ at::Tensor attend_with_shared_prefixes(LocalAttention attention, const Qkv& inpu
   attention.query_positions = has_gaps ? shared.places : all_places;
   const Qkv given{has_gaps ? inputs.q : spelled_out(inputs.q), spelled_out(inputs.k),
                   spelled_out(inputs.v)};
-  const at::Tensor out = attention.forward(given, all_places).out;
+  const at::Tensor out = with_sinks(attention.forward(given, all_places), sinks).out;
   return has_gaps ? out : out.index_select(1, device::upload(shared.places, out.device()));
 }
 
@@ -105,6 +107,13 @@ AttentionCore::AttentionCore(Module& parent, std::string_view name, Heads heads,
       backend_(backend),
       groups_{.size = heads.query / heads.key_value} {}
 
+Support AttentionCore::support() const {
+  Support support = Support::all();
+  // The sinks go through ATen's exponentials, whose bits depend on an element's place in a tensor.
+  support.bitwise = sinks_ == nullptr;
+  return support;
+}
+
 int64_t AttentionCore::flops_per_token(int64_t seq_len) const {
   return 12 * heads_.query * heads_.dim * (window_ > 0 ? std::min(window_, seq_len) : seq_len);
 }
@@ -133,24 +142,27 @@ LeafResult AttentionCore::run(Tape& tape, const Tensors& inputs) {
                                  .window = window_,
                                  .probe = tape.probe_for(Probe::Purpose::kStatistics)};
   if (auto* cached = cache_in<CachedKeys>(batch)) {
-    const at::Tensor out = attend_with_cache(attention, rotated, *cached);
+    const at::Tensor out = attend_with_cache(attention, rotated, *cached, sinks_);
     return {.outputs = {out.view(inputs[0].sizes())}};
   }
   if (batch.shared_prefixes) {
-    const at::Tensor out = attend_with_shared_prefixes(attention, rotated, *batch.shared_prefixes);
+    const at::Tensor out =
+        attend_with_shared_prefixes(attention, rotated, *batch.shared_prefixes, sinks_);
     return {.outputs = {out.view(inputs[0].sizes())}};
   }
   const Tensors kept = tape.costly([&] {
-    const AttentionOutput computed = keys_->forward(attention, rotated);
+    const AttentionOutput computed = with_sinks(keys_->forward(attention, rotated), sinks_);
     return Tensors{computed.out, computed.log_sum_exp};
   });
   const AttentionOutput output{.out = kept[0], .log_sum_exp = kept[1]};
 
-  const auto backward = [this, attention, rotated, output, angles, widths](const Tensors& grads) {
+  const auto backward = [this, &tape, attention, rotated, output, angles,
+                         widths](const Tensors& grads) {
     Tensors results = empty_side_by_side(grads[0], widths);
     const Qkv gradients = split_heads(results, output.out.size(0), heads_.dim);
-    keys_->backward(attention, gradients, grads[0].contiguous().view(output.out.sizes()), rotated,
-                    output);
+    const at::Tensor grad_out = grads[0].contiguous().view(output.out.sizes());
+    keys_->backward(attention, gradients, grad_out, rotated, output);
+    queue_sink_gradient(tape, sinks_, output, grad_out);
     kernels::rope(gradients.q, gradients.q, angles, Rotation::kBack);
     kernels::rope(gradients.k, gradients.k, angles, Rotation::kBack);
     return results;

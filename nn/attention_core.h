@@ -44,7 +44,7 @@ class KeyExchange {
                         const kernels::AttentionOutput& output) const;
 };
 
-/// RoPE followed by causal grouped-query attention. It has no parameters.
+/// RoPE followed by causal grouped-query attention. Its only parameters are the sinks.
 class AttentionCore final : public TokenMixer {
  public:
   /// The numbers of query and key-value heads, and the head dimension.
@@ -60,11 +60,14 @@ class AttentionCore final : public TokenMixer {
   /// Limits each query to the latest `positions`, its own included. 0 is no limit.
   void set_sliding_window(int64_t positions) { window_ = positions; }
   [[nodiscard]] int64_t sliding_window() const { return window_; }
+  /// Gives each query head a learned logit, which joins its softmax and adds nothing to its output.
+  /// Call it before the plan is applied.
+  void add_sinks() { sinks_ = &add_parameter("sinks", {heads_.query}, Init::zeros()); }
 
   /// Each is [tokens, heads * head_dim], and so is the result.
   at::Tensor forward(Tape& tape, const at::Tensor& q, const at::Tensor& k, const at::Tensor& v);
 
-  [[nodiscard]] Support support() const override { return Support::all(); }
+  [[nodiscard]] Support support() const override;
   /// Returns the full layer's heads, before tensor parallelism shards them.
   [[nodiscard]] const Heads& heads() const { return heads_; }
   [[nodiscard]] int64_t flops_per_token(int64_t seq_len) const;
@@ -80,6 +83,7 @@ class AttentionCore final : public TokenMixer {
   AttentionBackend backend_;
   kernels::HeadGroups groups_;
   int64_t window_ = 0;
+  Parameter* sinks_ = nullptr;
   std::shared_ptr<const KeyExchange> keys_ = std::make_shared<KeyExchange>();
 };
 

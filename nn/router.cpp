@@ -26,6 +26,12 @@ Router::Router(Module& parent, std::string_view name, int64_t dim, RoutingRule r
   gate_.weight().keep_in_float32();
 }
 
+void Router::add_logit_bias() {
+  Parameter& bias = add_parameter("gate.bias", {rule_.experts}, Init::zeros());
+  bias.keep_in_float32();
+  gate_.set_bias(bias);
+}
+
 void Router::set_balance_loss(double weight, int64_t routers) {
   routers_ = routers;
   balance_loss_.set_weight(weight * static_cast<double>(routers));

@@ -41,6 +41,9 @@ class Router final : public Module {
   Router(Module& parent, std::string_view name, int64_t dim, RoutingRule rule, Init init,
          const Buffer& bias);
 
+  /// Gives the logits a learned bias. Call it before the plan is applied.
+  void add_logit_bias();
+
   Routing forward(Tape& tape, const at::Tensor& x);
 
   [[nodiscard]] const RoutingRule& rule() const { return rule_; }

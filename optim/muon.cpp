@@ -176,9 +176,11 @@ bool takes_muon(const nn::Parameter& parameter) {
   const std::vector<int64_t>& shape = parameter.shape();
   // A depthwise convolution has three dimensions too, of which one is 1.
   const bool is_stack = shape.size() == 3 && std::min(shape[1], shape[2]) > 1;
-  return (shape.size() == 2 || is_stack) && parameter.numel() > 0 &&
-         parameter.name().starts_with("layers.") &&
-         parameter.name().find("router") == std::string::npos;
+  const std::string& name = parameter.name();
+  // The experts' biases and the gate of the shared experts are vectors in the shape of a matrix.
+  const bool holds_vectors = name.ends_with(".bias") || name.ends_with(".shared_gate.weight");
+  return (shape.size() == 2 || is_stack) && parameter.numel() > 0 && name.starts_with("layers.") &&
+         name.find("router") == std::string::npos && !holds_vectors;
 }
 
 Algorithm muon() {

@@ -133,31 +133,35 @@ void rope(const at::Tensor& out, const at::Tensor& x, const at::Tensor& angles, 
          x.size(0) * x.size(1), x);
 }
 
-at::Tensor gated_forward(const at::Tensor& gate, const at::Tensor& up, const at::Tensor& weights) {
+at::Tensor gated_forward(const GatedRows& inputs, Activation activation) {
+  const auto& [gate, up, weights] = inputs;
   check_alike(gate, {up});
-  const at::Tensor out = shapes::gated_forward(gate, up, weights);
-  launch(SwigluForward{.gate = matrix_of(gate),
-                       .up = matrix_of(up),
-                       .weights = optional_per_row(weights, gate),
-                       .out = matrix_of(out),
-                       .width = gate.size(1),
-                       .teams = teams_for(gate)},
+  const at::Tensor out = shapes::gated_forward(inputs, activation);
+  launch(GatedForward{.gate = matrix_of(gate),
+                      .up = matrix_of(up),
+                      .weights = optional_per_row(weights, gate),
+                      .out = matrix_of(out),
+                      .width = gate.size(1),
+                      .activation = activation,
+                      .teams = teams_for(gate)},
          teams_for(gate).blocks(), gate);
   return out;
 }
 
-void gated_backward(const WeightedSwigluGradients& out, const at::Tensor& grad,
-                    const at::Tensor& gate, const at::Tensor& up, const at::Tensor& weights) {
-  check_alike(gate, {grad, up, out.gate, out.up});
-  launch(SwigluBackward{.grad = matrix_of(grad),
-                        .gate = matrix_of(gate),
-                        .up = matrix_of(up),
-                        .weights = optional_per_row(weights, gate),
-                        .grad_gate = matrix_of(out.gate),
-                        .grad_up = matrix_of(out.up),
-                        .grad_weights = optional_per_row(out.weights, gate),
-                        .width = gate.size(1),
-                        .teams = teams_for(gate)},
+void gated_backward(const GatedRows& gradients, const at::Tensor& grad, const GatedRows& inputs,
+                    Activation activation) {
+  const auto& [gate, up, weights] = inputs;
+  check_alike(gate, {grad, up, gradients.gate, gradients.up});
+  launch(GatedBackward{.grad = matrix_of(grad),
+                       .gate = matrix_of(gate),
+                       .up = matrix_of(up),
+                       .weights = optional_per_row(weights, gate),
+                       .grad_gate = matrix_of(gradients.gate),
+                       .grad_up = matrix_of(gradients.up),
+                       .grad_weights = optional_per_row(gradients.weights, gate),
+                       .width = gate.size(1),
+                       .activation = activation,
+                       .teams = teams_for(gate)},
          teams_for(gate).blocks(), gate);
 }
 

@@ -12,8 +12,8 @@
 namespace meshtrain::kernels::gpu {
 
 using Kernel =
-    std::variant<RmsNormForward, RmsNormBackward, RmsNormWeightGradient, Rope, SwigluForward,
-                 SwigluBackward, CrossEntropyStatistics, CrossEntropyGradient, FillNormal, AdamW,
+    std::variant<RmsNormForward, RmsNormBackward, RmsNormWeightGradient, Rope, GatedForward,
+                 GatedBackward, CrossEntropyStatistics, CrossEntropyGradient, FillNormal, AdamW,
                  SumOfSquares, CopyMatrices, SumRows, AddGroupTerms>;
 
 /// `stream` is a cudaStream_t of the current GPU.

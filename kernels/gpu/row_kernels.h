@@ -2,6 +2,7 @@
 
 #include <cfloat>
 
+#include "kernels/activation.h"
 #include "kernels/gpu/block.h"
 #include "kernels/random_math.h"
 
@@ -184,8 +185,40 @@ struct Rope {
 
 MESHTRAIN_HOST_DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
-/// SwiGLU (Shazeer 2020): `silu(gate) * up`, times the row's weight if there are any.
-struct SwigluForward {
+/// The two factors of a gated activation, with their derivatives.
+struct GatedFactors {
+  MESHTRAIN_HOST_DEVICE GatedFactors(float x, float y, const Activation& activation) : up(y) {
+    float z = x;
+    float z_slope = 1;
+    bool is_clamped = false;
+    if (activation.kind == Activation::Kind::kGeglu) {
+      z = x * (Activation::kGeluLinear + (Activation::kGeluCubic * x * x));
+      z_slope = Activation::kGeluLinear + (3 * Activation::kGeluCubic * x * x);
+    } else if (activation.kind == Activation::Kind::kClampedSwiglu) {
+      is_clamped = x > activation.limit;
+      if (is_clamped) x = activation.limit;
+      z = x * activation.alpha;
+      z_slope = activation.alpha;
+      up_slope = fabsf(y) > activation.limit ? 0 : 1;
+      up = (up_slope == 0 ? copysignf(activation.limit, y) : y) + 1;
+    }
+    const float open = sigmoid(z);
+    gate = x * open;
+    if (activation.kind == Activation::Kind::kSwiglu) {
+      gate_slope = open + gate - (gate * open);
+    } else if (!is_clamped) {
+      gate_slope = open + (gate * (1 - open) * z_slope);
+    }
+  }
+
+  float gate = 0;
+  float gate_slope = 0;
+  float up;
+  float up_slope = 1;
+};
+
+/// A gated activation, times the row's weight if there are any.
+struct GatedForward {
   template <class Block>
   MESHTRAIN_HOST_DEVICE void operator()(const Block& block) const {
     block.each([&](int thread) {
@@ -193,7 +226,10 @@ struct SwigluForward {
         const Pack gates = gate[row].load(first, count);
         Pack values = up[row].load(first, count);
         const float weight = weights == nullptr ? 1 : weights[row];
-        for_lanes([&](int i) { values[i] *= gates[i] * sigmoid(gates[i]) * weight; });
+        for_lanes([&](int i) {
+          const GatedFactors factors(gates[i], values[i], activation);
+          values[i] = factors.up * (factors.gate * weight);
+        });
         out[row].store(first, count, values);
       });
     });
@@ -204,11 +240,12 @@ struct SwigluForward {
   const float* weights;
   Matrix out;
   int64_t width;
+  Activation activation;
   Teams teams;
 };
 
-/// Computes the gradients of SwiGLU's inputs in one pass.
-struct SwigluBackward {
+/// Computes the gradients of a gated activation's inputs in one pass.
+struct GatedBackward {
   template <class Block>
   MESHTRAIN_HOST_DEVICE void operator()(const Block& block) const {
     const auto differentiate = [&](int thread) {
@@ -219,12 +256,11 @@ struct SwigluBackward {
         Pack ups = up[row].load(first, count);
         const float weight = weights == nullptr ? 1 : weights[row];
         for_lanes([&](int i) {
-          const float open = sigmoid(gates[i]);
-          const float silu = gates[i] * open;
+          const GatedFactors factors(gates[i], ups[i], activation);
           const float incoming = grads[i] * weight;
-          grad_weight.value += grads[i] * silu * ups[i];
-          gates[i] = (open + silu - (silu * open)) * ups[i] * incoming;
-          ups[i] = silu * incoming;
+          grad_weight.value += grads[i] * factors.gate * factors.up;
+          gates[i] = factors.gate_slope * factors.up * incoming;
+          ups[i] = factors.gate * factors.up_slope * incoming;
         });
         grad_gate[row].store(first, count, gates);
         grad_up[row].store(first, count, ups);
@@ -249,6 +285,7 @@ struct SwigluBackward {
   Matrix grad_up;
   float* grad_weights;
   int64_t width;
+  Activation activation;
   Teams teams;
 };
 

@@ -54,6 +54,10 @@ class TokenDispatch {
   [[nodiscard]] Arrival start_dispatch(Tensors matrices) const;
   /// From the `choices` that have arrived, the rows that this rank's experts take.
   [[nodiscard]] Permutation by_expert(const at::Tensor& choices) const;
+  /// Returns the expert of each of those rows, as its index among this rank's.
+  [[nodiscard]] at::Tensor experts_of(const at::Tensor& choices, const Permutation& order) const {
+    return choices.flatten().index_select(0, order.entries).sub_(first_expert_);
+  }
   /// Sends rows back to where they came from. A token's are added up there, with its row of `base`
   /// if that is defined. A local dispatch takes no base.
   [[nodiscard]] Arrival start_combine(const Tensors& matrices, const at::Tensor& base = {}) const;

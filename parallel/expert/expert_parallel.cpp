@@ -67,28 +67,35 @@ void place_experts(nn::Experts& experts, const DeviceMesh& mesh, TensorParallel&
   const int shards = mesh.slice({"efsdp"}).size();
   // FSDP shards by experts only where they divide evenly, or some ranks would hold only padding.
   const bool by_experts = experts.w1().weight().shape()[0] % (int64_t{split.size(0)} * shards) == 0;
-  const auto place = [&](const nn::ProjectionSlot& slot, int hidden_dim) {
-    for (const nn::Factor& factor : slot.factors()) {
-      const bool is_split = factor.shares(hidden_dim);
-      const Placement over_etp = is_split ? Placement(Shard{hidden_dim}) : Replicate{};
-      parallel.layouts.emplace(
-          factor.parameter,
-          ParameterLayout{.spec = {split, {Shard{0}, over_etp}, factor.parameter->shape()},
-                          .partial_gradient = !is_split,
-                          .data_mesh = mesh.slice({"dp_replicate", "efsdp"}),
-                          .shard_dim = by_experts || shards == 1 ? 0 : 1});
-    }
+  const auto place = [&](const nn::Parameter& stack, std::optional<int> hidden_dim) {
+    const Placement over_etp = hidden_dim ? Placement(Shard{*hidden_dim}) : Replicate{};
+    parallel.layouts.emplace(&stack,
+                             ParameterLayout{.spec = {split, {Shard{0}, over_etp}, stack.shape()},
+                                             .partial_gradient = !hidden_dim,
+                                             .data_mesh = mesh.slice({"dp_replicate", "efsdp"}),
+                                             .shard_dim = by_experts || shards == 1 ? 0 : 1});
   };
-  place(experts.w1(), 1);
-  place(experts.w3(), 1);
-  place(experts.w2(), 2);
+  const auto place_factors = [&](const nn::ProjectionSlot& slot, int hidden_dim) {
+    for (const nn::Factor& factor : slot.factors())
+      place(*factor.parameter,
+            factor.shares(hidden_dim) ? std::optional(hidden_dim) : std::nullopt);
+  };
+  place_factors(experts.w1(), 1);
+  place_factors(experts.w3(), 1);
+  place_factors(experts.w2(), 2);
+  if (const auto& biases = experts.biases()) {
+    place(*biases->w1, 1);
+    place(*biases->w3, 1);
+    place(*biases->w2, std::nullopt);
+  }
   const bool splits_features = split.size(1) > 1;
   if (splits_features &&
       mesh.slice({"etp"}).ranks_with(parallel.rank) != parallel.mesh.ranks_with(parallel.rank)) {
     throw Error("the experts' mesh ", mesh, " must have an etp of 1, or the ranks of tp");
   }
   experts.set_strategy({.ranks = connect(*parallel.world, mesh.slice({"ep"})),
-                        .tokens = splits_features ? parallel.tokens : nn::ExchangeSlot()});
+                        .tokens = splits_features ? parallel.tokens : nn::ExchangeSlot(),
+                        .adds_output_bias = !splits_features || parallel.group.rank() == 0});
 }
 
 }  // namespace

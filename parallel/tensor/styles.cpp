@@ -175,6 +175,7 @@ Style split_heads() {
   return style_for<nn::AttentionCore>(
       "an AttentionCore", [](nn::AttentionCore& core, TensorParallel& parallel) {
         core.set_first_head(heads_per_rank(core.heads(), parallel.group) * parallel.group.rank());
+        for (const nn::Parameter* of_heads : core.parameters()) parallel.place(*of_heads, Shard{0});
       });
 }
 

@@ -38,8 +38,8 @@ struct Pointers {
   }
   void take(RmsNormWeightGradient& k) { all(k.grad_normed, k.sum, k.inverse_rms, k.parts); }
   void take(Rope& k) { all(k.out.values, k.x.values, k.angles); }
-  void take(SwigluForward& k) { all(k.gate, k.up, k.weights, k.out); }
-  void take(SwigluBackward& k) {
+  void take(GatedForward& k) { all(k.gate, k.up, k.weights, k.out); }
+  void take(GatedBackward& k) {
     all(k.grad, k.gate, k.up, k.weights, k.grad_gate, k.grad_up, k.grad_weights);
   }
   void take(SumRows& k) { all(k.rows, k.slots, k.base, k.out); }

@@ -333,8 +333,8 @@ def test_a_run_that_does_not_fit_beside_what_else_is_on_the_gpu_is_refused(doubl
 
 
 def test_train_replaces_a_wrong_kernel_and_says_so(double):
-    double.settings["SPOILED_KERNEL"] = "SwigluForward"
-    assert "kernel for SwiGLU failed its check" in double.train("run").stderr
+    double.settings["SPOILED_KERNEL"] = "GatedForward"
+    assert "kernel for gated activation, SwiGLU failed its check" in double.train("run").stderr
     assert_reference_run(double.folder / "run", 1)
 
 

@@ -6,7 +6,6 @@
 #include "kernels/gpu/detail/group_terms.h"
 #include "kernels/grouped_matmul.h"
 #include "kernels/sum_rows.h"
-#include "kernels/swiglu.h"
 #include "tests/kernels/kernel_test.h"
 
 namespace meshtrain::test {
@@ -84,24 +83,6 @@ TEST_P(ExpertKernels, TheTermOfAnEmptyGroupIsNeverRead) {
   kernels::gpu::add_group_terms(sums, terms, ends, kernels::Write::kOverwrite);
   kernels::gpu::add_group_terms(sums, terms, ends, kernels::Write::kAccumulate);
   EXPECT_TRUE(close(sums, expected.mul(2), 0));
-}
-
-TEST_P(ExpertKernels, WeightedSwiglu) {
-  for (const auto& [rows, width] : {std::pair{1, 2}, {67, 33}, {700, 97}, {2, 5003}}) {
-    const at::Tensor gate = strided({rows, width});
-    const at::Tensor up = strided({rows, width});
-    const at::Tensor grad = strided({rows, width});
-    const at::Tensor weights = normal({rows});
-    EXPECT_TRUE(close(kernels::gated_forward(gate, up, weights),
-                      kernels::reference::gated_forward(gate, up, weights), tolerance()));
-    const auto ours = kernels::weighted_swiglu_backward(grad, gate, up, weights);
-    const kernels::ForcedVariant forced(kernels::Operation::kWeightedSwiglu,
-                                        kernels::Variant::kReference);
-    const auto plain = kernels::weighted_swiglu_backward(grad, gate, up, weights);
-    EXPECT_TRUE(close(ours.gate, plain.gate, tolerance()));
-    EXPECT_TRUE(close(ours.up, plain.up, tolerance()));
-    EXPECT_TRUE(close(ours.weights, plain.weights, tolerance()));
-  }
 }
 
 TEST_P(ExpertKernels, RowSumsHaveTheBitsOfTheReference) {

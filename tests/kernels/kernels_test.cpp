@@ -1,4 +1,6 @@
 #include <ATen/ops/arange.h>
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/silu.h>
 
 #include "device/threads.h"
 #include "kernels/adamw.h"
@@ -6,12 +8,12 @@
 #include "kernels/cpu/gemm.h"
 #include "kernels/cross_entropy.h"
 #include "kernels/dispatch.h"
+#include "kernels/gated_activation.h"
 #include "kernels/matmul.h"
 #include "kernels/random.h"
 #include "kernels/random_math.h"
 #include "kernels/rms_norm.h"
 #include "kernels/rope.h"
-#include "kernels/swiglu.h"
 #include "tests/kernels/kernel_test.h"
 
 namespace meshtrain::test {
@@ -64,19 +66,59 @@ TEST_P(Kernels, Rope) {
   }
 }
 
-TEST_P(Kernels, SwiGlu) {
+using Gating = kernels::Activation::Kind;
+constexpr std::array<kernels::Activation, 3> kGatings{
+    {{.kind = Gating::kSwiglu},
+     {.kind = Gating::kGeglu},
+     {.kind = Gating::kClampedSwiglu, .limit = 1, .alpha = 1.7F}}};
+
+/// The activation as its authors write it, for autograd in float64.
+at::Tensor plainly_gated(const kernels::GatedRows& rows, kernels::Activation activation) {
+  const auto& [gate, up, weights] = rows;
+  at::Tensor out = at::silu(gate).mul(up);
+  if (activation.kind == Gating::kGeglu) out = at::gelu(gate, "tanh").mul(up);
+  if (activation.kind == Gating::kClampedSwiglu) {
+    const at::Tensor capped = gate.clamp_max(activation.limit);
+    out = capped.mul(capped.mul(activation.alpha).sigmoid())
+              .mul(up.clamp(-activation.limit, activation.limit).add(1));
+  }
+  return weights.defined() ? out.mul(weights.unsqueeze(1)) : out;
+}
+
+void expect_gated(const kernels::GatedRows& inputs, const at::Tensor& grad,
+                  kernels::Activation activation, double tolerance) {
+  const auto wide = [](const at::Tensor& x) {
+    return x.defined() ? x.cpu().to(at::kDouble).requires_grad_() : x;
+  };
+  const kernels::GatedRows plain{
+      .gate = wide(inputs.gate), .up = wide(inputs.up), .weights = wide(inputs.weights)};
+  const at::Tensor expected = plainly_gated(plain, activation);
+  expected.backward(grad.cpu().to(at::kDouble));
+  const kernels::GatedRows gradients = kernels::gated_gradients(grad, inputs, activation);
+  EXPECT_TRUE(close(kernels::gated_forward(inputs, activation), expected.detach(), tolerance));
+  EXPECT_TRUE(close(gradients.gate, plain.gate.grad(), tolerance));
+  EXPECT_TRUE(close(gradients.up, plain.up.grad(), tolerance));
+  if (!inputs.weights.defined()) return;
+  EXPECT_TRUE(close(gradients.weights, plain.weights.grad(), tolerance));
+}
+
+TEST_P(Kernels, GatedActivations) {
   for (const auto& [rows, width] : kShapes) {
     for (const double scale : {1, 100}) {
-      const at::Tensor gate = strided({rows, width}).mul_(scale);
-      gate[0][0].fill_(1);
-      const at::Tensor up = strided({rows, width});
+      const kernels::GatedRows inputs{.gate = strided({rows, width}).mul_(scale),
+                                      .up = strided({rows, width}),
+                                      .weights = scale == 1 ? normal({rows}) : at::Tensor()};
+      // A value that lies on the limit has a gradient.
+      inputs.gate[0][0].fill_(1);
+      inputs.up[0][0].fill_(1);
       const at::Tensor grad = strided({rows, width});
-      const at::Tensor out = kernels::gated_forward(gate, up, {});
-      const at::Tensor gradients = kernels::swiglu_backward(grad, gate, up);
-      const kernels::ForcedVariant forced(kernels::Operation::kSwiglu,
-                                          kernels::Variant::kReference);
-      EXPECT_TRUE(close(out, kernels::gated_forward(gate, up, {}), tolerance()));
-      EXPECT_TRUE(close(gradients, kernels::swiglu_backward(grad, gate, up), tolerance()));
+      for (const kernels::Activation activation : kGatings) {
+        SCOPED_TRACE(static_cast<int>(activation.kind));
+        expect_gated(inputs, grad, activation, tolerance());
+        const kernels::ForcedVariant forced(kernels::Operation::kGatedActivation,
+                                            kernels::Variant::kReference);
+        expect_gated(inputs, grad, activation, tolerance());
+      }
     }
   }
 }
@@ -116,7 +158,11 @@ TEST_P(Kernels, CrossEntropyWithAZLoss) {
 TEST_P(Kernels, ANanIsNeverLost) {
   const at::Tensor x = strided({1, 40});
   x[0][20].fill_(NAN);
-  EXPECT_TRUE(kernels::gated_forward(x, x.nan_to_num(), {})[0][20].isnan().item<bool>());
+  for (const kernels::Activation activation : kGatings) {
+    for (const kernels::GatedRows& inputs : {kernels::GatedRows{.gate = x, .up = x.nan_to_num()},
+                                             kernels::GatedRows{.gate = x.nan_to_num(), .up = x}})
+      EXPECT_TRUE(kernels::gated_forward(inputs, activation)[0][20].isnan().item<bool>());
+  }
   EXPECT_TRUE(kernels::cross_entropy_statistics(x, placed(at::arange(1, at::kLong)), 0)[0][0]
                   .isnan()
                   .item<bool>());

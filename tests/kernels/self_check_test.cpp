@@ -50,7 +50,7 @@ TEST_F(SelfCheck, TheGpusReductionsPassInFibersAndFailWithoutTheirBarriers) {
   }
   const KernelsInFibers careless(KernelsInFibers::Barriers::kIgnored);
   EXPECT_TRUE(contains(join(reports_of(kernels::kernel_checks(at::kFloat), at::kFloat)),
-                       {"RMSNorm", "cross-entropy", "weighted SwiGLU"}));
+                       {"RMSNorm", "cross-entropy", "SwiGLU of experts"}));
 }
 
 TEST_F(SelfCheck, AKernelThatIsWrongOrThrowsIsNamedAndReplaced) {
@@ -74,7 +74,7 @@ TEST_F(SelfCheck, AKernelThatIsWrongOrThrowsIsNamedAndReplaced) {
   for (const Operation spoiled : {Operation::kRmsNorm, Operation::kRope, Operation::kAdamW}) {
     EXPECT_EQ(variant_of(spoiled), Variant::kReference);
   }
-  EXPECT_EQ(variant_of(Operation::kSwiglu), Variant::kGpu);
+  EXPECT_EQ(variant_of(Operation::kGatedActivation), Variant::kGpu);
 }
 
 TEST_F(SelfCheck, ALongSequencesCheckFindsAFaultInItsLateTokens) {

@@ -97,6 +97,7 @@ std::string draw_exact_run(Random& random, const job::Layout& layout, int sample
     flags.draw("model.attention_bias", {"false", "true"});
   for (const char* key : {"model.mlp_bias", "model.tie_embeddings", "model.document_mask"})
     flags.draw(key, {"false", "true"});
+  flags.draw("model.activation", {"swiglu", "geglu", "clamped_swiglu"});
   // Some of the sizes span several of the GEMM's blocks, or of the runs of tokens.
   const bool is_long = flags.draw("training.seq_len", {8, 8, 24, 24, 72, 72, 520}) > 500;
   flags.draw("model.sliding_window", {0, 0, 10});

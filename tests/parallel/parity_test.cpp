@@ -167,6 +167,29 @@ TEST(Parity, ExpertsAndWholeRanksThatGetNoToken) {
   });
 }
 
+TEST(Parity, BiasesOfExpertsAreAddedOnceAndTheirGradientsSummedOnce) {
+  // With four experts the last of three ranks has none.
+  const std::string flags =
+      concat(kMixtral, "--model.mlp_bias --model.router_bias --model.num_experts=4 ",
+             "--model.n_heads=6 --training.seq_len=24 --model.activation=clamped_swiglu ");
+  const std::vector<std::string> variants{
+      flags + kMuon, flags + "--activation_checkpoint.mode=full",
+      flags + "--optimizer.groups=[{match='*.experts.w?',frozen=true}]",
+      flags + "--optimizer.groups=[{match='*.bias',frozen=true}]"};
+  expect_parity_on("fsdp=3,ep=3", variants);
+  expect_parity_on("fsdp=2,tp=2,ep=2,etp=2", variants);
+}
+
+TEST(Parity, SinksJoinEachSoftmaxOnceOnEveryRankOfAContext) {
+  const std::string sinks =
+      "--model.attention_sinks --model.sliding_window=6 --model.window_pattern=SF "
+      "--model.document_mask --model.eos_id=1 --model.vocab_size=5 ";
+  expect_parity_on("cp=2,tp=2",
+                   {sinks, sinks + "--parallelism.context_parallel_rotate_method=alltoall",
+                    sinks + "--debug.kernels=gpu --activation_checkpoint.mode=selective "
+                            "--activation_checkpoint.selective_ac_option=op"});
+}
+
 TEST(Parity, FrozenExpertsOrRouters) {
   expect_parity_on("fsdp=2,ep=2",
                    {concat(kMixtral, "--optimizer.groups=[{match='*.experts.w[12]',frozen=true}]"),
@@ -253,6 +276,25 @@ std::string draw_flags(Random& random, const Layout& layout, bool is_dense = tru
   return flags.str();
 }
 
+/// The activation, the sinks, and with experts their biases and the shared experts' gate. They are
+/// drawn from a sequence of their own, which leaves the other flags of each case as they are.
+std::string draw_gating(Random& random, const std::string& flags) {
+  const auto has = [&](const char* flag) { return flags.find(flag) != std::string::npos; };
+  const auto coin = [&](const char* key) {
+    return concat(" --model.", key, random.coin() ? "=true" : "=false");
+  };
+  std::string drawn = coin("attention_sinks");
+  drawn += random.pick<std::string>(
+      {"", " --model.activation=geglu",
+       " --model.activation=clamped_swiglu --model.swiglu_limit=0.8 --model.swiglu_alpha=1.3"});
+  if (!has("num_experts")) return drawn;
+  drawn += coin("mlp_bias");
+  drawn += coin("router_bias");
+  if (has("num_shared_experts=0")) return drawn;
+  drawn += coin("shared_expert_gate");
+  return random.coin() ? drawn : drawn + " --model.shared_inter_dim=7";
+}
+
 /// Muon or AdamW, a z-loss, and some groups, which overlap.
 std::string draw_recipe(Random& random) {
   std::vector<std::string> groups;
@@ -324,11 +366,13 @@ class DrawnMeshes : public testing::TestWithParam<int> {};
 TEST_P(DrawnMeshes, MatchThePlainModel) {
   on_ranks(GetParam(), [](parallel::World& world) {
     Random random(world.size());
+    Random for_gating(200 + world.size());
     const int cases = repetitions("MESHTRAIN_TEST_CASES", 6);
     for (int i = 0; i < 2 * cases && !HasFailure(); ++i) {
       const Layout layout = draw_layout(random, world.size());
       const std::string degrees = world.size() == 1 ? "fsdp=1" : layout.describe();
       std::string flags = draw_flags(random, layout);
+      flags += draw_gating(for_gating, flags);
       if (i >= cases) flags += draw_recipe(random);
       SCOPED_TRACE(degrees + flags);
       expect_parity(small_step(degrees, flags), world);
@@ -339,11 +383,13 @@ TEST_P(DrawnMeshes, MatchThePlainModel) {
 TEST_P(DrawnMeshes, MatchThePlainModelWithExperts) {
   on_ranks(GetParam(), [](parallel::World& world) {
     Random random(100 + world.size());
+    Random for_gating(300 + world.size());
     const int cases = repetitions("MESHTRAIN_TEST_CASES", 6);
     for (int i = 0; i < 2 * cases && !HasFailure(); ++i) {
       Layout layout = draw_layout(random, world.size());
       std::string flags = draw_flags(random, layout, /*is_dense=*/false);
       flags += draw_experts(random, layout);
+      flags += draw_gating(for_gating, flags);
       if (i >= cases) flags += draw_recipe(random);
       const std::string degrees = world.size() == 1 ? "fsdp=1" : layout.describe();
       SCOPED_TRACE(degrees + flags);

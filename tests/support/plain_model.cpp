@@ -2,6 +2,7 @@
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/gelu.h>
 #include <ATen/ops/polar.h>
 #include <ATen/ops/view_as_complex.h>
 #include <ATen/ops/view_as_real.h>
@@ -118,18 +119,40 @@ struct PlainBlock {
             kv.slice(3, plain)};
   }
 
+  [[nodiscard]] at::Tensor softmax_over_keys(const at::Tensor& scores) const {
+    if (!model->sizes.attention_sinks) return scores.softmax(3);
+    const at::Tensor sinks =
+        get("attention.core.sinks").view({-1, 1, 1}).expand_as(scores.slice(3, 0, 1));
+    return at::cat({sinks, scores}, 3).softmax(3).slice(3, 1);
+  }
+
   [[nodiscard]] at::Tensor attend(const at::Tensor& x, const at::Tensor& tokens) const {
     const std::vector<at::Tensor> qkv =
         has("attention.wkv_a.weight") ? latent_qkv(x) : grouped_qkv(x);
     const at::Tensor scores = qkv[0].matmul(qkv[1].mT()).div(std::sqrt(qkv[0].size(3)));
     const at::Tensor shares =
-        scores.masked_fill(hidden_keys(tokens, *model, layer), -INFINITY).softmax(3);
+        softmax_over_keys(scores.masked_fill(hidden_keys(tokens, *model, layer), -INFINITY));
     return linear(shares.matmul(qkv[2]).transpose(1, 2).flatten(2), "attention.wo");
   }
 
+  [[nodiscard]] at::Tensor gated(const at::Tensor& gate, const at::Tensor& up) const {
+    if (model->sizes.activation == "swiglu") return gate.mul(gate.sigmoid()).mul(up);
+    if (model->sizes.activation == "geglu") return at::gelu(gate, "tanh").mul(up);
+    const double limit = model->sizes.swiglu_limit;
+    const at::Tensor capped = gate.clamp_max(limit);
+    return capped.mul(capped.mul(model->sizes.swiglu_alpha).sigmoid())
+        .mul(up.clamp(-limit, limit).add(1));
+  }
+
   [[nodiscard]] at::Tensor swiglu(const at::Tensor& x, const std::string& name) const {
-    const at::Tensor gate = linear(x, name + ".w1");
-    return linear(gate.mul(gate.sigmoid()).mul(linear(x, name + ".w3")), name + ".w2");
+    return linear(gated(linear(x, name + ".w1"), linear(x, name + ".w3")), name + ".w2");
+  }
+
+  /// `x` is [batch, 1 or experts, seq, width].
+  [[nodiscard]] at::Tensor by_each_expert(const at::Tensor& x, const std::string& matrix) const {
+    const std::string name = "moe.experts." + matrix;
+    const at::Tensor product = x.matmul(get(name).mT());
+    return model->sizes.mlp_bias ? product.add(get(name + ".bias").unsqueeze(1)) : product;
   }
 
   /// 1 for the `count` largest of the last dimension, and 0 for the others.
@@ -158,13 +181,15 @@ struct PlainBlock {
     at::Tensor shares = scores.mul(chosen);
     if (model->sizes.route_norm) shares = shares.div(shares.sum(2, true));
     const at::Tensor each = x.unsqueeze(1);  // against [experts, ...]
-    const at::Tensor gate = each.matmul(get("moe.experts.w1").mT());
-    const at::Tensor outputs = gate.mul(gate.sigmoid())
-                                   .mul(each.matmul(get("moe.experts.w3").mT()))
-                                   .matmul(get("moe.experts.w2").mT());
+    const at::Tensor outputs =
+        by_each_expert(gated(by_each_expert(each, "w1"), by_each_expert(each, "w3")), "w2");
     const at::Tensor sum =
         outputs.mul(shares.mT().unsqueeze(3)).sum(1).mul(model->sizes.route_scale);
-    return model->sizes.num_shared_experts > 0 ? sum.add(swiglu(x, "moe.shared_experts")) : sum;
+    if (model->sizes.num_shared_experts == 0) return sum;
+    const at::Tensor shared = swiglu(x, "moe.shared_experts");
+    return sum.add(model->sizes.shared_expert_gate
+                       ? shared.mul(linear(x, "moe.shared_gate").sigmoid())
+                       : shared);
   }
 
   const Model* model;
