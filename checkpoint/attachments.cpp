@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "checkpoint/multimodal.h"
 #include "io/hash.h"
 #include "io/json.h"
 #include "models/hf_config.h"
@@ -14,6 +15,7 @@ namespace fs = std::filesystem;
 // In a checkpoint, each file of `Attachments::model` but the generation settings has this prefix.
 constexpr std::string_view kImportedPrefix = "imported_";
 constexpr const char* kCodePrefix = "imported_code.";
+constexpr const char* kProcessorPrefix = "imported_processor.";
 
 /// The prefix names the vocabulary, so that a run with another one exports none of these files.
 std::string prefix_for_files_of(const data::TokenizerFiles& tokenizer) {
@@ -72,6 +74,18 @@ void add_unread_files(const io::Path& folder, Attachments& files) {
   }
 }
 
+/// Adds what a multimodal folder needs beside its text model.
+void add_multimodal_files(const io::Path& folder, Attachments& files) {
+  const std::optional<MultimodalLayout> layout = MultimodalLayout::of_folder(folder);
+  if (!layout) return;
+  layout->attach_to(files.model);
+  for (const char* name :
+       {"processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"}) {
+    if (fs::exists(folder / name))
+      files.model[concat(kProcessorPrefix, name)] = models::read_hf_config_text(folder / name);
+  }
+}
+
 void refuse_adapter(const io::Path& folder) {
   for (const char* name : kAdapterFiles) {
     if (!fs::exists(folder / name)) continue;
@@ -109,6 +123,7 @@ Attachments Attachments::of_hugging_face(const io::Path& folder) {
     files.model[data::kGenerationConfig] = models::read_hf_config_text(path);
   }
   add_unread_files(folder, files);
+  add_multimodal_files(folder, files);
   return files;
 }
 
@@ -121,7 +136,8 @@ bool Attachments::lacks_custom_code() const {
 
 data::TokenizerFiles Attachments::for_export() const {
   data::TokenizerFiles files = tokenizer;
-  for (const std::string& prefix : {std::string(kCodePrefix), prefix_for_files_of(tokenizer)}) {
+  for (const std::string& prefix :
+       {std::string(kCodePrefix), std::string(kProcessorPrefix), prefix_for_files_of(tokenizer)}) {
     for (const auto& [name, contents] : model) {
       if (name.starts_with(prefix)) files.emplace(name.substr(prefix.size()), contents);
     }

@@ -35,6 +35,7 @@ struct Attachments {
   data::TokenizerFiles tokenizer;
   /// Holds `kImportedConfig`, `kImportedFolder`, generation_config.json, and the imported files
   /// that only `transformers` reads: the model's custom code, and further files of its tokenizer.
+  /// A multimodal model also has its processor's settings, and its `MultimodalLayout`.
   data::TokenizerFiles model;
 };
 

@@ -72,12 +72,14 @@ void Checkpointer::save(int64_t step, Older older) {
                     .parts = holds_only_weights(step) ? rounded_weights()
                                                       : share_of(contents_.tensors.state_dict()),
                     .attachments = contents_.files};
+  const size_t changing_parts = snapshot.parts.size();
+  std::ranges::copy(contents_.constants, std::back_inserter(snapshot.parts));
   unproven_step_.reset();
   if (retention_.waits_for_proof() && older == Older::kPrune) unproven_step_ = step;
   if (step == options_.last_step || options_.keys.async_mode == AsyncMode::kDisabled) {
     write(snapshot, older, options_.held_steps());
   } else {
-    for (size_t i = 0; i < snapshot.parts.size(); ++i)
+    for (size_t i = 0; i < changing_parts; ++i)
       snapshot.parts[i].values = staging_.at(i).copy_(snapshot.parts[i].values);
     log_.info("saving step ", step, " in the background; training paused for ",
               fixed(pause.seconds(), 3), " s");

@@ -33,6 +33,7 @@ class Checkpointer {
     std::set<std::string> float32_weights;  ///< These are not rounded to `export_dtype`.
     std::function<RunRecord()> record;
     std::map<std::string, std::string> files;
+    std::vector<Part> constants;  ///< This rank's share of the tensors that never change.
   };
 
   /// The run that the checkpoints belong to.

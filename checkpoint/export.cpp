@@ -5,6 +5,7 @@
 #include "checkpoint/hugging_face.h"
 #include "checkpoint/index.h"
 #include "checkpoint/model_state.h"
+#include "checkpoint/multimodal.h"
 #include "checkpoint/safetensors.h"
 #include "io/json.h"
 #include "models/hf_config.h"
@@ -139,7 +140,7 @@ std::vector<TensorToWrite> tensors_of(const Readers& readers, const models::Mode
       add_part(tensors, index_of, name.of_expert(expert), part);
     }
     // A balancing bias has steps far smaller than itself, which rounding would wipe out.
-    if (is_bias) tensors.back().keeps_float32 = true;
+    if (is_bias) tensors.back().dtype = at::kFloat;
   }
   return tensors;
 }
@@ -200,6 +201,10 @@ void write_export(const ExportSource& source, const io::Path& folder,
                   const ExportSettings& settings) {
   const data::TokenizerFiles files = small_files(source, settings.dtype);
   std::vector<TensorToWrite> tensors = tensors_of(source.readers, source.model);
+  if (const auto multimodal = MultimodalLayout::of(source.attachments.model)) {
+    for (TensorToWrite& tensor : tensors) tensor.name = multimodal->name_of(tensor.name);
+    std::ranges::move(multimodal->tensors_of(*source.readers.front()), std::back_inserter(tensors));
+  }
   for (TensorToWrite& tensor : tensors) {
     tensor.values = [&settings, values = std::move(tensor.values)] {
       settings.check_for_stop();

@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "checkpoint/model_state.h"
+#include "checkpoint/multimodal.h"
 #include "checkpoint/safetensors.h"
 #include "models/hf_config.h"
 
@@ -182,9 +183,11 @@ void check_import(const io::Path& folder, const models::ModelSpec& model, const 
     for (const std::string& name : imported.check(variable->name(), variable->shape()))
       used.insert(name);
   }
+  const std::optional<MultimodalLayout> multimodal = MultimodalLayout::of_folder(folder);
   std::vector<std::string> for_prediction;
   for (const std::string& name : imported.files.names()) {
     if (used.contains(name) || name.ends_with("rotary_emb.inv_freq")) continue;
+    if (multimodal && multimodal->is_untrained(name)) continue;
     if (imported.is_in_prediction_layer(name)) {
       for_prediction.push_back(name);
     } else if (imported.is_head(name)) {

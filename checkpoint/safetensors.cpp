@@ -72,12 +72,13 @@ std::set<io::Path> files_of(const io::Path& folder) {
 }
 
 c10::ScalarType dtype_of(const TensorToWrite& tensor, c10::ScalarType dtype) {
-  return tensor.keeps_float32 ? c10::kFloat : dtype;
+  return tensor.dtype.value_or(dtype);
 }
 
 void write_file(io::PendingFile& file, std::vector<TensorToWrite> tensors, c10::ScalarType dtype) {
   // The wider ones go first, so that each tensor is aligned.
-  std::ranges::stable_partition(tensors, &TensorToWrite::keeps_float32);
+  std::ranges::stable_partition(
+      tensors, [&](const TensorToWrite& tensor) { return dtype_of(tensor, dtype) == c10::kFloat; });
   Json header{{"__metadata__", {{"format", "pt"}}}};
   int64_t offset = 0;
   for (const TensorToWrite& tensor : tensors) {
@@ -199,6 +200,15 @@ at::Tensor SafetensorsReader::read_rows(const std::string& name, int64_t first,
   io::File::open(entry.file)
       .read(entry.begin + (first * row_bytes), rows.data_ptr(), count * row_bytes);
   return rows;
+}
+
+at::Tensor SafetensorsReader::read_whole(const std::string& name) const {
+  const Entry& entry = entries_.at(name);
+  if (!entry.shape.empty()) return read_rows(name, 0, entry.shape[0]);
+  expect(name, {});
+  at::Tensor scalar = at::empty({}, std::ranges::find(kDtypes, entry.dtype, &Dtype::name)->type);
+  io::File::open(entry.file).read(entry.begin, scalar.data_ptr(), entry.end - entry.begin);
+  return scalar;
 }
 
 bool is_safetensors_name(const std::string& name) {

@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -31,6 +32,8 @@ class SafetensorsReader {
   void expect(const std::string& name, const parallel::Shape& shape) const;
   /// Reads `count` slices of the first dimension. A read that fails is retried.
   [[nodiscard]] at::Tensor read_rows(const std::string& name, int64_t first, int64_t count) const;
+  /// Reads a tensor of any number of dimensions.
+  [[nodiscard]] at::Tensor read_whole(const std::string& name) const;
 
  private:
   struct Entry {
@@ -54,7 +57,7 @@ struct TensorToWrite {
   parallel::Shape shape;
   /// This is called once, just before the tensor is written.
   std::function<at::Tensor()> values;
-  bool keeps_float32 = false;  ///< Whether it stays float32, whatever the file's dtype.
+  std::optional<c10::ScalarType> dtype;  ///< If it is set, it counts in place of the file's.
 };
 
 /// Adds model.safetensors to `outputs`, or numbered files of about `shard_bytes` with their index.

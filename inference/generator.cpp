@@ -11,7 +11,11 @@
 namespace meshtrain::inference {
 
 Generator::Generator(const job::StoredWeights& weights)
-    : model_(weights.model.build()), is_cached_(weights.model.support.cache) {
+    : model_(weights.model.build()),
+      is_cached_(weights.model.support.cache),
+      longest_short_sequence_(weights.model.sizes.rope_type == "longrope"
+                                  ? weights.model.sizes.rope_original_context
+                                  : 0) {
   const parallel::DeviceMesh alone({{"rank", 1}});
   parallel::StateDict state;
   for (nn::Variable* variable : model_->variables()) {
@@ -24,7 +28,10 @@ Generator::Generator(const job::StoredWeights& weights)
 }
 
 at::Tensor Generator::feed(const std::vector<int>& ids) {
-  const int64_t first = is_cached_ ? std::ssize(ids_) : 0;
+  const bool turns_long = std::ssize(ids_) <= longest_short_sequence_ &&
+                          std::ssize(ids_) + std::ssize(ids) > longest_short_sequence_;
+  if (turns_long) cache_.clear();
+  const int64_t first = is_cached_ && !turns_long ? std::ssize(ids_) : 0;
   ids_.insert(ids_.end(), ids.begin(), ids.end());
   const at::Tensor tokens = at::empty({1, std::ssize(ids_) - first}, at::kLong);
   std::ranges::copy(std::span(ids_).subspan(first), tokens.data_ptr<int64_t>());

@@ -21,6 +21,8 @@ class Generator {
  private:
   std::unique_ptr<nn::Model> model_;
   bool is_cached_;
+  /// LongRoPE rotates all keys differently in a sequence of more tokens than this, if it is not 0.
+  int64_t longest_short_sequence_;
   nn::GenerationCache cache_;
   std::vector<int> ids_;
 };

@@ -23,9 +23,12 @@ int bitwise_pieces(const StepSpec& step) {
 
 void check_bitwise(const StepSpec& step) {
   if (!step.compute.bitwise) return;
-  constexpr const char* kCovered = ". Use a dense llama3, mistral, qwen2 or qwen3";
+  constexpr const char* kCovered = ". Use a dense model such as llama3, qwen3 or gemma3_text";
   refuse_if(step.model.has_experts, "experts (model.num_experts)", kCovered);
-  refuse_if(step.model.sizes.attention_sinks, "model.attention_sinks. Unset it");
+  const models::ModelSizes& sizes = step.model.sizes;
+  refuse_if(sizes.qk_norm == "projection", R"(model.qk_norm = "projection". Set it to "head")");
+  refuse_if(sizes.attention_gate, "model.attention_gate. Unset it");
+  refuse_if(sizes.attention_sinks, "model.attention_sinks. Unset it");
   refuse_if(!step.model.support.bitwise, "model.name = \"", step.model.keys.name,
             "\", whose layers do not all declare that they support it", kCovered);
   refuse_if(!step.optimizer.algorithm.supports_bitwise, "optimizer.name = \"",

@@ -14,8 +14,9 @@ namespace {
 using checkpoint::kModelPrefix;
 
 bool has_optimizer(const checkpoint::Manifest& manifest) {
-  return std::ranges::any_of(
-      manifest.tensors, [](const auto& tensor) { return !tensor.first.starts_with(kModelPrefix); });
+  return std::ranges::any_of(manifest.tensors, [](const auto& tensor) {
+    return tensor.first.starts_with(checkpoint::kOptimizerPrefix);
+  });
 }
 
 bool keeps_state(const optim::OptimizerSpec& spec, const nn::Model& model) {
@@ -29,8 +30,9 @@ void check_can_go_on(const JobSpec& spec, const nn::Model& model,
                      const checkpoint::Reader& reader) {
   const checkpoint::Manifest& manifest = reader.manifest();
   if (has_optimizer(manifest) || manifest.run.step >= spec.run.steps) return;
-  const bool is_rounded = std::ranges::any_of(
-      manifest.tensors, [](const auto& tensor) { return tensor.second.dtype != at::kFloat; });
+  const bool is_rounded = std::ranges::any_of(manifest.tensors, [](const auto& tensor) {
+    return tensor.first.starts_with(kModelPrefix) && tensor.second.dtype != at::kFloat;
+  });
   // An optimizer without state leaves none in a full checkpoint either.
   if (!is_rounded && !keeps_state(spec.step.optimizer, model)) return;
   throw InputError(reader.folder().string(),

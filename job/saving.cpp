@@ -2,6 +2,7 @@
 
 #include "checkpoint/hugging_face.h"
 #include "checkpoint/model_state.h"
+#include "checkpoint/multimodal.h"
 #include "job/parse.h"
 #include "job/saved_config.h"
 
@@ -35,6 +36,29 @@ std::map<int64_t, bool> undamaged_steps(const StartingPoint& start, int64_t step
   return undamaged;
 }
 
+/// Reads this rank's share of a multimodal model's other tensors. They are the same in each of the
+/// run's checkpoints, so any that is not damaged serves.
+std::vector<checkpoint::Part> untrained_tensors(const JobSpec& spec, const parallel::Group& group,
+                                                const Log& log) {
+  const auto layout = checkpoint::MultimodalLayout::of(spec.attachments.model);
+  if (!layout || !spec.checkpoints.saves()) return {};
+  const StartingPoint& start = spec.start;
+  if (start.kind == StartingPoint::Kind::kHuggingFace) {
+    return layout->read_share(checkpoint::SafetensorsReader(start.paths.front()), group.rank(),
+                              group.size());
+  }
+  for (const io::Path& path : start.paths) {
+    try {
+      checkpoint::Reader reader(path, start.storage);
+      return layout->read_share(reader, group.rank(), group.size());
+    } catch (const checkpoint::Damaged& damage) {
+      if (path == start.paths.back()) throw;
+      log.warn(damage.what(), ". Taking the untrained tensors from the checkpoint before it");
+    }
+  }
+  return {};
+}
+
 }  // namespace
 
 std::unique_ptr<checkpoint::Checkpointer> make_checkpointer(
@@ -61,7 +85,8 @@ std::unique_ptr<checkpoint::Checkpointer> make_checkpointer(
       Checkpointer::Contents{.tensors = std::move(tensors),
                              .float32_weights = always_in_float32(model),
                              .record = record,
-                             .files = spec.attachments.all()},
+                             .files = spec.attachments.all(),
+                             .constants = untrained_tensors(spec, group, log)},
       group, log);
 }
 

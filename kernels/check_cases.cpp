@@ -64,10 +64,10 @@ Tensors check_stacked_matmul(Inputs& make) {
   return results;
 }
 
-Tensors check_rms_norm(Inputs& make, int64_t rows, int64_t width) {
+Tensors check_rms_norm(Inputs& make, int64_t rows, int64_t width, double offset) {
   const Tensors in{make({rows, width}), make({rows, width}), make({width})};
-  const auto [sum, normed, inverse_rms] = rms_norm_forward(in[0], in[1], in[2], 1e-2);
-  const RmsNormGradients back = rms_norm_backward(in[0], in[1], sum, inverse_rms, in[2]);
+  const auto [sum, normed, inverse_rms] = rms_norm_forward(in[0], in[1], in[2], 1e-2, offset);
+  const RmsNormGradients back = rms_norm_backward(in[0], in[1], sum, inverse_rms, in[2], offset);
   return {sum, normed, inverse_rms, back.sum, back.weight};
 }
 
@@ -170,6 +170,15 @@ Tensors check_cross_entropy(Inputs& make, int64_t rows, int64_t width) {
   const at::Tensor statistics = cross_entropy_statistics(logits, targets, 7);
   cross_entropy_gradient(logits, targets, 7, statistics.select(1, 0).sub(5), 0.01);
   return {statistics, logits};
+}
+
+/// The gradient starts from values of its own, so that no rounding of the cap is magnified in it.
+Tensors check_soft_cap(Inputs& make, int64_t rows, int64_t width) {
+  const Tensors logits{make({rows, width}), make({rows, width})};
+  soft_cap(logits[0], 1.5);
+  const at::Tensor targets = at::arange(rows, at::kLong).mul(61).to(logits[1].device());
+  cross_entropy_gradient(logits[1], targets, 7, make.wide({rows}).add(3), 0.01, /*cap=*/6);
+  return logits;
 }
 
 Tensors check_adamw(Inputs& make, int64_t largest) {
@@ -305,8 +314,9 @@ std::vector<KernelCheck> kernel_checks(const at::TensorOptions& options) {
   list.add(Operation::kMatmul, "", check_matmul);
   list.add(Operation::kMatmul, "an odd vocabulary", check_linear, 16, 32, 67);
   list.add(Operation::kMatmul, "stacks", check_stacked_matmul);
-  list.add(Operation::kRmsNorm, "", check_rms_norm, kRows, kWidth);
-  list.add(Operation::kRmsNorm, "narrow rows", check_rms_norm, kRows, 100);
+  list.add(Operation::kRmsNorm, "", check_rms_norm, kRows, kWidth, 0.0);
+  list.add(Operation::kRmsNorm, "narrow rows", check_rms_norm, kRows, 100, 0.0);
+  list.add(Operation::kRmsNorm, "a gain of 1 + w", check_rms_norm, kRows, 100, 1.0);
   list.add(Operation::kRope, "", check_rope, 5, 20);
   for (const auto& [name, activation] : kCheckedActivations) {
     list.add(Operation::kGatedActivation, name, check_gated, kRows, kWidth, activation);
@@ -318,6 +328,7 @@ std::vector<KernelCheck> kernel_checks(const at::TensorOptions& options) {
   list.add(Operation::kAttention, "", check_attention);
   list.add(Operation::kCudnnAttention, "", check_cudnn_attention);
   list.add(Operation::kCrossEntropy, "", check_cross_entropy, kRows, kWidth);
+  list.add(Operation::kCrossEntropy, "a soft cap", check_soft_cap, kRows, kWidth);
   list.add(Operation::kAdamW, "", check_adamw, 70001);
   list.add(Operation::kGradientNorm, "", check_gradient_norm, 70001);
   list.add(Operation::kInitialValues, "", check_initial_values, kRows, kWidth);
@@ -348,14 +359,17 @@ std::vector<KernelCheck> full_size_kernel_checks(const at::TensorOptions& option
   list.add(Operation::kMatmul, "8192 tokens", check_linear, 8192, 512, 768);
   list.add(Operation::kMatmul, "1031 tokens", check_linear, 1031, 4096, 256);
   list.add(Operation::kMatmul, "a vocabulary of 50257", check_linear, 129, 128, 50257);
-  list.add(Operation::kRmsNorm, "1031 rows of 4096", check_rms_norm, 1031, 4096);
-  list.add(Operation::kRmsNorm, "8192 heads of 128", check_rms_norm, 8192, 128);
+  list.add(Operation::kRmsNorm, "1031 rows of 4096", check_rms_norm, 1031, 4096, 0.0);
+  list.add(Operation::kRmsNorm, "8192 heads of 128", check_rms_norm, 8192, 128, 0.0);
+  list.add(Operation::kRmsNorm, "1031 rows of 2560, a gain of 1 + w", check_rms_norm, 1031, 2560,
+           1.0);
   list.add(Operation::kRope, "8192 tokens, heads of 128", check_rope, 8192, 128);
   list.add(Operation::kRope, "1031 tokens, heads of 64", check_rope, 1031, 64);
   list.add(Operation::kGatedActivation, "257 rows of 14336", check_gated, 257, 14336, Activation());
   list.add(Operation::kGatedActivation, "1031 rows of 768", check_weighted_gated, 1031, 768,
            Activation());
   list.add(Operation::kCrossEntropy, "a vocabulary of 50257", check_cross_entropy, 129, 50257);
+  list.add(Operation::kCrossEntropy, "a soft cap on 262144 logits", check_soft_cap, 17, 262144);
   list.add(Operation::kAdamW, "4194305 values", check_adamw, 4194305);
   list.add(Operation::kGradientNorm, "4194305 values", check_gradient_norm, 4194305);
   list.add(Operation::kInitialValues, "257 rows of 4096", check_initial_values, 257, 4096);

@@ -72,15 +72,15 @@ void matmul(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b, Wri
 }
 
 RmsNormOutput rms_norm_forward(const at::Tensor& x, const at::Tensor& branch,
-                               const at::Tensor& weight, double eps) {
-  return MESHTRAIN_VARIANT(kRmsNorm, x, rms_norm_forward)(x, branch, weight, eps);
+                               const at::Tensor& weight, double eps, double offset) {
+  return MESHTRAIN_VARIANT(kRmsNorm, x, rms_norm_forward)(x, branch, weight, eps, offset);
 }
 
 RmsNormGradients rms_norm_backward(const at::Tensor& grad_normed, const at::Tensor& grad_sum,
                                    const at::Tensor& sum, const at::Tensor& inverse_rms,
-                                   const at::Tensor& weight) {
+                                   const at::Tensor& weight, double offset) {
   return MESHTRAIN_VARIANT(kRmsNorm, sum, rms_norm_backward)(grad_normed, grad_sum, sum,
-                                                             inverse_rms, weight);
+                                                             inverse_rms, weight, offset);
 }
 
 void rope(const at::Tensor& out, const at::Tensor& x, const at::Tensor& angles, Rotation rotation) {
@@ -146,6 +146,10 @@ void attention_backward(const Qkv& gradients, const at::Tensor& grad_out, const 
   kernel(gradients, grad_out, inputs, output, mask, groups);
 }
 
+void soft_cap(const at::Tensor& logits, double cap) {
+  MESHTRAIN_VARIANT(kCrossEntropy, logits, soft_cap)(logits, cap);
+}
+
 at::Tensor cross_entropy_statistics(const at::Tensor& logits, const at::Tensor& targets,
                                     int64_t first_id) {
   return MESHTRAIN_VARIANT(kCrossEntropy, logits, cross_entropy_statistics)(logits, targets,
@@ -153,9 +157,9 @@ at::Tensor cross_entropy_statistics(const at::Tensor& logits, const at::Tensor& 
 }
 
 void cross_entropy_gradient(const at::Tensor& logits, const at::Tensor& targets, int64_t first_id,
-                            const at::Tensor& log_sum_exp, double z_loss) {
+                            const at::Tensor& log_sum_exp, double z_loss, double cap) {
   const auto kernel = MESHTRAIN_VARIANT(kCrossEntropy, logits, cross_entropy_gradient);
-  kernel(logits, targets, first_id, log_sum_exp, z_loss);
+  kernel(logits, targets, first_id, log_sum_exp, z_loss, cap);
 }
 
 void adamw(const std::vector<AdamWTensors>& tensors, const AdamWStep& step) {

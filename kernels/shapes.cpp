@@ -5,7 +5,7 @@
 namespace meshtrain::kernels::shapes {
 
 RmsNormOutput rms_norm_forward(const at::Tensor& x, const at::Tensor& branch,
-                               const at::Tensor& /*weight*/, double /*eps*/) {
+                               const at::Tensor& /*weight*/, double /*eps*/, double /*offset*/) {
   return {.sum = branch.defined() ? x.new_empty(x.sizes()) : x,
           .normed = x.new_empty(x.sizes()),
           .inverse_rms = x.new_empty({x.size(0)}, at::kFloat)};
@@ -13,7 +13,8 @@ RmsNormOutput rms_norm_forward(const at::Tensor& x, const at::Tensor& branch,
 
 RmsNormGradients rms_norm_backward(const at::Tensor& /*grad_normed*/,
                                    const at::Tensor& /*grad_sum*/, const at::Tensor& sum,
-                                   const at::Tensor& /*inverse_rms*/, const at::Tensor& weight) {
+                                   const at::Tensor& /*inverse_rms*/, const at::Tensor& weight,
+                                   double /*offset*/) {
   return {.sum = sum.new_empty(sum.sizes()), .weight = sum.new_empty(weight.sizes(), at::kFloat)};
 }
 
@@ -65,8 +66,9 @@ void grouped_weight_gradients(const std::vector<StackGradient>&, const GatheredR
 void rope(const at::Tensor&, const at::Tensor&, const at::Tensor&, Rotation) {}
 void attention_backward(const Qkv&, const at::Tensor&, const Qkv&, const AttentionOutput&,
                         const AttentionMask&, HeadGroups) {}
+void soft_cap(const at::Tensor&, double) {}
 void cross_entropy_gradient(const at::Tensor&, const at::Tensor&, int64_t, const at::Tensor&,
-                            double) {}
+                            double, double) {}
 void adamw(const std::vector<AdamWTensors>&, const AdamWStep&) {}
 void fill_normal(const at::Tensor&, const NormalWindow&) {}
 void copy_matrices(const std::vector<MatrixCopy>&) {}

@@ -1,5 +1,6 @@
 meshtrain_library(models TORCH COLD
   SOURCES decoder.cpp family.cpp feed_forward.cpp model_spec.cpp sizes.cpp stored_model.cpp
-    hf_config.cpp hf_config_writer.cpp hf_feed_forward.cpp hf_tensors.cpp
+    hf_config.cpp hf_config_writer.cpp hf_feed_forward.cpp hf_rope.cpp hf_tensors.cpp
     deepseek_v3.cpp llama3.cpp mistral.cpp mixtral.cpp qwen2.cpp qwen3.cpp
+    gemma3_text.cpp granite.cpp ministral.cpp ministral3.cpp olmo2.cpp olmo3.cpp phi3.cpp smollm3.cpp
   USES nn parallel)

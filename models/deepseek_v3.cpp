@@ -87,6 +87,11 @@ void derive_sizes(ModelSizes& sizes, const ModelSizes& base, const io::Values& g
     throw InputError("model.n_kv_heads is ", sizes.n_kv_heads,
                      ", but with latent attention each head has its own keys. Unset it");
   }
+  for (const auto& [key, is_set] : {std::pair("qk_norm", sizes.qk_norm != "none"),
+                                    std::pair("attention_gate", sizes.attention_gate),
+                                    std::pair("rope_fraction", sizes.rope_fraction != 1)}) {
+    if (is_set) throw InputError("model.", key, " is set, which latent attention lacks. Unset it");
+  }
   sizes.head_dim = widths.query();
   sizes.n_kv_heads = sizes.n_heads;
   check_width("model.n_heads * v_head_dim",
@@ -234,8 +239,7 @@ class LatentHeads final : public nn::Module {
 class LatentAttention final : public common::SelfAttention {
  public:
   LatentAttention(nn::Module& parent, const common::BlockSettings& settings,
-                  const ModelSizes& sizes, const LatentWidths& widths,
-                  std::shared_ptr<nn::Rope> rope)
+                  const ModelSizes& sizes, const LatentWidths& widths)
       : SelfAttention(parent),
         latent_widths_{widths.rank, widths.rotated},
         key_and_value_width_(sizes.head_dim + widths.value),
@@ -243,20 +247,20 @@ class LatentAttention final : public common::SelfAttention {
             widths.query_rank > 0 ? widths.query_rank : sizes.dim, sizes.n_heads * sizes.head_dim,
             block_init()),
         wkv_a_(*this, "wkv_a", sizes.dim, widths.rank + widths.rotated, block_init()),
-        kv_norm_(*this, "kv_norm", widths.rank, kLatentNormEps),
+        kv_norm_(*this, "kv_norm", widths.rank, kLatentNormEps, common::gain_of(sizes)),
         wkv_b_(*this, "wkv_b", widths.rank, sizes.n_heads * (widths.unrotated + widths.value),
                block_init()),
         wo_(*this, "wo", sizes.n_heads * widths.value, sizes.dim, settings.output_init),
         heads_(*this, widths),
         core_(*this, "core",
               {.query = sizes.n_heads, .key_value = sizes.n_heads, .dim = heads_.width()},
-              std::move(rope), settings.backend) {
+              settings.rope, settings.backend) {
     core_.set_sliding_window(sizes.window_of(settings.layer));
     if (sizes.attention_sinks) core_.add_sinks();
     if (sizes.attention_bias) add_biases({&wkv_a_, &wo_});
     if (widths.query_rank == 0) return;
     wq_a_.emplace(*this, "wq_a", sizes.dim, widths.query_rank, block_init());
-    q_norm_.emplace(*this, "q_norm", widths.query_rank, kLatentNormEps);
+    q_norm_.emplace(*this, "q_norm", widths.query_rank, kLatentNormEps, common::gain_of(sizes));
     if (sizes.attention_bias) add_biases({&*wq_a_});
   }
 
@@ -301,21 +305,23 @@ std::shared_ptr<nn::Rope> padded_rope(const ModelSizes& sizes) {
   const double mscale = sizes.own.real("rope_mscale");
   ModelSizes rotated = sizes;
   rotated.head_dim = widths.rotated;
+  rotated.attention_scale = 0;
   // An mscale acts on the full head, in place of YaRN's default factor on the rotated part.
   if (mscale != 0 && sizes.rope_attention_factor == 0) rotated.rope_attention_factor = 1;
-  const double gain =
-      common::yarn_attention_factor(sizes.rope_scaling, mscale) *
-      std::pow(static_cast<double>(widths.padded()) / static_cast<double>(sizes.head_dim), 0.25);
+  const double scale = sizes.attention_scale > 0
+                           ? sizes.attention_scale
+                           : 1 / std::sqrt(static_cast<double>(sizes.head_dim));
+  const double gain = common::yarn_attention_factor(sizes.rope_scaling, mscale) *
+                      std::sqrt(scale * std::sqrt(static_cast<double>(widths.padded())));
   return std::make_shared<nn::Rope>(
-      common::rope_of(rotated)->behind(widths.padded() - widths.rotated, gain));
+      common::rope_of(rotated)->padded(widths.padded() - widths.rotated, 0, gain));
 }
 
 std::unique_ptr<nn::Model> build(const ModelSizes& sizes, nn::AttentionBackend backend) {
-  const auto make = [&sizes, rope = padded_rope(sizes)](nn::Module& block,
-                                                        const common::BlockSettings& settings) {
-    return std::make_unique<LatentAttention>(block, settings, sizes, LatentWidths(sizes), rope);
+  const auto make = [&sizes](nn::Module& block, const common::BlockSettings& settings) {
+    return std::make_unique<LatentAttention>(block, settings, sizes, LatentWidths(sizes));
   };
-  return common::build_decoder(make, sizes, backend);
+  return common::build_decoder(make, sizes, backend, padded_rope);
 }
 
 /// The narrow projections see only this rank's tokens, so what is all-gathered is the latent.

@@ -15,11 +15,21 @@ namespace qwen2 { Family family(); }
 namespace mistral { Family family(); }
 namespace mixtral { Family family(); }
 namespace deepseek_v3 { Family family(); }
+namespace ministral { Family family(); }
+namespace ministral3 { Family family(); }
+namespace smollm3 { Family family(); }
+namespace olmo2 { Family family(); }
+namespace olmo3 { Family family(); }
+namespace granite { Family family(); }
+namespace phi3 { Family family(); }
+namespace gemma3_text { Family family(); }
 // clang-format on
 
 inline std::vector<Family> built_in_families() {
-  return {llama3::family(),  qwen3::family(),   qwen2::family(),
-          mistral::family(), mixtral::family(), deepseek_v3::family()};
+  return {llama3::family(),  qwen3::family(),       qwen2::family(),     mistral::family(),
+          mixtral::family(), deepseek_v3::family(), ministral::family(), ministral3::family(),
+          smollm3::family(), olmo2::family(),       olmo3::family(),     granite::family(),
+          phi3::family(),    gemma3_text::family()};
 }
 
 }  // namespace meshtrain::models

@@ -25,6 +25,7 @@ Flavor Family::flavor(const std::string& flavor_name) const {
     if (lowercase(found.name) != lowercase(flavor_name)) continue;
     // A dense flavor that is given experts routes as its family does.
     if (found.sizes.num_experts == 0) found.sizes.route_norm = default_sizes.route_norm;
+    found.sizes.inherit_options(default_sizes);
     return found;
   }
   throw InputError("model.flavor is \"", flavor_name, "\"; for ", name, " it must be one of ",

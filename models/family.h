@@ -37,6 +37,8 @@ struct HfClass {
   std::function<void(const HfFields& config, HfModel& model)> read;
   /// Optional. It writes what is special in the class's config.json, after the common keys.
   std::function<void(const ModelSizes& sizes, nlohmann::json& config)> write;
+  /// The `model_type`s of the multimodal classes that have this one as their `text_config`.
+  std::vector<std::string> multimodal_types;
 };
 
 /// Derives the number of key-value heads and the width of a head, unless the config gives them.
@@ -72,6 +74,7 @@ struct Family {
   std::function<at::Tensor(const ModelSizes&, const at::Tensor& inputs, const at::Tensor& targets)>
       mask_targets;
   /// The values of the keys that are not given, where there is no flavor and no stored model.
+  /// Its options also hold for the flavors, and for a config.json that has no key for them.
   ModelSizes default_sizes{.route_norm = true};
   /// Fills in the sizes that follow from others, and refuses those that do not fit together.
   std::function<void(ModelSizes& sizes, const ModelSizes& base, const io::Values& given)>

@@ -5,9 +5,9 @@
 
 #include "diagnostics/error.h"
 #include "io/json.h"
-#include "models/decoder.h"
 #include "models/hf_feed_forward.h"
 #include "models/hf_fields.h"
+#include "models/hf_rope.h"
 
 namespace meshtrain::models {
 namespace {
@@ -33,6 +33,7 @@ io::Value read_value(const HfFields& config, const io::Key& key) {
 /// Reads the keys that have a `hf_name`. As in `transformers`, a class ignores those that it lacks.
 ModelSizes read_named_keys(const HfFields& config, const Json& defaults, const Family& family) {
   ModelSizes sizes;
+  sizes.inherit_options(family.default_sizes);
   for (const io::Key& key : family.keys) {
     if (!key.hf_name.empty()) sizes.own.add(key);
   }
@@ -45,76 +46,16 @@ ModelSizes read_named_keys(const HfFields& config, const Json& defaults, const F
   return sizes;
 }
 
-void read_yarn(const HfFields& rope, ModelSizes& sizes) {
-  sizes.rope_slow_turns = rope.get_or_zero<double>("beta_slow");
-  sizes.rope_fast_turns = rope.get_or_zero<double>("beta_fast");
-  sizes.rope_smooth_ramp = !rope.get<bool>("truncate", true);
-  const auto numerator = rope.get_or_zero<double>("mscale");
-  const auto denominator = rope.get_or_zero<double>("mscale_all_dim");
-  if (numerator != 0 && denominator != 0) {
-    sizes.rope_attention_factor = common::yarn_attention_factor(sizes.rope_scaling, numerator) /
-                                  common::yarn_attention_factor(sizes.rope_scaling, denominator);
-  }
-  sizes.rope_attention_factor = rope.get<double>("attention_factor", sizes.rope_attention_factor);
-}
-
-/// Version 4 of `transformers` would take one of the bases, and version 5 the other.
-void refuse_two_rope_bases(const HfFields& given, const std::string& origin) {
-  const Json inner = given.rope().raw("rope_theta");
-  if (inner.is_null() || !given.has("rope_theta") || inner == given.raw("rope_theta")) return;
-  throw InputError(origin, ": \"rope_theta\" is ", given.raw("rope_theta").dump(), ", but ",
-                   inner.dump(), " in \"", given.rope_spelling(),
-                   "\". Remove the one that is not the model's");
-}
-
-/// Version 4 has `rope_theta` and `rope_scaling`, and version 5 has both in `rope_parameters`. A
-/// `rope_scaling` that was added to a file of version 5 leaves the base where it was.
-void read_rope(const HfFields& given, const HfFields& config, int64_t context_length,
-               ModelSizes& sizes) {
-  const HfFields rope = config.rope();
-  const HfFields parameters = config.child("rope_parameters");
-  for (const char* spelling : {"rope_scaling", "rope_parameters"}) {
-    if (config.raw(spelling).contains("full_attention") ||
-        config.raw(spelling).contains("sliding_attention")) {
-      config.refuse(spelling, "one RoPE for all layers");
-    }
-  }
-  for (const HfFields* place : {&rope, &parameters, &config})
-    place->expect("partial_rotary_factor", 1);
-  sizes.rope_theta = 10000;
-  for (const HfFields* place : {&config, &parameters, &given, &rope})  // The last one counts.
-    sizes.rope_theta = place->get<double>("rope_theta", sizes.rope_theta);
-  const char* key = rope.has("rope_type") ? "rope_type" : "type";
-  const auto type = rope.get<std::string>(key, "default");
-  if (type == "default") return;
-  if (type != "llama3" && type != "linear" && type != "yarn") {
-    rope.refuse(key, R"("default", "linear", "llama3" or "yarn")");
-  }
-  sizes.rope_type = type;
-  constexpr const char* kOriginal = "original_max_position_embeddings";
-  sizes.rope_original_context =
-      config.get<int64_t>(kOriginal, rope.get<int64_t>(kOriginal, context_length));
-  sizes.rope_scaling =
-      type == "yarn" && !rope.has("factor") && context_length > 0
-          ? static_cast<double>(context_length) / static_cast<double>(sizes.rope_original_context)
-          : rope.get<double>("factor");
-  if (type == "yarn") {
-    read_yarn(rope, sizes);
-  } else {
-    sizes.rope_slow_turns = rope.get<double>("low_freq_factor", 0);
-    sizes.rope_fast_turns = rope.get<double>("high_freq_factor", 0);
-  }
-}
-
 /// Mistral has a window in every layer, and Qwen from `max_window_layers` on, if it is switched on.
-/// `layer_types` overrides both. The classes with experts have it in all layers or in none.
+/// `layer_types` overrides both. The classes with experts have it in all layers or in none, unless
+/// their defaults list `layer_types`. With `sliding_window_pattern`, every Nth layer is full.
 void read_windows(const HfFields& config, const Json& defaults, ModelSizes& sizes) {
   const bool has_switch = defaults.contains("use_sliding_window");
   const bool is_on = !has_switch || config.get<bool>("use_sliding_window", false);
   const int64_t window = is_on ? config.get<int64_t>("sliding_window", 0) : 0;
-  const bool has_experts = hf_expert_count(defaults) != nullptr;
-  if (has_experts) sizes.sliding_window = window;
-  if (window == 0 || has_experts) return;
+  const bool is_uniform = hf_expert_count(defaults) != nullptr && !defaults.contains("layer_types");
+  if (is_uniform) sizes.sliding_window = window;
+  if (window == 0 || is_uniform) return;
   std::string pattern;
   if (config.has("layer_types")) {
     for (const Json& type : config.raw("layer_types")) {
@@ -124,6 +65,10 @@ void read_windows(const HfFields& config, const Json& defaults, ModelSizes& size
     if (std::ssize(pattern) != sizes.n_layers) {
       config.refuse("layer_types", R"("full_attention" or "sliding_attention" for each layer)");
     }
+  } else if (defaults.contains("sliding_window_pattern")) {
+    const auto period = config.get<int64_t>("sliding_window_pattern");
+    for (int64_t layer = 1; layer <= std::min(sizes.n_layers, kMostHfLayers); ++layer)
+      pattern += layer % period == 0 ? 'F' : 'S';
   } else {
     const int64_t layers = std::min(sizes.n_layers, kMostHfLayers);
     pattern.assign(
@@ -179,6 +124,33 @@ std::pair<const Family*, const HfClass*> find_class(const HfFields& config,
   config.refuse("model_type", join(types, " or "));
 }
 
+/// Returns the text model's part of a multimodal config, or nothing if it is not one. The outer
+/// config decides on the tying of the head, and on the end tokens.
+std::optional<HfFields> text_config_of(const HfFields& outer, const std::string& origin,
+                                       const std::vector<Family>& known) {
+  const Json type = outer.raw("model_type");
+  std::vector<std::string> text_types;
+  for (const Family& family : known) {
+    for (const HfClass& hf_class : family.hf_classes) {
+      if (type.is_string() &&
+          std::ranges::count(hf_class.multimodal_types, type.get<std::string>()) > 0)
+        text_types.push_back(hf_class.model_type);
+    }
+  }
+  if (text_types.empty()) return std::nullopt;
+  if (!outer.has("text_config")) outer.refuse("text_config", "an object");
+  Json text = outer.child("text_config").object();
+  text.emplace("model_type", text_types.front());
+  for (const char* key :
+       {"tie_word_embeddings", "eos_token_id", "quantization_config", "auto_map"}) {
+    if (outer.has(key)) text[key] = outer.raw(key);
+  }
+  HfFields fields(std::move(text), concat("\"text_config\" of ", origin));
+  if (std::ranges::count(text_types, fields.get<std::string>("model_type")) == 0)
+    fields.refuse("model_type", join(text_types, " or "));
+  return fields;
+}
+
 void refuse_other_functions(const HfFields& config) {
   config.expect("is_causal", true);
   // FP8 shows in the tensors. Other methods may also round activations, or weights as they load.
@@ -198,7 +170,8 @@ std::vector<std::string> warnings_for(const HfFields& config, const std::string&
     warnings.push_back(
         concat(origin, ": \"", key, "\" is ", config.raw(key), ", but meshtrain ", instead));
   };
-  warn_unless_zero("attention_dropout", "trains without dropout");
+  for (const char* key : {"attention_dropout", "resid_pdrop", "embd_pdrop"})
+    warn_unless_zero(key, "trains without dropout");
   warn_unless_zero("router_jitter_noise", "routes without noise");
   if (config.raw("auto_map").contains("AutoModelForCausalLM")) {
     warnings.push_back(concat(origin, ": \"auto_map\" names code of the model's own, which ",
@@ -244,6 +217,11 @@ const char* hf_expert_count(const Json& keys) {
   return found == kHfExpertCounts.end() ? nullptr : *found;
 }
 
+void read_window_of_all_layers(const HfFields& config, HfModel& model) {
+  model.sizes.sliding_window = config.get<int64_t>("sliding_window", 0);
+  model.sizes.window_pattern.clear();
+}
+
 std::string read_hf_config_text(const io::Path& file) {
   return io::read_text(file, int64_t{16} << 20, "a model's config");
 }
@@ -251,7 +229,7 @@ std::string read_hf_config_text(const io::Path& file) {
 HfModel read_hf_config(const io::Path& file, const std::vector<Family>& known) {
   const std::string text = read_hf_config_text(file);
   const HfFields given(io::parse_json_or_null(text), file.string());
-  refuse_two_rope_bases(given, file.string());
+  refuse_two_rope_bases(text_config_of(given, file.string(), known).value_or(given), file.string());
   if (given.raw("transformers_weights") != "model.safetensors.index.json")
     given.expect("transformers_weights", "model.safetensors");
   return parse_hf_config(text, file.string(), known);
@@ -259,7 +237,9 @@ HfModel read_hf_config(const io::Path& file, const std::vector<Family>& known) {
 
 HfModel parse_hf_config(std::string_view text, const std::string& origin,
                         const std::vector<Family>& known) {
-  const HfFields given(io::parse_json_or_null(text), origin);
+  const HfFields outer(io::parse_json_or_null(text), origin);
+  const std::optional<HfFields> inner = text_config_of(outer, origin, known);
+  const HfFields& given = inner ? *inner : outer;
   const auto [family, hf_class] = find_class(given, known);
   const Json defaults = hf_keys_of(*family, *hf_class);
   const HfFields config = given.with_defaults(defaults);
@@ -270,6 +250,7 @@ HfModel parse_hf_config(std::string_view text, const std::string& origin,
                 .context_length = config.get<int64_t>("max_position_embeddings", 0),
                 .warnings = warnings_for(config, origin),
                 .names_fp8 = config.has("quantization_config")};
+  model.is_multimodal = inner.has_value();
   ModelSizes& sizes = model.sizes;
   if (defaults.contains("sliding_window")) {
     read_windows(config, defaults, sizes);
@@ -280,7 +261,7 @@ HfModel parse_hf_config(std::string_view text, const std::string& origin,
   if (hf_expert_count(defaults) != nullptr) read_experts(given, config, defaults, sizes);
   model.prediction_layers = std::max(config.get_or_zero<int64_t>("num_nextn_predict_layers"),
                                      config.get_or_zero<int64_t>("num_mtp_layers"));
-  read_rope(given, config, model.context_length, sizes);
+  read_hf_rope(given, defaults, model.context_length, sizes);
   if (hf_class->read) hf_class->read(config, model);
   sizes.settle_rope();
   for (const int64_t id : ids_in(config.raw("eos_token_id"))) {
@@ -291,7 +272,10 @@ HfModel parse_hf_config(std::string_view text, const std::string& origin,
 
 std::vector<int64_t> hf_eos_ids(std::string_view text) {
   const Json config = io::parse_json_or_null(text);
-  return ids_in(config.is_object() ? config.value("eos_token_id", Json()) : Json());
+  if (!config.is_object()) return {};
+  const Json ids = config.value("eos_token_id", Json());
+  const Json inner = config.value("text_config", Json());
+  return ids_in(ids.is_null() && inner.is_object() ? inner.value("eos_token_id", Json()) : ids);
 }
 
 }  // namespace meshtrain::models

@@ -24,6 +24,7 @@ struct HfModel {
   std::vector<HfName> tensor_names;
   /// What an export changes in the file, because it stores those tensors in the family's way.
   io::Values changes_on_export;
+  bool is_multimodal = false;  ///< All else then describes the `text_config` of the file.
 };
 
 /// Reads the spellings of `transformers` 4 and 5, with their defaults. A setting that would change
@@ -33,6 +34,8 @@ HfModel read_hf_config(const io::Path& file, const std::vector<Family>& known);
 /// `transformers` 5 does, since a checkpoint may carry such a text.
 HfModel parse_hf_config(std::string_view text, const std::string& origin,
                         const std::vector<Family>& known);
+/// An `HfClass::read` for a class that ignores `layer_types`.
+void read_window_of_all_layers(const HfFields& config, HfModel& model);
 /// Returns the text of a config.json, and refuses one beyond all reasonable size.
 std::string read_hf_config_text(const io::Path& file);
 /// Returns the end tokens that a config.json or a generation_config.json lists.

@@ -7,33 +7,28 @@
 #include "models/hf_config.h"
 #include "models/hf_feed_forward.h"
 #include "models/hf_fields.h"
+#include "models/hf_rope.h"
 
 namespace meshtrain::models {
 namespace {
 
 using io::Json;
 
-Json rope_scaling_of(const ModelSizes& sizes) {
-  Json rope{{"rope_type", sizes.rope_type}, {"factor", sizes.rope_scaling}};
-  if (sizes.rope_type == "linear") return rope;
-  const bool is_yarn = sizes.rope_type == "yarn";
-  rope["original_max_position_embeddings"] = sizes.rope_original_context;
-  rope[is_yarn ? "beta_slow" : "low_freq_factor"] = sizes.rope_slow_turns;
-  rope[is_yarn ? "beta_fast" : "high_freq_factor"] = sizes.rope_fast_turns;
-  if (sizes.rope_attention_factor != 0) rope["attention_factor"] = sizes.rope_attention_factor;
-  if (sizes.rope_smooth_ramp) rope["truncate"] = false;
-  return rope;
-}
-
-void add_windows(const ModelSizes& sizes, bool has_switch, Json& config) {
+void add_windows(const ModelSizes& sizes, const Json& defaults, Json& config) {
   const bool is_on = sizes.sliding_window > 0;
-  config["sliding_window"] = is_on ? Json(sizes.sliding_window) : Json();
+  const bool has_switch = defaults.contains("use_sliding_window");
+  const bool lists_layers = defaults.contains("layer_types");
+  // Such a class may build the mask of a window that no layer has, and then needs its size.
+  config["sliding_window"] = lists_layers ? defaults["sliding_window"] : Json();
+  if (is_on) config["sliding_window"] = sizes.sliding_window;
   if (has_switch) config["use_sliding_window"] = is_on;
-  if (!is_on || (!has_switch && sizes.window_pattern.find('F') == std::string::npos)) return;
+  const bool is_mixed = sizes.window_pattern.find('F') != std::string::npos;
+  if (!lists_layers && (!is_on || (!has_switch && !is_mixed))) return;
   for (int64_t layer = 0; layer < sizes.n_layers; ++layer) {
     const bool slides = sizes.window_of(layer) > 0;
     config["layer_types"].push_back(slides ? "sliding_attention" : "full_attention");
-    if (slides && has_switch) config.emplace("max_window_layers", layer);
+    if (slides && defaults.contains("max_window_layers"))
+      config.emplace("max_window_layers", layer);
   }
 }
 
@@ -70,11 +65,13 @@ void add_named_keys(const HfClass& hf_class, const Json& defaults, const ModelSi
                     Json& config) {
   const io::Keys fixed = fixed_sizes(defaults, sizes).keys();
   const io::Keys of_experts = expert_keys();
+  const io::Keys options = option_keys();
   for (const io::Key& key : sizes.keys()) {
     if (defaults.contains(key.hf_name)) {
       config[key.hf_name] = as_json(key.value);
-    } else if (!key.hf_name.empty() || key.name == "attention_sinks" ||
-               of_experts.find(key.name) != nullptr) {
+    } else if (options.find(key.name) != nullptr) {
+      continue;  // `check_reads_back` refuses these.
+    } else if (!key.hf_name.empty() || of_experts.find(key.name) != nullptr) {
       const io::Value& only = fixed.find(key.name)->value;
       const bool is_unset = only == io::Value(false) || only == io::Value("");
       if (key.value != only) refuse_export(hf_class, key.name, is_unset ? "" : only.to_toml());
@@ -84,10 +81,12 @@ void add_named_keys(const HfClass& hf_class, const Json& defaults, const ModelSi
 
 void add_experts(const HfClass& hf_class, const Json& defaults, const ModelSizes& sizes,
                  Json& config) {
-  if (sizes.sliding_window > 0 && sizes.window_pattern.find('F') != std::string::npos)
-    refuse_export(hf_class, "window_pattern");
-  config.erase("layer_types");
-  config.erase("max_window_layers");
+  if (!defaults.contains("layer_types")) {
+    if (sizes.sliding_window > 0 && sizes.window_pattern.find('F') != std::string::npos)
+      refuse_export(hf_class, "window_pattern");
+    config.erase("layer_types");
+    config.erase("max_window_layers");
+  }
   if (defaults.contains("n_group") && sizes.num_experts < 2 * sizes.num_expert_groups) {
     throw InputError("model.num_expert_groups is ", sizes.num_expert_groups, " for ",
                      counted(sizes.num_experts, "expert"), ", but `transformers` needs two in a ",
@@ -118,24 +117,86 @@ Json function_of(const Family& family, ModelSizes sizes) {
     refuse_export(hf_class, "sliding_window");
   if (has_experts != (hf_expert_count(defaults) != nullptr))
     refuse_export(hf_class, "num_experts", has_experts ? "" : "above 0");
-  Json config{{"architectures", {hf_class.architecture}},
-              {"model_type", hf_class.model_type},
-              {"rope_theta", sizes.rope_theta}};
+  Json config{{"architectures", {hf_class.architecture}}, {"model_type", hf_class.model_type}};
   if (!write_hf_activation(sizes, defaults, config))
     refuse_export(
         hf_class, "activation",
         defaults.contains("swiglu_limit") ? "\"clamped_swiglu\"" : R"("swiglu" or "geglu")");
   add_named_keys(hf_class, defaults, sizes, config);
-  if (!sizes.rope_type.empty()) config["rope_scaling"] = rope_scaling_of(sizes);
-  if (defaults.contains("sliding_window"))
-    add_windows(sizes, defaults.contains("use_sliding_window"), config);
+  write_hf_rope(sizes, defaults, config);
+  if (defaults.contains("sliding_window")) add_windows(sizes, defaults, config);
   if (has_experts) add_experts(hf_class, defaults, sizes, config);
   if (hf_class.write) hf_class.write(sizes, config);
   return config;
 }
 
+/// Refuses a model with an option that does not come back from its config.json. That covers each
+/// option that a class lacks, and each that it always has.
+void check_reads_back(const std::string& text, const Family& family, ModelSizes sizes) {
+  if (family.hf_classes.empty()) return;
+  sizes.settle_rope();
+  const ModelSizes read = parse_hf_config(text, "the exported config.json", {family}).sizes;
+  const io::Keys theirs = read.spelled_out().keys();
+  const io::Keys ours = sizes.spelled_out().keys();
+  std::vector<std::string> names = option_keys().names();
+  if (sizes.sliding_window > 0) names.emplace_back("window_pattern");
+  const io::Keys plain = size_keys();
+  const io::Keys as_read = read.keys();
+  for (const std::string& name : names) {
+    if (ours.find(name)->value == theirs.find(name)->value) continue;
+    const io::Value& only = as_read.find(name)->value;
+    refuse_export(family.hf_class(sizes.num_experts > 0), name,
+                  only == plain.find(name)->value ? "" : only.to_toml());
+  }
+}
+
 int64_t stretched(int64_t context, double factor) {
   return static_cast<int64_t>(std::min(static_cast<double>(context) * factor, 1e15));
+}
+
+/// The keys that decide what the imported model computes, and those of the trained one.
+struct Update {
+  [[nodiscard]] bool changes(const std::string& key) const {
+    return before.value(key, Json()) != now.value(key, Json());
+  }
+
+  Json before;
+  Json now;
+};
+
+/// Updates the context and RoPE of an imported config, for a model trained on `trained_context`.
+void update_rope(const Update& update, const HfModel& source, const ModelSizes& sizes,
+                 int64_t trained_context, Json& config) {
+  const Json& now = update.now;
+  int64_t context = std::max(source.context_length, trained_context);
+  if (update.changes("rope_scaling")) {
+    context = std::max(context, sizes.rope_original_context > 0
+                                    ? stretched(sizes.rope_original_context, sizes.rope_scaling)
+                                    : stretched(source.context_length,
+                                                sizes.rope_scaling / source.sizes.rope_scaling));
+  }
+  config["max_position_embeddings"] = context;
+  constexpr std::array kRopeKeys{"rope_theta", "rope_parameters", "rope_scaling",
+                                 "original_max_position_embeddings", "partial_rotary_factor"};
+  // The context of a scaled RoPE may have been implied by the key that has just changed.
+  const bool loses_context =
+      trained_context > source.context_length && now.contains("rope_scaling");
+  if (loses_context ||
+      std::ranges::any_of(kRopeKeys, [&](auto key) { return update.changes(key); })) {
+    for (const char* key : kRopeKeys) {
+      config.erase(key);
+      if (now.contains(key)) config[key] = now[key];
+    }
+    // The scalings of `transformers` fail on the null that it saves for a Mixtral.
+    if (now.contains("head_dim")) config["head_dim"] = now["head_dim"];
+  } else if (const Json parameters = config.value("rope_parameters", Json());
+             now.contains("rope_scaling") && parameters.is_object() &&
+             config.value("rope_scaling", Json()).empty()) {
+    config["rope_scaling"] = parameters.value("full_attention", parameters);
+  }
+  for (const char* key : {"rope_theta", "rope_local_base_freq"}) {
+    if (now.contains(key)) config[key] = now[key];
+  }
 }
 
 }  // namespace
@@ -150,70 +211,61 @@ std::string format_hf_config(const Family& family, const ModelSizes& sizes,
       extras.context_length, stretched(settled.rope_original_context, settled.rope_scaling));
   config["bos_token_id"] = id_or_null(extras.bos_id);
   config["eos_token_id"] = id_or_null(extras.eos_id);
-  if (extras.pad_id) config["pad_token_id"] = *extras.pad_id;
+  // The default of some classes lies beyond a small vocabulary, and such a model would not load.
+  config["pad_token_id"] = id_or_null(extras.pad_id);
   config["torch_dtype"] = extras.dtype;
-  return config.dump(2) + "\n";
+  std::string text = config.dump(2) + "\n";
+  check_reads_back(text, family, settled);
+  return text;
 }
 
 std::string update_hf_config(std::string_view imported, const Family& family,
                              const ModelSizes& sizes, const HfExtras& extras) {
   const HfModel source = parse_hf_config(imported, "the imported config.json", {family});
-  const Json before = function_of(family, source.sizes);
-  const Json now = function_of(family, sizes);
   Json config = io::parse_json(imported);
-  const auto changed = [&](const std::string& key) {
-    return before.value(key, Json()) != now.value(key, Json());
-  };
-
-  // The context of a scaled RoPE may be implied by this key, which is about to change.
-  const bool grows = extras.context_length > source.context_length;
-  const bool rewrites_rope =
-      changed("rope_theta") || changed("rope_scaling") || (grows && now.contains("rope_scaling"));
-  int64_t context = std::max(source.context_length, extras.context_length);
-  if (changed("rope_scaling")) {
-    context = std::max(context, sizes.rope_original_context > 0
-                                    ? stretched(sizes.rope_original_context, sizes.rope_scaling)
-                                    : stretched(source.context_length,
-                                                sizes.rope_scaling / source.sizes.rope_scaling));
+  Json& of_text = source.is_multimodal ? config["text_config"] : config;
+  const Update update{.before = function_of(family, source.sizes),
+                      .now = function_of(family, sizes)};
+  // A multimodal file that describes the model gains no second spelling of its RoPE.
+  if (!source.is_multimodal || update.before != update.now ||
+      extras.context_length > source.context_length) {
+    update_rope(update, source, sizes, extras.context_length, of_text);
   }
-  config["max_position_embeddings"] = context;
-  if (rewrites_rope) {
-    for (const char* key :
-         {"rope_parameters", "rope_scaling", "original_max_position_embeddings"}) {
-      config.erase(key);
-    }
-    if (now.contains("rope_scaling")) config["rope_scaling"] = now["rope_scaling"];
-    // The scalings of `transformers` fail on the null that it saves for a Mixtral.
-    if (now.contains("head_dim")) config["head_dim"] = now["head_dim"];
-  } else if (now.contains("rope_scaling") && config.value("rope_scaling", Json()).empty()) {
-    config["rope_scaling"] = config["rope_parameters"];
+  for (const auto& [key, value] : update.before.items()) {
+    if (!update.now.contains(key)) of_text.erase(key);
   }
-  config["rope_theta"] = sizes.rope_theta;
-
-  for (const auto& [key, value] : before.items()) {
-    if (!now.contains(key)) config.erase(key);
-  }
-  for (const auto& [key, value] : now.items()) {
-    if (changed(key)) config[key] = value;
+  for (const auto& [key, value] : update.now.items()) {
+    if (update.changes(key)) of_text[key] = value;
   }
   // Left as it was, a list of full layers would hide a window that was switched on.
-  if (changed("sliding_window") && !now.contains("layer_types")) config.erase("layer_types");
-  for (const auto& [key, value] : source.changes_on_export) config[key] = as_json(value);
+  if (update.changes("sliding_window") && !update.now.contains("layer_types"))
+    of_text.erase("layer_types");
+  if (update.changes("tie_word_embeddings")) config["tie_word_embeddings"] = sizes.tie_embeddings;
+  for (const auto& [key, value] : source.changes_on_export) of_text[key] = as_json(value);
   // The import has left the prediction layers out.
   for (const char* key : {"num_nextn_predict_layers", "num_mtp_layers"}) {
-    if (config.contains(key)) config[key] = 0;
+    if (of_text.contains(key)) of_text[key] = 0;
   }
   // These keys describe the source's files. A bare model's weights have gained the prefix of a full
   // one.
-  config.erase("quantization_config");
-  config.erase("transformers_weights");
-  std::string bare = now["architectures"][0];
-  bare = bare.substr(0, bare.rfind("ForCausalLM")) + "Model";
-  if (config.value("architectures", Json()) == Json::array({bare}))
-    config["architectures"] = now["architectures"];
-  config["torch_dtype"] = extras.dtype;
-  if (config.contains("dtype")) config["dtype"] = extras.dtype;
-  return config.dump(2) + "\n";
+  for (Json* part : {&config, &of_text}) {
+    part->erase("quantization_config");
+    part->erase("transformers_weights");
+    for (const char* key : {"torch_dtype", "dtype"}) {
+      if (part->contains(key)) (*part)[key] = extras.dtype;
+    }
+  }
+  std::string bare = update.now["architectures"][0];
+  bare = bare.substr(0, bare.rfind("ForCausalLM"));
+  const Json classes = config.value("architectures", Json());
+  if (!source.is_multimodal &&
+      (classes == Json::array({bare + "Model"}) || classes == Json::array({bare + "TextModel"}))) {
+    config["architectures"] = update.now["architectures"];
+  }
+  if (!source.is_multimodal) config["torch_dtype"] = extras.dtype;
+  std::string text = config.dump(2) + "\n";
+  check_reads_back(text, family, sizes);
+  return text;
 }
 
 void add_hf_eos_id(std::string& text, int64_t id) {

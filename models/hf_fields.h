@@ -20,6 +20,7 @@ class HfFields {
     if (!object_.is_object()) throw InputError(origin_, " does not hold a JSON object");
   }
 
+  [[nodiscard]] const Json& object() const { return object_; }
   [[nodiscard]] Json raw(const char* key) const { return object_.value(key, Json()); }
   [[nodiscard]] bool has(const char* key) const { return !raw(key).is_null(); }
   [[nodiscard]] HfFields child(const char* key) const {

@@ -56,8 +56,13 @@ HfRule permuted(std::function<at::Tensor(const ModelSizes&, int64_t rows)> order
 }
 
 HfRule rotary() {
-  return permuted(
-      [](const ModelSizes& sizes, int64_t rows) { return hf_rotary_rows(rows, sizes.head_dim); });
+  return permuted([](const ModelSizes& sizes, int64_t count) {
+    at::Tensor rows = at::arange(count, at::kLong);
+    const int64_t width = sizes.rotated_dim();
+    const at::Tensor rotated = rows.view({-1, sizes.head_dim}).slice(1, 0, width);
+    rotated.copy_(rotated.index_select(1, hf_rotary_rows(width, width)));
+    return rows;
+  });
 }
 
 HfRule concatenated(int64_t index, int64_t dim,

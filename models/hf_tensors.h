@@ -49,7 +49,8 @@ namespace hf {
 
 /// The rows are permuted. `order` gets their number, and returns the stored place of each of ours.
 HfRule permuted(std::function<at::Tensor(const ModelSizes&, int64_t rows)> order);
-/// The rows are rotated by RoPE. We pair neighbours in a head, and Hugging Face pairs its halves.
+/// The rows are rotated by RoPE. We pair neighbours in the rotated part of a head, and Hugging Face
+/// pairs its halves.
 HfRule rotary();
 /// The tensor is part `index` of a concatenation along `dim`. `widths` returns those of all parts,
 /// which are equal and two in number without it.

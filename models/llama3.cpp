@@ -2,7 +2,6 @@
 
 #include "models/decoder.h"
 #include "models/families.h"
-#include "parallel/tensor/styles.h"
 
 namespace meshtrain::models::llama3 {
 namespace {
@@ -28,12 +27,7 @@ std::vector<Flavor> flavors() {
 }
 
 parallel::Plan plan(const ModelSizes& sizes) {
-  const nn::AttentionCore::Heads heads = common::heads_of(sizes);
-  return common::decoder_plan(sizes, {{"wq", parallel::colwise()},
-                                      {"wk", parallel::key_value_heads(heads)},
-                                      {"wv", parallel::key_value_heads(heads)},
-                                      {"core", parallel::split_heads()},
-                                      {"wo", parallel::rowwise()}});
+  return common::decoder_plan(sizes, common::attention_plan(sizes));
 }
 
 constexpr const char* kHfDefaults = R"({
@@ -53,6 +47,10 @@ std::vector<HfName> hf_names() {
       {"attention.wk.bias", "self_attn.k_proj.bias", {hf::rotary()}},
       {"attention.wv.bias", "self_attn.v_proj.bias"},
       {"attention.wo.bias", "self_attn.o_proj.bias"},
+      {"attention.q_norm.weight", "self_attn.q_norm.weight", {hf::rotary()}},
+      {"attention.k_norm.weight", "self_attn.k_norm.weight", {hf::rotary()}},
+      {"attention_post_norm.weight", "post_attention_layernorm.weight"},
+      {"ffn_post_norm.weight", "post_feedforward_layernorm.weight"},
       {"ffn_norm.weight", "post_attention_layernorm.weight"},
       {"feed_forward.w1.weight", "mlp.gate_proj.weight"},
       {"feed_forward.w3.weight", "mlp.up_proj.weight"},

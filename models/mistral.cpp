@@ -24,6 +24,7 @@ Family family() {
   mistral.name = "mistral";
   mistral.flavors = flavors();
   mistral.hf_classes = {{"mistral", "MistralForCausalLM", kHfDefaults}};
+  mistral.hf_classes[0].multimodal_types = {"mistral3"};
   return mistral;
 }
 

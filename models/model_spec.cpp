@@ -110,14 +110,39 @@ void resolve_rope(ModelSizes& sizes, const ModelSizes& base, const io::Values& g
     throw InputError("model.rope_fast_turns is ", sizes.rope_fast_turns,
                      "; it must be above model.rope_slow_turns = ", sizes.rope_slow_turns);
   }
-  if (sizes.rope_type != "yarn") return;
-  if (sizes.rope_theta <= 1)
+  for (const char* key : {"rope_short_factors", "rope_long_factors"}) {
+    if (given.contains(key) && given.at(key) != io::Value(io::List()) && type != "longrope")
+      throw InputError("model.", key, " is set, which needs model.rope_type = \"longrope\"");
+  }
+  if (sizes.rope_type != "yarn" && sizes.rope_type != "longrope") return;
+  if (sizes.rope_type == "yarn" && sizes.rope_theta <= 1)
     throw InputError("model.rope_theta is ", sizes.rope_theta, "; YaRN needs it above 1");
   if (sizes.rope_original_context == 0) sizes.rope_original_context = context_length;
   if (sizes.rope_original_context == 0) {
-    throw InputError(
-        "model.rope_type is \"yarn\", which needs model.rope_original_context, the context before "
-        "scaling");
+    throw InputError("model.rope_type is \"", sizes.rope_type,
+                     "\", which needs model.rope_original_context, the context before scaling");
+  }
+}
+
+/// Checks the options that give each layer its RoPE.
+void check_layer_rope(const ModelSizes& sizes) {
+  const int64_t rotated = sizes.rotated_dim();
+  if (sizes.rope_fraction != 1 && (rotated == 0 || rotated % 2 != 0)) {
+    throw InputError("model.rope_fraction is ", sizes.rope_fraction, ", which makes ", rotated,
+                     " of model.head_dim = ", sizes.head_dim,
+                     "; RoPE needs an even number above 0");
+  }
+  if (sizes.rope_pattern.find_first_not_of("RN") != std::string::npos) {
+    throw InputError("model.rope_pattern is \"", sizes.rope_pattern,
+                     "\"; it must have only R, for a layer with RoPE, and N, for one without");
+  }
+  if (sizes.window_rope_scaling != 0 && sizes.window_rope_scaling != 1 && sizes.rope_type.empty()) {
+    throw InputError("model.window_rope_scaling is ", sizes.window_rope_scaling,
+                     ", which needs model.rope_scaling");
+  }
+  if (const ModelSizes windowed = sizes.with_window_rope();
+      windowed.rope_type == "yarn" && windowed.rope_theta <= 1) {
+    throw InputError("model.window_rope_theta is ", windowed.rope_theta, "; YaRN needs it above 1");
   }
 }
 
@@ -129,7 +154,6 @@ void check_limits(const ModelSizes& sizes) {
     throw InputError("model.window_pattern is \"", sizes.window_pattern,
                      "\"; it must have only S, for a sliding window, and F, for full attention");
   }
-  constexpr int64_t kMostLayers = 10000;
   if (sizes.n_layers > kMostLayers) {
     throw InputError("model.n_layers is ", sizes.n_layers, "; it must be at most ", kMostLayers);
   }
@@ -226,12 +250,17 @@ void resolve_single_expert_norm(ModelSizes& sizes, const Family& family, bool ha
 }
 
 /// Returns the sizes as a saved config has them, without the keys that are unset or do not apply.
-io::Values values_that_apply(const ModelSizes& sizes) {
+/// An empty pattern stays where leaving it out would bring back that of `fallback`.
+io::Values values_that_apply(const ModelSizes& sizes, const ModelSizes& fallback) {
   const io::Keys of_experts = expert_keys();
+  const io::Keys otherwise = fallback.keys();
   io::Values values;
   for (const io::Key& key : sizes.keys()) {
     const bool is_zero = key.value == io::Value(0) || key.value == io::Value(0.0);
-    const bool is_unset = key.value == io::Value("") || (is_zero && !key.accept(key.value));
+    const bool is_empty = key.value == io::Value("") || key.value == io::Value(io::List());
+    const io::Key* other = otherwise.find(key.name);
+    const bool overrides = other != nullptr && other->value != key.value && key.accept(key.value);
+    const bool is_unset = (is_empty && !overrides) || (is_zero && !key.accept(key.value));
     const bool applies = sizes.num_experts > 0 || of_experts.find(key.name) == nullptr;
     if (sizes.own.find(key.name) != nullptr || (applies && !is_unset)) values[key.name] = key.value;
   }
@@ -247,6 +276,7 @@ ModelSizes resolve_sizes(const Family& family, const ModelSizes& base, const io:
   family.derive_sizes(sizes, base, given);
   if (family.has_attention) check_heads(sizes);
   resolve_rope(sizes, base, given, stored ? stored->context_length : 0);
+  check_layer_rope(sizes);
   check_limits(sizes);
   resolve_activation(sizes, given);
   resolve_experts(sizes, base, given);
@@ -286,7 +316,8 @@ ModelSpec resolve_model(const ModelKeys& keys, const std::vector<Family>& famili
                  .sizes = resolve_sizes(family, base, keys.sizes, stored),
                  .keys = keys};
   spec.keys.name = family.name;
-  spec.keys.sizes = values_that_apply(spec.sizes);
+  spec.keys.sizes = values_that_apply(
+      spec.sizes, keys.flavor.empty() ? family.default_sizes : family.flavor(keys.flavor).sizes);
   if (!keys.flavor.empty() && family.flavor(keys.flavor).document_mask)
     spec.keys.document_mask = true;
   const std::unique_ptr<nn::Model> built = spec.build();

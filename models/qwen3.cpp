@@ -1,12 +1,9 @@
 // Qwen3 (Yang et al. 2025): a Llama that normalises each head of its queries and keys, with or
 // without experts.
 
-#include "models/decoder.h"
 #include "models/families.h"
 #include "models/hf_config.h"
 #include "models/hf_fields.h"
-#include "nn/rms_norm.h"
-#include "parallel/tensor/styles.h"
 
 namespace meshtrain::models::qwen3 {
 namespace {
@@ -41,24 +38,6 @@ std::vector<Flavor> flavors() {
           {"235B-A22B", largest}};
 }
 
-class Attention final : public common::Attention {
- public:
-  Attention(nn::Module& parent, const common::BlockSettings& settings)
-      : common::Attention(parent, settings),
-        q_norm_(*this, "q_norm", settings.sizes.head_dim, settings.sizes.norm_eps),
-        k_norm_(*this, "k_norm", settings.sizes.head_dim, settings.sizes.norm_eps) {}
-
- protected:
-  void prepare_heads(nn::Tape& tape, at::Tensor& q, at::Tensor& k) override {
-    q = q_norm_.forward(tape, q);
-    k = k_norm_.forward(tape, k);
-  }
-
- private:
-  nn::RMSNorm q_norm_;
-  nn::RMSNorm k_norm_;
-};
-
 constexpr const char* kHfDefaults = R"({
   "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 22016, "num_hidden_layers": 32,
   "num_attention_heads": 32, "num_key_value_heads": 32, "max_position_embeddings": 32768,
@@ -83,17 +62,9 @@ Family family() {
   Family qwen = llama3::family();
   qwen.name = "qwen3";
   qwen.flavors = flavors();
-  qwen.build = common::decoder_with<Attention>;
-  qwen.plan = [llama_plan = qwen.plan](const ModelSizes& sizes) {
-    parallel::Plan plan = llama_plan(sizes);
-    plan.emplace_back("layers.*.attention.q_norm", parallel::sequence_parallel());
-    plan.emplace_back("layers.*.attention.k_norm", parallel::sequence_parallel());
-    return plan;
-  };
+  qwen.default_sizes.qk_norm = "head";
   qwen.hf_classes = {{"qwen3", "Qwen3ForCausalLM", kHfDefaults, read_head_dim},
                      {"qwen3_moe", "Qwen3MoeForCausalLM", kHfDefaultsWithExperts}};
-  qwen.hf_names.push_back({"attention.q_norm.weight", "self_attn.q_norm.weight", {hf::rotary()}});
-  qwen.hf_names.push_back({"attention.k_norm.weight", "self_attn.k_norm.weight", {hf::rotary()}});
   for (const HfName& name : hf_expert_names()) qwen.hf_names.push_back(name);
   return qwen;
 }

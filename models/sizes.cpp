@@ -1,6 +1,7 @@
 #include "models/sizes.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "diagnostics/error.h"
 #include "nn/rope.h"
@@ -30,6 +31,29 @@ io::Key setting(io::Key rule, std::string hf_name) {
   return rule;
 }
 
+io::Key fraction() {
+  return {.lowest = io::positive().lowest, .highest = 1, .rule = "above 0 and at most 1"};
+}
+
+void bind_factors(io::Keys& keys, std::string name, std::vector<double>& field, std::string help) {
+  io::Key& key = keys.add({.name = std::move(name),
+                           .value = io::List(),
+                           .help = std::move(help),
+                           .rule = "a list of numbers above 0"});
+  key.read = [&field] { return io::Value(io::List(field.begin(), field.end())); };
+  key.write = [&field, name = key.name](const io::Value& value, const std::string& /*place*/) {
+    io::Key of_item = io::positive();
+    of_item.value = 1.0;
+    field.clear();
+    for (const io::Value& item : std::get<io::List>(value)) {
+      const std::optional<io::Value> factor = of_item.accept(item);
+      if (!factor)
+        throw InputError("model.", name, " has ", item.to_toml(), "; it must have numbers above 0");
+      field.push_back(std::get<double>(*factor));
+    }
+  };
+}
+
 void check_width(const char* what, int64_t width) {
   if (width > kWidest) throw InputError(what, " is ", width, "; it must be at most ", kWidest);
 }
@@ -40,6 +64,13 @@ io::Keys expert_keys() {
   ModelSizes defaults;
   io::Keys keys;
   defaults.declare_experts(keys);
+  return unbound(keys);
+}
+
+io::Keys option_keys() {
+  ModelSizes defaults;
+  io::Keys keys;
+  defaults.declare_options(keys);
   return unbound(keys);
 }
 
@@ -73,10 +104,59 @@ void ModelSizes::set(const std::string& name, const io::Value& value) {
   }
 }
 
+ModelSizes ModelSizes::with_window_rope() const {
+  ModelSizes sizes = *this;
+  if (window_rope_theta > 0) sizes.rope_theta = window_rope_theta;
+  if (window_rope_scaling > 0) sizes.rope_scaling = window_rope_scaling;
+  if (window_rope_scaling == 1) sizes.rope_type.clear();
+  sizes.settle_rope();
+  return sizes;
+}
+
+ModelSizes ModelSizes::spelled_out() const {
+  ModelSizes sizes = *this;
+  sizes.window_pattern.clear();
+  sizes.rope_pattern.clear();
+  for (int64_t layer = 0; layer < std::min(n_layers, kMostLayers); ++layer) {
+    sizes.window_pattern += window_of(layer) > 0 ? 'S' : 'F';
+    sizes.rope_pattern += has_rope(layer) ? 'R' : 'N';
+  }
+  const bool has_windows = sizes.window_pattern.find('S') != std::string::npos;
+  const ModelSizes windowed = with_window_rope();
+  if (!has_windows) sizes.sliding_window = 0;
+  sizes.window_rope_theta =
+      has_windows && windowed.rope_theta != rope_theta ? window_rope_theta : 0;
+  sizes.window_rope_scaling =
+      has_windows && windowed.rope_scaling != rope_scaling ? window_rope_scaling : 0;
+  // A scale that went through a config.json may differ in its last bits.
+  sizes.embedding_scale = static_cast<float>(embedding_scale);
+  sizes.attention_scale = static_cast<float>(attention_scale);
+  if (sizes.attention_scale == static_cast<float>(1 / std::sqrt(static_cast<double>(head_dim))))
+    sizes.attention_scale = 0;
+  return sizes;
+}
+
+void ModelSizes::inherit_options(const ModelSizes& defaults) {
+  const io::Keys ours = keys();
+  const io::Keys theirs = defaults.keys();
+  for (const io::Key& plain : option_keys()) {
+    const io::Value& inherited = theirs.find(plain.name)->value;
+    if (inherited != plain.value && ours.find(plain.name)->value == plain.value)
+      set(plain.name, inherited);
+  }
+}
+
 void ModelSizes::settle_rope() {
   using nn::RopeScaling;
   if (rope_scaling == 0) rope_scaling = 1;
   const bool is_yarn = rope_type == "yarn";
+  if (rope_type == "longrope") {
+    rope_slow_turns = rope_fast_turns = 0;
+    rope_smooth_ramp = false;
+    return;
+  }
+  rope_short_factors.clear();
+  rope_long_factors.clear();
   if (rope_scaling == 1 && (!is_yarn || rope_attention_factor == 0)) {
     rope_type.clear();
   } else if (rope_type.empty()) {

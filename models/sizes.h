@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "io/keys.h"
 
@@ -12,6 +13,10 @@ namespace meshtrain::models {
 io::Key shape(io::Key rule, std::string hf_name = "");
 /// Gives `hf_name` to a key that changes only what is computed from the tensors.
 io::Key setting(io::Key rule, std::string hf_name);
+/// Returns the rule of a number above 0 and at most 1.
+io::Key fraction();
+/// Adds a key for a list of positive numbers.
+void bind_factors(io::Keys& keys, std::string name, std::vector<double>& field, std::string help);
 
 /// The keys of `[model]` that describe an architecture. A new one needs only its line in `declare`
 /// and its field. Flags, the saved config, checks against stored weights and config.json follow.
@@ -39,11 +44,11 @@ struct ModelSizes {
               "RMSNorm's epsilon; by default 1e-5");
     keys.bind("tie_embeddings", tie_embeddings, shape(io::any(), "tie_word_embeddings"),
               "The head uses the embedding's weights; by default false");
-    keys.bind("rope_type", rope_type, io::one_of({"llama3", "linear", "yarn"}),
+    keys.bind("rope_type", rope_type, io::one_of({"llama3", "linear", "yarn", "longrope"}),
               "The kind of RoPE scaling; by default llama3");
     keys.bind("rope_original_context", rope_original_context, io::count(),
               "The context before scaling; by default 8192 for llama3, and that of the starting "
-              "weights for yarn");
+              "weights for yarn and longrope");
     keys.bind("rope_slow_turns", rope_slow_turns, io::positive(),
               "Frequencies with fewer turns in that context are scaled fully (low_freq_factor, "
               "beta_slow); by default 1");
@@ -51,7 +56,8 @@ struct ModelSizes {
               "Frequencies with more turns are not scaled (high_freq_factor, beta_fast); by "
               "default 4 for llama3 and 32 for yarn");
     keys.bind("rope_attention_factor", rope_attention_factor, io::positive(),
-              "YaRN's factor on queries and keys; by default 1 + 0.1 ln(rope_scaling)");
+              "The factor on queries and keys of yarn, by default 1 + 0.1 ln(rope_scaling), or of "
+              "longrope, by default sqrt(1 + ln(rope_scaling) / ln(rope_original_context))");
     keys.bind("rope_smooth_ramp", rope_smooth_ramp, io::any(),
               "Do not round the ends of YaRN's ramp (truncate = false)");
     keys.bind(
@@ -65,19 +71,61 @@ struct ModelSizes {
     keys.bind(
         "mlp_bias", mlp_bias, shape(io::any(), "mlp_bias"),
         "The three projections of each feed-forward and expert have biases; by default false");
-    keys.bind("activation", activation, io::one_of({"swiglu", "geglu", "clamped_swiglu"}),
-              "The gated activation of each feed-forward and expert; by default swiglu. geglu has "
-              "GELU's tanh approximation");
     keys.bind("swiglu_limit", swiglu_limit, setting(io::positive(), "swiglu_limit"),
               "Where clamped_swiglu clamps its two inputs; by default 7");
     keys.bind("swiglu_alpha", swiglu_alpha, setting(io::positive(), "swiglu_alpha"),
               "The factor inside the sigmoid of clamped_swiglu; by default 1.702");
-    keys.bind("attention_sinks", attention_sinks, shape(io::any()),
-              "Each head has a learned logit that joins its softmax; by default false");
     keys.bind("num_experts", num_experts, shape(io::between(0, 1 << 16)),
               "The routed experts of a sparse layer; 0 is a dense model. By default 8 for mixtral "
               "and deepseek_v3, and else 0");
     declare_experts(keys);
+    declare_options(keys);
+  }
+
+  /// Declares the options of the decoder, in which families differ. A family gives its own in
+  /// `Family::default_sizes`.
+  void declare_options(io::Keys& keys) {
+    keys.bind("norm_position", norm_position, shape(io::one_of({"before", "after", "around"})),
+              "Whether attention and the feed-forward have a norm before them, on their result, or "
+              "both; by default the family's");
+    keys.bind("zero_centered_norms", zero_centered_norms, io::any(),
+              "A norm multiplies by 1 + w, and its weight w starts at 0; by default the family's");
+    keys.bind("qk_norm", qk_norm, shape(io::one_of({"none", "head", "projection"})),
+              "An RMSNorm on queries and keys, of each head or of all together; by default the "
+              "family's");
+    keys.bind("attention_gate", attention_gate, shape(io::any()),
+              "The sigmoid of a further projection multiplies attention's result; by default the "
+              "family's");
+    keys.bind("attention_sinks", attention_sinks, shape(io::any()),
+              "Each head has a learned logit that joins its softmax; by default the family's");
+    keys.bind(
+        "activation", activation, io::one_of({"swiglu", "geglu", "clamped_swiglu"}),
+        "The gated activation of each feed-forward and expert; by default the family's. geglu has "
+        "GELU's tanh approximation");
+    keys.bind("rope_fraction", rope_fraction, setting(fraction(), "partial_rotary_factor"),
+              "The share of a head that RoPE rotates; by default 1");
+    keys.bind("rope_pattern", rope_pattern, io::any(),
+              "R for a layer with RoPE and N for one without, repeated over the layers; by default "
+              "the family's");
+    keys.bind("window_rope_theta", window_rope_theta, io::at_least(0),
+              "The base of RoPE in layers with the sliding window; 0 is rope_theta");
+    keys.bind("window_rope_scaling", window_rope_scaling, io::at_least(0),
+              "RoPE's scaling in layers with the sliding window; 1 is off, and 0 is rope_scaling");
+    bind_factors(keys, "rope_short_factors", rope_short_factors,
+                 "What longrope divides each frequency by, in a sample of up to "
+                 "rope_original_context tokens");
+    bind_factors(keys, "rope_long_factors", rope_long_factors,
+                 "What longrope divides each frequency by, in a longer sample");
+    keys.bind("embedding_scale", embedding_scale, setting(io::positive(), "embedding_multiplier"),
+              "The factor on the embeddings; by default sqrt(dim) for gemma3_text, and else 1");
+    keys.bind("attention_scale", attention_scale, setting(io::at_least(0), "attention_multiplier"),
+              "The factor on attention's scores; 0 is 1 / sqrt(head_dim), which is the default");
+    keys.bind("residual_scale", residual_scale, setting(io::positive(), "residual_multiplier"),
+              "The factor on what attention and the feed-forward add to the stream; by default 1");
+    keys.bind("logit_divisor", logit_divisor, setting(io::positive(), "logits_scaling"),
+              "What the logits are divided by; by default 1");
+    keys.bind("logit_soft_cap", logit_soft_cap, setting(io::at_least(0), "final_logit_softcapping"),
+              "Makes each logit cap * tanh(logit / cap); 0 is no cap, which is the default");
   }
 
   /// Declares the keys that only a model with experts has.
@@ -141,6 +189,21 @@ struct ModelSizes {
     return is_full ? 0 : sliding_window;
   }
 
+  /// Returns whether that layer rotates its queries and keys.
+  [[nodiscard]] bool has_rope(int64_t layer) const {
+    return rope_pattern.empty() || rope_pattern[layer % rope_pattern.size()] == 'R';
+  }
+  /// Returns how many values of a head RoPE rotates. They are its first.
+  [[nodiscard]] int64_t rotated_dim() const {
+    return static_cast<int64_t>(static_cast<double>(head_dim) * rope_fraction);
+  }
+  /// Returns these sizes with the RoPE of the layers that have the sliding window.
+  [[nodiscard]] ModelSizes with_window_rope() const;
+  /// Returns these sizes with one spelling for each option and pattern, to compare two models.
+  [[nodiscard]] ModelSizes spelled_out() const;
+  /// Takes from `defaults` each option that has the value of a plain Llama here.
+  void inherit_options(const ModelSizes& defaults);
+
   /// Gives the unset details of RoPE scaling the defaults of its type, and unsets those that the
   /// type does not use, so that two models that compute the same have equal sizes.
   void settle_rope();
@@ -188,14 +251,31 @@ struct ModelSizes {
   bool router_bias = false;
   int64_t shared_inter_dim = 0;
   bool shared_expert_gate = false;
-  std::string activation = "swiglu";
   double swiglu_limit = 0;
   double swiglu_alpha = 0;
+  // The options.
+  std::string norm_position = "before";
+  bool zero_centered_norms = false;
+  std::string qk_norm = "none";
+  bool attention_gate = false;
   bool attention_sinks = false;
+  std::string activation = "swiglu";
+  double rope_fraction = 1;
+  std::string rope_pattern;
+  double window_rope_theta = 0;
+  double window_rope_scaling = 0;
+  std::vector<double> rope_short_factors;
+  std::vector<double> rope_long_factors;
+  double embedding_scale = 1;
+  double attention_scale = 0;
+  double residual_scale = 1;
+  double logit_divisor = 1;
+  double logit_soft_cap = 0;
 };
 
 /// The most elements that one dimension of a weight may have.
 constexpr int64_t kWidest = int64_t{1} << 22;
+constexpr int64_t kMostLayers = 10000;
 /// Refuses a width above `kWidest`. `what` names it in the error.
 void check_width(const char* what, int64_t width);
 
@@ -203,5 +283,7 @@ void check_width(const char* what, int64_t width);
 io::Keys size_keys();
 /// Returns those of `size_keys` that only a model with experts has.
 io::Keys expert_keys();
+/// Returns those of `size_keys` that are options of the decoder.
+io::Keys option_keys();
 
 }  // namespace meshtrain::models

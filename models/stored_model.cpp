@@ -14,13 +14,17 @@ std::string difference(const std::string& key, const io::Value& ours, const io::
 std::vector<std::string> differing_keys(const ModelSizes& ours, const ModelSizes& theirs,
                                         bool of_shapes) {
   const io::Keys others = theirs.keys();
+  const io::Keys ours_in_full = ours.spelled_out().keys();
+  const io::Keys theirs_in_full = theirs.spelled_out().keys();
   std::vector<std::string> found;
   for (const io::Key& key : ours.keys()) {
     const io::Key* other = others.find(key.name);
     if (key.sets_shape != of_shapes || other == nullptr || other->value == key.value) continue;
+    if (ours_in_full.find(key.name)->value == theirs_in_full.find(key.name)->value) continue;
     // The details of a RoPE scaling that only one has say nothing more than its type.
     const bool is_detail = key.name.starts_with("rope_") && key.name != "rope_theta" &&
-                           key.name != "rope_scaling" && key.name != "rope_type";
+                           key.name != "rope_scaling" && key.name != "rope_type" &&
+                           key.name != "rope_fraction" && key.name != "rope_pattern";
     if (of_shapes || !is_detail || ours.rope_type == theirs.rope_type)
       found.push_back(difference(key.name, key.value, other->value));
   }

@@ -126,7 +126,7 @@ at::Tensor AttentionCore::forward(Tape& tape, const at::Tensor& q, const at::Ten
 LeafResult AttentionCore::run(Tape& tape, const Tensors& inputs) {
   const MicroBatch& batch = tape.batch();
   const int64_t samples = batch.tokens.size(0);
-  const at::Tensor angles = rope_->angles(batch.positions, inputs[0].device());
+  const at::Tensor angles = rope_->angles(batch.positions, inputs[0].device(), batch.sample_length);
   const std::vector<int64_t> widths{inputs[0].size(1), inputs[1].size(1), inputs[2].size(1)};
   const Qkv given = split_heads(inputs, samples, heads_.dim);
   // The values are copied too, so that the fused QKV projection's output can be freed.

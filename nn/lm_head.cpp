@@ -63,7 +63,9 @@ at::Tensor LmHead::forward(Tape& tape, const at::Tensor& hidden) {
   if (batch.predictors.defined()) x = x.index_select(0, batch.predictors);
   if (!batch.targets.defined()) {
     Product product({&projection_}, batch);
-    return strategy_.gather_logits(logits_of(product, x, at::kFloat));
+    const at::Tensor logits = logits_of(product, x, at::kFloat);
+    if (soft_cap_ > 0) kernels::soft_cap(logits, soft_cap_);
+    return strategy_.gather_logits(logits);
   }
 
   const at::Tensor all_targets = batch.targets.flatten();
@@ -83,6 +85,7 @@ at::Tensor LmHead::forward(Tape& tape, const at::Tensor& hidden) {
     const at::Tensor logits = logits_of(product, rows, x.scalar_type());
     if (Probe* probe = tape.probe_for(Probe::Purpose::kOverflow))
       probe->check("the output of " + name(), logits);
+    if (soft_cap_ > 0) kernels::soft_cap(logits, soft_cap_);
     const Tensors statistics = strategy_.statistics(logits, targets).unbind(1);
     const at::Tensor& log_sum_exp = statistics[0];
     const at::Tensor masked = targets.lt(0);
@@ -95,7 +98,7 @@ at::Tensor LmHead::forward(Tape& tape, const at::Tensor& hidden) {
     // subtract.
     log_sum_exp.masked_fill_(masked, INFINITY);
     kernels::cross_entropy_gradient(logits, targets, strategy_.first_id, log_sum_exp,
-                                    z_loss_ ? z_loss_->weight() : 0);
+                                    z_loss_ ? z_loss_->weight() : 0, soft_cap_);
     product.input_gradient(chunk.of(grad_x, 0), logits);
     product.add_gradients(logits, rows);
   }

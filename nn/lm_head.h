@@ -35,6 +35,9 @@ class LmHead final : public Module {
   /// et al. 2022). `field` names it in the metrics.
   void add_z_loss(std::string_view field, double weight) { z_loss_.emplace(*this, field, weight); }
 
+  /// Makes each logit `cap * tanh(logit / cap)`, for the losses and for sampling. 0 is no cap.
+  void set_soft_cap(double cap) { soft_cap_ = cap; }
+
   [[nodiscard]] Parameter& weight() const { return projection_.weight(); }
   [[nodiscard]] ProjectionSlot& projection() { return projection_; }
   void set_strategy(Strategy strategy) { strategy_ = std::move(strategy); }
@@ -47,6 +50,7 @@ class LmHead final : public Module {
   ProjectionSlot projection_;
   Strategy strategy_;
   std::optional<LossTerm> z_loss_;
+  double soft_cap_ = 0;
 };
 
 }  // namespace meshtrain::nn

@@ -45,6 +45,8 @@ struct MicroBatch {
   Probe* probe = nullptr;  ///< for training only
   /// As `token_losses`, for the squared log-sum-exps of the head's z-loss.
   at::Tensor token_z_losses;
+  /// The length of the full sample, or 0 if that ends with the last of `positions`.
+  int64_t sample_length = 0;
 
   // The fields below are only for a forward pass without gradients.
 

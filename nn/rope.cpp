@@ -37,35 +37,50 @@ double unscaled_share(const RopeScaling& scaling, double pair, double head_dim, 
 
 }  // namespace
 
-Rope::Rope(int64_t head_dim, double theta, RopeScaling scaling)
-    : gains_((head_dim + 1) / 2, scaling.attention_factor) {
+Rope::Rope(int64_t head_dim, double theta, const RopeScaling& scaling)
+    : original_context_(scaling.original_context),
+      gains_((head_dim + 1) / 2, scaling.attention_factor) {
   const auto dim = static_cast<double>(head_dim);
   for (int64_t i = 0; i < head_dim; i += 2) {
     const double frequency = std::pow(theta, -static_cast<double>(i) / dim);
+    if (scaling.type == RopeScaling::Type::kLongRope) {
+      frequencies_.push_back(static_cast<float>(frequency / scaling.short_factors.at(i / 2)));
+      long_frequencies_.push_back(static_cast<float>(frequency / scaling.long_factors.at(i / 2)));
+      continue;
+    }
     const double share = unscaled_share(scaling, static_cast<double>(i) / 2, dim, theta);
     frequencies_.push_back(
         static_cast<float>(std::lerp(frequency / scaling.factor, frequency, share)));
   }
 }
 
-Rope Rope::behind(int64_t unrotated, double gain) const {
-  Rope wider(0, 1, {});
-  wider.frequencies_.assign(unrotated / 2, 0);
-  wider.gains_.assign(unrotated / 2, gain);
-  for (size_t pair = 0; pair < frequencies_.size(); ++pair) {
-    wider.frequencies_.push_back(frequencies_[pair]);
-    wider.gains_.push_back(gain * gains_[pair]);
-  }
+Rope Rope::padded(int64_t before, int64_t after, double gain) const {
+  const auto pad = [&](auto& pairs, auto filler) {
+    pairs.insert(pairs.begin(), before / 2, filler);
+    pairs.insert(pairs.end(), after / 2, filler);
+  };
+  Rope wider = *this;
+  wider.positions_.reset();
+  pad(wider.frequencies_, 0.0F);
+  if (!long_frequencies_.empty()) pad(wider.long_frequencies_, 0.0F);
+  pad(wider.gains_, 1.0);
+  for (double& of_pair : wider.gains_) of_pair *= gain;
   return wider;
 }
 
-at::Tensor Rope::angles(const at::Tensor& positions, c10::Device device) {
+at::Tensor Rope::angles(const at::Tensor& positions, c10::Device device, int64_t sample_length) {
   if (device.is_meta()) return positions.new_empty({0}, at::TensorOptions(device));
+  const bool is_long =
+      !long_frequencies_.empty() &&
+      (sample_length > 0 ? sample_length : positions.max().item<int64_t>() + 1) > original_context_;
   // Each step brings the same positions in a new tensor, and the table is costly.
-  if (!positions.is_same(positions_) && !(positions_.defined() && positions.equal(positions_))) {
+  const bool is_known =
+      positions.is_same(positions_) || (positions_.defined() && positions.equal(positions_));
+  if (!is_known || is_long != angles_are_long_) {
+    angles_are_long_ = is_long;
+    std::vector<float>& chosen = is_long ? long_frequencies_ : frequencies_;
     // position * frequency is rounded to float32, to match the software that will load the model.
-    const at::Tensor frequencies =
-        at::from_blob(frequencies_.data(), {std::ssize(frequencies_)}, at::kFloat);
+    const at::Tensor frequencies = at::from_blob(chosen.data(), {std::ssize(chosen)}, at::kFloat);
     const at::Tensor radians = positions.to(at::kFloat).outer(frequencies).to(at::kDouble);
     const at::Tensor gains = at::from_blob(gains_.data(), {std::ssize(gains_), 1}, at::kDouble);
     const at::Tensor table = at::stack({radians.cos(), radians.sin()}, -1).mul_(gains);

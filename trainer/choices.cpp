@@ -138,11 +138,13 @@ struct ChoiceBatch {
   ChoiceBatch(const ChoiceRow& row, int64_t length, bool shares, c10::Device device) {
     RowWriter writer;
     for (const ChoiceGroup& group : row) writer.add(group);
+    const int64_t longest = writer.positions.empty() ? 0 : std::ranges::max(writer.positions) + 1;
     writer.pad_to(length);
     const auto uploaded = [&](const Ids& ids) { return device::upload(at::tensor(ids), device); };
     batch = {.tokens = uploaded(writer.tokens).unsqueeze(0),
              .targets = uploaded(writer.targets).unsqueeze(0),
              .positions = at::tensor(writer.positions),
+             .sample_length = longest,
              .predictors = uploaded(writer.predictors)};
     batch.token_losses = batch.targets.new_zeros({std::ssize(writer.targets)}, at::kFloat);
     score_of_target = std::move(writer.scores);

@@ -17,7 +17,8 @@ static_assert(data::kMaskedTarget == nn::kNoTarget);
 nn::MicroBatch blank_micro_batch(const job::StepSpec& step, int rank, int64_t seq_len) {
   const job::Layout& layout = step.mesh.layout;
   nn::MicroBatch blank{.positions = parallel::context_positions(
-                           seq_len, layout.mesh().slice({"cp"}).index_of(rank), layout.cp)};
+                           seq_len, layout.mesh().slice({"cp"}).index_of(rank), layout.cp),
+                       .sample_length = seq_len};
   // A GPU does far more arithmetic for each byte that it moves.
   if (step.compute.device == job::DeviceKind::kCuda) blank.head_chunk *= 8;
   return blank;

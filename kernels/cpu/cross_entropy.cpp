@@ -13,6 +13,33 @@ namespace {
 
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
+/// The relative error is below 1e-6. Near 0, where `1 - e` would cancel, it takes the Taylor
+/// series.
+HWY_INLINE Vec hyperbolic_tangent(Vec x) {
+  const Vec one = splat(1);
+  const Vec e = exp2(hn::Mul(hn::Abs(x), splat(-2 * kLog2E)));
+  const Vec far = hn::CopySign(hn::Div(hn::Sub(one, e), hn::Add(one, e)), x);
+  const Vec square = hn::Mul(x, x);
+  Vec series = hn::MulAdd(splat(62.0F / 2835), square, splat(-17.0F / 315));
+  series = hn::MulAdd(series, square, splat(2.0F / 15));
+  series = hn::MulAdd(series, square, splat(-1.0F / 3));
+  const Vec near = hn::MulAdd(hn::Mul(series, square), x, x);
+  return hn::IfThenElse(hn::Lt(hn::Abs(x), splat(0.3F)), near, far);
+}
+
+template <class T>
+void cap_logits(const at::Tensor& logits, float cap, int64_t begin, int64_t end) {
+  const int64_t width = logits.size(1);
+  const Vec inverse = splat(1 / cap);
+  for (int64_t row = begin; row < end; ++row) {
+    T* values = Rows<T>(logits)[row];
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Vec capped = hyperbolic_tangent(hn::Mul(load(values + i, width - i), inverse));
+      store(hn::Mul(capped, splat(cap)), values + i, width - i);
+    }
+  }
+}
+
 template <class T>
 void summarize(const at::Tensor& statistics, const at::Tensor& logits, const int64_t* targets,
                int64_t first_id, int64_t begin, int64_t end) {
@@ -38,8 +65,10 @@ void summarize(const at::Tensor& statistics, const at::Tensor& logits, const int
 
 template <class T>
 void differentiate_logits(const at::Tensor& logits, const int64_t* targets, int64_t first_id,
-                          const float* log_sum_exp, float z_loss, int64_t begin, int64_t end) {
+                          const float* log_sum_exp, float z_loss, float cap, int64_t begin,
+                          int64_t end) {
   const int64_t width = logits.size(1);
+  const float inverse_cap = cap > 0 ? 1 / cap : 0;
   for (int64_t row = begin; row < end; ++row) {
     T* values = Rows<T>(logits)[row];
     const int64_t target = targets[row] - first_id;
@@ -50,15 +79,23 @@ void differentiate_logits(const at::Tensor& logits, const int64_t* targets, int6
     const float z_slope = std::isinf(log_sum_exp[row]) ? 0 : 2 * z_loss * log_sum_exp[row];
     const Vec factor = splat(1 + z_slope);
     for (int64_t i = 0; i < width; i += kLanes) {
-      const Vec below = hn::Sub(load(values + i, width - i, kMinusInfinity), shift);
-      store(hn::Mul(exp2<T>(hn::Mul(below, splat(kLog2E))), factor), values + i, width - i);
+      const Vec logit = load(values + i, width - i, kMinusInfinity);
+      Vec gradient = hn::Mul(exp2<T>(hn::Mul(hn::Sub(logit, shift), splat(kLog2E))), factor);
+      if (cap > 0) {
+        const Vec share = hn::Mul(logit, splat(inverse_cap));
+        gradient = hn::Mul(gradient, hn::NegMulAdd(share, share, splat(1)));
+      }
+      store(gradient, values + i, width - i);
     }
     if (!has_target) continue;
     const float log_probability = target_logit - log_sum_exp[row];
-    values[target] = std::expm1(log_probability) + (z_slope * std::exp(log_probability));
+    const float gradient = std::expm1(log_probability) + (z_slope * std::exp(log_probability));
+    const float share = target_logit * inverse_cap;
+    values[target] = cap > 0 ? gradient * (1 - (share * share)) : gradient;
   }
 }
 
+auto pick_cap_logits(const at::Tensor& x) { return MESHTRAIN_FOR_DTYPE_OF(x, cap_logits); }
 auto pick_summarize(const at::Tensor& x) { return MESHTRAIN_FOR_DTYPE_OF(x, summarize); }
 auto pick_differentiate_logits(const at::Tensor& x) {
   return MESHTRAIN_FOR_DTYPE_OF(x, differentiate_logits);
@@ -71,8 +108,17 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace meshtrain::kernels::cpu {
 
+HWY_EXPORT(pick_cap_logits);
 HWY_EXPORT(pick_summarize);
 HWY_EXPORT(pick_differentiate_logits);
+
+void soft_cap(const at::Tensor& logits, double cap) {
+  check_alike(logits, {logits});
+  const auto cap_logits = HWY_DYNAMIC_DISPATCH(pick_cap_logits)(logits);
+  device::parallel_for(logits.size(0), rows_per_task(logits.size(1)), [&](auto begin, auto end) {
+    cap_logits(logits, static_cast<float>(cap), begin, end);
+  });
+}
 
 at::Tensor cross_entropy_statistics(const at::Tensor& logits, const at::Tensor& targets,
                                     int64_t first_id) {
@@ -87,14 +133,14 @@ at::Tensor cross_entropy_statistics(const at::Tensor& logits, const at::Tensor& 
 }
 
 void cross_entropy_gradient(const at::Tensor& logits, const at::Tensor& targets, int64_t first_id,
-                            const at::Tensor& log_sum_exp, double z_loss) {
+                            const at::Tensor& log_sum_exp, double z_loss, double cap) {
   check_alike(logits, {logits});
   const at::Tensor ids = targets.view({logits.size(0)}).contiguous();
   const at::Tensor shifts = log_sum_exp.view({logits.size(0)}).contiguous();
   const auto differentiate = HWY_DYNAMIC_DISPATCH(pick_differentiate_logits)(logits);
   device::parallel_for(logits.size(0), rows_per_task(logits.size(1)), [&](auto begin, auto end) {
     differentiate(logits, ids.data_ptr<int64_t>(), first_id, shifts.data_ptr<float>(),
-                  static_cast<float>(z_loss), begin, end);
+                  static_cast<float>(z_loss), static_cast<float>(cap), begin, end);
   });
 }
 

@@ -11,8 +11,13 @@ namespace meshtrain::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
 template <class T>
+HWY_INLINE Vec gains(const T* weights, int64_t left, float offset) {
+  return hn::Add(load(weights, left), splat(offset));
+}
+
+template <class T>
 void normalize(const at::Tensor& x, const at::Tensor& branch, const at::Tensor& weight, float eps,
-               const RmsNormOutput& output, int64_t begin, int64_t end) {
+               float offset, const RmsNormOutput& output, int64_t begin, int64_t end) {
   const int64_t width = x.size(1);
   const Rows<T> inputs(x);
   const Rows<T> branches(branch);
@@ -37,7 +42,7 @@ void normalize(const at::Tensor& x, const at::Tensor& branch, const at::Tensor& 
     for (int64_t i = 0; i < width; i += kLanes) {
       const int64_t left = width - i;
       const Vec unit = hn::Mul(load(sum + i, left), scale);
-      store(hn::Mul(unit, load(weights + i, left)), normed[row] + i, left);
+      store(hn::Mul(unit, gains(weights + i, left, offset)), normed[row] + i, left);
     }
   }
 }
@@ -45,7 +50,7 @@ void normalize(const at::Tensor& x, const at::Tensor& branch, const at::Tensor& 
 /// `grad_weight` receives the sum over these rows alone.
 template <class T>
 void differentiate_norm(const at::Tensor& grad_normed, const at::Tensor& grad_sum,
-                        const RmsNormOutput& saved, const at::Tensor& weight,
+                        const RmsNormOutput& saved, const at::Tensor& weight, float offset,
                         const at::Tensor& result, float* grad_weight, int64_t begin, int64_t end) {
   const int64_t width = weight.size(0);
   const Rows<T> grads(grad_normed);
@@ -62,13 +67,13 @@ void differentiate_norm(const at::Tensor& grad_normed, const at::Tensor& grad_su
       const int64_t left = width - i;
       const Vec unit = hn::Mul(load(sums[row] + i, left), scale);
       const Vec product = hn::Mul(load(grads[row] + i, left), unit);
-      dot = hn::MulAdd(product, load(weights + i, left), dot);
+      dot = hn::MulAdd(product, gains(weights + i, left, offset), dot);
       store(hn::Add(load(grad_weight + i, left), product), grad_weight + i, left);
     }
     const Vec along = splat(sum_of_lanes(dot) * inverse_rms[row] / static_cast<float>(width));
     for (int64_t i = 0; i < width; i += kLanes) {
       const int64_t left = width - i;
-      const Vec grad_unit = hn::Mul(load(grads[row] + i, left), load(weights + i, left));
+      const Vec grad_unit = hn::Mul(load(grads[row] + i, left), gains(weights + i, left, offset));
       const Vec across = hn::NegMulAdd(load(sums[row] + i, left), along, grad_unit);
       const Vec other = other_grads[row] != nullptr ? load(other_grads[row] + i, left) : splat(0);
       store(hn::MulAdd(across, scale, other), results[row] + i, left);
@@ -92,19 +97,20 @@ HWY_EXPORT(pick_normalize);
 HWY_EXPORT(pick_differentiate_norm);
 
 RmsNormOutput rms_norm_forward(const at::Tensor& x, const at::Tensor& branch,
-                               const at::Tensor& weight, double eps) {
+                               const at::Tensor& weight, double eps, double offset) {
   check_alike(x, {x, branch, weight.expand({x.size(0), weight.size(0)})});
   RmsNormOutput output = shapes::rms_norm_forward(x, branch, weight, eps);
   const auto normalize = HWY_DYNAMIC_DISPATCH(pick_normalize)(x);
   device::parallel_for(x.size(0), rows_per_task(x.size(1)), [&](int64_t begin, int64_t end) {
-    normalize(x, branch, weight, static_cast<float>(eps), output, begin, end);
+    normalize(x, branch, weight, static_cast<float>(eps), static_cast<float>(offset), output, begin,
+              end);
   });
   return output;
 }
 
 RmsNormGradients rms_norm_backward(const at::Tensor& grad_normed, const at::Tensor& grad_sum,
                                    const at::Tensor& sum, const at::Tensor& inverse_rms,
-                                   const at::Tensor& weight) {
+                                   const at::Tensor& weight, double offset) {
   check_alike(sum, {sum, grad_normed, grad_sum, weight.expand({sum.size(0), weight.size(0)})});
   const int64_t grain = std::max<int64_t>(32, rows_per_task(sum.size(1)));
   const at::Tensor result = sum.new_empty(sum.sizes());
@@ -113,7 +119,8 @@ RmsNormGradients rms_norm_backward(const at::Tensor& grad_normed, const at::Tens
   const auto differentiate = HWY_DYNAMIC_DISPATCH(pick_differentiate_norm)(sum);
   device::parallel_for(sum.size(0), grain, [&](int64_t begin, int64_t end) {
     float* share = Rows<float>(shares)[begin / grain];
-    differentiate(grad_normed, grad_sum, saved, weight, result, share, begin, end);
+    differentiate(grad_normed, grad_sum, saved, weight, static_cast<float>(offset), result, share,
+                  begin, end);
   });
   return {.sum = result, .weight = shares.sum(0)};
 }

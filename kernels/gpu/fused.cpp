@@ -71,7 +71,7 @@ HostLauncher& host_launcher() {
 }
 
 RmsNormOutput rms_norm_forward(const at::Tensor& x, const at::Tensor& branch,
-                               const at::Tensor& weight, double eps) {
+                               const at::Tensor& weight, double eps, double offset) {
   check_alike(x, {branch});
   RmsNormOutput output = shapes::rms_norm_forward(x, branch, weight, eps);
   launch(RmsNormForward{.x = matrix_of(x),
@@ -82,6 +82,7 @@ RmsNormOutput rms_norm_forward(const at::Tensor& x, const at::Tensor& branch,
                         .inverse_rms = output.inverse_rms.data_ptr<float>(),
                         .width = x.size(1),
                         .eps = static_cast<float>(eps),
+                        .offset = static_cast<float>(offset),
                         .teams = teams_for(x)},
          teams_for(x).blocks(), x);
   return output;
@@ -89,7 +90,7 @@ RmsNormOutput rms_norm_forward(const at::Tensor& x, const at::Tensor& branch,
 
 RmsNormGradients rms_norm_backward(const at::Tensor& grad_normed, const at::Tensor& grad_sum,
                                    const at::Tensor& sum, const at::Tensor& inverse_rms,
-                                   const at::Tensor& weight) {
+                                   const at::Tensor& weight, double offset) {
   check_alike(sum, {grad_normed, grad_sum});
   const int64_t rows = sum.size(0);
   const int64_t width = sum.size(1);
@@ -101,6 +102,7 @@ RmsNormGradients rms_norm_backward(const at::Tensor& grad_normed, const at::Tens
                          .weight = flat(weight, width),
                          .result = matrix_of(result),
                          .width = width,
+                         .offset = static_cast<float>(offset),
                          .teams = teams_for(sum)},
          teams_for(sum).blocks(), sum);
   const at::Tensor parts =
@@ -194,6 +196,12 @@ void add_group_terms(const at::Tensor& out, const at::Tensor& terms, const at::T
          rows.size(0) * slices, out);
 }
 
+void soft_cap(const at::Tensor& logits, double cap) {
+  launch(
+      SoftCap{.logits = matrix_of(logits), .width = logits.size(1), .cap = static_cast<float>(cap)},
+      logits.size(0), logits);
+}
+
 at::Tensor cross_entropy_statistics(const at::Tensor& logits, const at::Tensor& targets,
                                     int64_t first_id) {
   const at::Tensor statistics = shapes::cross_entropy_statistics(logits, targets, first_id);
@@ -207,14 +215,15 @@ at::Tensor cross_entropy_statistics(const at::Tensor& logits, const at::Tensor& 
 }
 
 void cross_entropy_gradient(const at::Tensor& logits, const at::Tensor& targets, int64_t first_id,
-                            const at::Tensor& log_sum_exp, double z_loss) {
+                            const at::Tensor& log_sum_exp, double z_loss, double cap) {
   TORCH_CHECK(log_sum_exp.sizes() == targets.sizes());
   launch(CrossEntropyGradient{.logits = matrix_of(logits),
                               .targets = one_per_row<int64_t>(targets, logits),
                               .log_sum_exp = matrix_of(log_sum_exp.unsqueeze(1)),
                               .first_id = first_id,
                               .width = logits.size(1),
-                              .z_loss = static_cast<float>(z_loss)},
+                              .z_loss = static_cast<float>(z_loss),
+                              .inverse_cap = static_cast<float>(cap > 0 ? 1 / cap : 0)},
          logits.size(0), logits);
 }
 

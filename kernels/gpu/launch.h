@@ -13,8 +13,8 @@ namespace meshtrain::kernels::gpu {
 
 using Kernel =
     std::variant<RmsNormForward, RmsNormBackward, RmsNormWeightGradient, Rope, GatedForward,
-                 GatedBackward, CrossEntropyStatistics, CrossEntropyGradient, FillNormal, AdamW,
-                 SumOfSquares, CopyMatrices, SumRows, AddGroupTerms>;
+                 GatedBackward, SoftCap, CrossEntropyStatistics, CrossEntropyGradient, FillNormal,
+                 AdamW, SumOfSquares, CopyMatrices, SumRows, AddGroupTerms>;
 
 /// `stream` is a cudaStream_t of the current GPU.
 void launch_on_gpu(const Kernel& kernel, int64_t blocks, void* stream);

@@ -53,7 +53,7 @@ struct RmsNormForward {
         if (first == 0) inverse_rms[row] = scale;
         Pack values = sum[row].load(first, count);
         const Pack weights = weight.load(first, count);
-        for_lanes([&](int i) { values[i] = values[i] * scale * weights[i]; });
+        for_lanes([&](int i) { values[i] = values[i] * scale * (weights[i] + offset); });
         normed[row].store(first, count, values);
       });
     });
@@ -67,6 +67,7 @@ struct RmsNormForward {
   float* inverse_rms;
   int64_t width;
   float eps;
+  float offset;  ///< is added to each weight
   Teams teams;
 };
 
@@ -80,7 +81,7 @@ struct RmsNormBackward {
         const Pack grads = grad_normed[row].load(first, count);
         const Pack weights = weight.load(first, count);
         const Pack values = sum[row].load(first, count);
-        for_lanes([&](int i) { local.value += grads[i] * weights[i] * values[i]; });
+        for_lanes([&](int i) { local.value += grads[i] * (weights[i] + offset) * values[i]; });
       });
       return local;
     };
@@ -92,8 +93,9 @@ struct RmsNormBackward {
         const Pack weights = weight.load(first, count);
         const Pack values = sum[row].load(first, count);
         Pack total = grad_sum[row].load(first, count);
-        for_lanes(
-            [&](int i) { total[i] += ((grads[i] * weights[i]) - (values[i] * pull)) * scale; });
+        for_lanes([&](int i) {
+          total[i] += ((grads[i] * (weights[i] + offset)) - (values[i] * pull)) * scale;
+        });
         result[row].store(first, count, total);
       });
     });
@@ -106,6 +108,7 @@ struct RmsNormBackward {
   Values weight;
   Matrix result;
   int64_t width;
+  float offset;  ///< is added to each weight
   Teams teams;
 };
 
@@ -289,6 +292,24 @@ struct GatedBackward {
   Teams teams;
 };
 
+/// Replaces each logit by `cap * tanh(logit / cap)`.
+struct SoftCap {
+  template <class Block>
+  MESHTRAIN_HOST_DEVICE void operator()(const Block& block) const {
+    block.each([&](int thread) {
+      for_packs(thread, 0, width, [&](int64_t first, int count) {
+        Pack values = logits[block.index].load(first, count);
+        for_lanes([&](int i) { values[i] = cap * tanhf(values[i] / cap); });
+        logits[block.index].store(first, count, values);
+      });
+    });
+  }
+
+  Matrix logits;
+  int64_t width;
+  float cap;
+};
+
 /// Computes each row's log-sum-exp and target logit in one pass, by online softmax.
 struct CrossEntropyStatistics {
   /// A running max, and the sum of exponentials relative to it.
@@ -343,7 +364,9 @@ struct CrossEntropyGradient {
       for_packs(thread, 0, width, [&](int64_t first, int count) {
         Pack values = logits[row].load(first, count);
         for_lanes([&](int i) {
+          const float share = inverse_cap > 0 ? values[i] * inverse_cap : 0;
           values[i] = (factor * expf(values[i] - shift)) - (first + i == column ? 1.0F : 0.0F);
+          values[i] *= 1 - (share * share);
         });
         logits[row].store(first, count, values);
       });
@@ -356,6 +379,7 @@ struct CrossEntropyGradient {
   int64_t first_id;
   int64_t width;
   float z_loss;
+  float inverse_cap;  ///< 0 if the logits are not capped
 };
 
 /// Fills a matrix with truncated normal values, by the inverse CDF of Threefry's output.

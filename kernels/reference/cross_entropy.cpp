@@ -12,6 +12,10 @@ at::Tensor is_target(const at::Tensor& logits, const at::Tensor& targets, int64_
 
 }  // namespace
 
+void soft_cap(const at::Tensor& logits, double cap) {
+  logits.copy_(logits.to(at::kFloat).div(cap).tanh().mul(cap));
+}
+
 at::Tensor cross_entropy_statistics(const at::Tensor& logits, const at::Tensor& targets,
                                     int64_t first_id) {
   const at::Tensor wide = logits.to(at::kFloat);
@@ -20,11 +24,13 @@ at::Tensor cross_entropy_statistics(const at::Tensor& logits, const at::Tensor& 
 }
 
 void cross_entropy_gradient(const at::Tensor& logits, const at::Tensor& targets, int64_t first_id,
-                            const at::Tensor& log_sum_exp, double z_loss) {
+                            const at::Tensor& log_sum_exp, double z_loss, double cap) {
   const at::Tensor softmax = logits.to(at::kFloat).sub(log_sum_exp.unsqueeze(1)).exp();
   const at::Tensor factor = log_sum_exp.masked_fill(log_sum_exp.isinf(), 0).mul(2 * z_loss).add(1);
-  logits.copy_(
-      softmax.mul(factor.unsqueeze(1)).sub(is_target(logits, targets, first_id).to(at::kFloat)));
+  const at::Tensor gradient =
+      softmax.mul(factor.unsqueeze(1)).sub(is_target(logits, targets, first_id).to(at::kFloat));
+  if (cap > 0) gradient.mul_(logits.to(at::kFloat).div(cap).square().neg().add(1));
+  logits.copy_(gradient);
 }
 
 }  // namespace meshtrain::kernels::reference

@@ -9,6 +9,7 @@
 #include "nn/embedding.h"
 #include "nn/linear.h"
 #include "nn/lm_head.h"
+#include "nn/rms_norm.h"
 
 namespace meshtrain::parallel {
 namespace {
@@ -56,6 +57,15 @@ int64_t heads_per_rank(const nn::AttentionCore::Heads& heads, const Group& group
     throw Error(heads.query, " heads cannot be split over ", group.size(), " ranks");
   }
   return heads.query / group.size();
+}
+
+/// Returns the features of the keys or values that this rank's query heads read.
+nn::Range key_value_features(const nn::AttentionCore::Heads& heads, const Group& group) {
+  const kernels::HeadGroups groups{.size = heads.query / heads.key_value};
+  const int64_t local = heads_per_rank(heads, group);
+  const int64_t first = groups.kv_head_of(local * group.rank());
+  const int64_t last = groups.kv_head_of((local * (group.rank() + 1)) - 1);
+  return {.first = first * heads.dim, .count = (last - first + 1) * heads.dim};
 }
 
 at::Tensor gather_columns(const Group& group, const at::Tensor& local, int64_t widest,
@@ -160,14 +170,9 @@ Style key_value_heads(nn::AttentionCore::Heads heads) {
       colwise()(linear, parallel);
       return;
     }
-    const kernels::HeadGroups groups{.size = heads.query / heads.key_value};
-    const int64_t local = heads_per_rank(heads, parallel.group);
-    const int64_t first = groups.kv_head_of(local * parallel.group.rank());
-    const int64_t last = groups.kv_head_of((local * (parallel.group.rank() + 1)) - 1);
     sequence_parallel()(linear, parallel);
     linear.set_strategy({.input = parallel.tokens});
-    linear.projection().set_split(
-        {.rows = nn::Range{.first = first * heads.dim, .count = (last - first + 1) * heads.dim}});
+    linear.projection().set_split({.rows = key_value_features(heads, parallel.group)});
   });
 }
 
@@ -177,6 +182,20 @@ Style split_heads() {
         core.set_first_head(heads_per_rank(core.heads(), parallel.group) * parallel.group.rank());
         for (const nn::Parameter* of_heads : core.parameters()) parallel.place(*of_heads, Shard{0});
       });
+}
+
+Style norm_across_heads(nn::AttentionCore::Heads heads) {
+  return style_for<nn::RMSNorm>("an RMSNorm", [heads](nn::RMSNorm& norm, TensorParallel& parallel) {
+    sequence_parallel()(norm, parallel);
+    const Group group = parallel.group;
+    if (group.size() == 1) return;
+    const int64_t first_head = heads_per_rank(heads, group) * group.rank();
+    const bool begins_a_group = first_head % (heads.query / heads.key_value) == 0;
+    norm.set_feature_split(
+        {.held = key_value_features(heads, group),
+         .repeated = begins_a_group ? 0 : heads.dim,
+         .all_reduce = [group](const at::Tensor& sums) { group.all_reduce(sums)(); }});
+  });
 }
 
 Style sequence_parallel() {

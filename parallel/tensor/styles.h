@@ -19,6 +19,9 @@ Style rowwise();
 Style key_value_heads(nn::AttentionCore::Heads heads);
 /// An AttentionCore between such projections.
 Style split_heads();
+/// An RMSNorm over all heads of such a projection. For the queries, give as many key-value heads as
+/// query heads.
+Style norm_across_heads(nn::AttentionCore::Heads heads);
 /// Any module, but an Embedding or LmHead, whose whole weights see only this rank's tokens, or only
 /// its heads. Their gradients are all-reduced.
 Style sequence_parallel();

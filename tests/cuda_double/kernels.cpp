@@ -44,6 +44,7 @@ struct Pointers {
   }
   void take(SumRows& k) { all(k.rows, k.slots, k.base, k.out); }
   void take(AddGroupTerms& k) { all(k.out, k.terms, k.ends); }
+  void take(SoftCap& k) { all(k.logits); }
   void take(CrossEntropyStatistics& k) { all(k.logits, k.targets, k.statistics); }
   void take(CrossEntropyGradient& k) { all(k.logits, k.targets, k.log_sum_exp); }
   void take(FillNormal& k) { all(k.out); }
