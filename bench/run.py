@@ -14,6 +14,7 @@ import numpy as np
 from accounting import accounting
 from choices import choices
 from experts import experts, experts_memory
+from families import gemma
 from harness import (
     PROGRAM,
     ROOT,
@@ -265,7 +266,7 @@ def main() -> None:
         section.__name__: section
         for section in (
             *(speed, shapes, gemm, layouts, collectives, growth, memory, planner, checkpoints),
-            *(accounting, muon, bitwise, choices, experts, experts_memory, tokenizing, search),
+            *(accounting, gemma, muon, bitwise, choices, experts, experts_memory, tokenizing, search),
         )
     }
     cpu = Path("/proc/cpuinfo").read_text()

@@ -216,6 +216,28 @@ def test_experts_give_the_reference(double, model, degrees, dtype):
     assert ("_grouped_mm" in double.calls()) == (dtype == "bfloat16")
 
 
+@pytest.mark.parametrize(
+    ("family", "options", "degrees", "dtype"),
+    [
+        ("gemma3_text", "logit_soft_cap=3 sliding_window=5 window_pattern=SF", dict(pp=2, cp=2), "bfloat16"),
+        ("olmo2", "attention_gate=true rope_fraction=0.5 residual_scale=0.5 logit_divisor=2", dict(tp=2), "float32"),
+        ("ministral3", "query_growth=0.5 rope_scaling=4 rope_type=yarn rope_original_context=8", {}, "float32"),
+    ],
+    ids=["gemma3_text", "olmo2", "ministral3"],
+)
+def test_the_options_of_a_block_give_what_the_cpu_gives(double, family, options, degrees, dtype):
+    flags = [f"--model.{option}" for option in f"name={family} n_layers=2 init_std=0.05 {options}".split()]
+    flags += ["--training.seq_len=32", "--training.local_batch_size=2", "--training.global_batch_size=2"]
+    flags += ["--training.steps=3", "--lr_scheduler.warmup_steps=0", "--optimizer.lr=1e-4"]
+    flags += ["--metrics.log_freq=1", "--checkpoint.no_enable"]
+    config = ROOT / "configs/demo.toml"
+    double.train("cpu", *flags, "--training.mixed_precision_param=float32", device="cpu", config=config)
+    double.train("run", *flags, *on(**degrees), f"--training.mixed_precision_param={dtype}", config=config)
+    assert len(double.metrics("run")) == 3
+    assert_same_run(double.metrics("run"), double.metrics("cpu"), 1e-4 if dtype == "float32" else 0.03)
+    assert ("SoftCap" in double.calls()) == ("logit_soft_cap" in options)
+
+
 def count_calls(double, text, *flags, config=None):
     (double.folder / "calls").write_text("")
     shutil.rmtree(double.folder / "counted", ignore_errors=True)
