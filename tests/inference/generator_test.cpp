@@ -20,7 +20,10 @@ training = {seq_len = 16})";
 
 TEST(Generator, WithItsCacheGivesThePlainModelsLogits) {
   for (const job::Override& flag : {job::Override{.key = "model.tie_embeddings", .value = "true"},
-                                    job::Override{.key = "model.name", .value = "qwen3"}}) {
+                                    job::Override{.key = "model.name", .value = "qwen3"},
+                                    job::Override{.key = "model.name", .value = "olmo2"},
+                                    job::Override{.key = "model.attention_gate", .value = "true"},
+                                    job::Override{.key = "model.logit_soft_cap", .value = "1.5"}}) {
     job::Config config = job::parse_config(kGeneratingModel, "the test", {flag});
     const job::StepSpec step = job::resolve_step(config, 1);
     config.model = step.model.keys;

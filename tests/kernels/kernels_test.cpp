@@ -37,16 +37,18 @@ TEST_P(Kernels, RmsNorm) {
       const at::Tensor x = strided({rows, width});
       const at::Tensor branch = maybe();
       const at::Tensor weight = normal({width}, dtype());
-      const auto ours = kernels::rms_norm_forward(x, branch, weight, 1e-2);
-      const auto plain = reference::rms_norm_forward(x, branch, weight, 1e-2);
+      const double offset = rows % 2 == 0 ? 1 : 0;
+      const auto ours = kernels::rms_norm_forward(x, branch, weight, 1e-2, offset);
+      const auto plain = reference::rms_norm_forward(x, branch, weight, 1e-2, offset);
       EXPECT_TRUE(identical(ours.sum, plain.sum));
       EXPECT_TRUE(close(ours.normed, plain.normed, tolerance()));
       EXPECT_TRUE(close(ours.inverse_rms, plain.inverse_rms, 5e-6));
       const at::Tensor grad = strided({rows, width});
       const at::Tensor other = maybe();
-      const auto back = kernels::rms_norm_backward(grad, other, ours.sum, ours.inverse_rms, weight);
+      const auto back =
+          kernels::rms_norm_backward(grad, other, ours.sum, ours.inverse_rms, weight, offset);
       const auto plain_back =
-          reference::rms_norm_backward(grad, other, ours.sum, ours.inverse_rms, weight);
+          reference::rms_norm_backward(grad, other, ours.sum, ours.inverse_rms, weight, offset);
       EXPECT_TRUE(close(back.sum, plain_back.sum, tolerance()));
       EXPECT_TRUE(close(back.weight, plain_back.weight, 5e-6));
     }
@@ -155,6 +157,25 @@ TEST_P(Kernels, CrossEntropyWithAZLoss) {
   EXPECT_TRUE(close(logits, wide.grad(), tolerance()));
 }
 
+TEST_P(Kernels, ASoftCapAndTheGradientThroughIt) {
+  for (const auto& [rows, width] : kShapes) {
+    // The large cap leaves the logits nearly as they are, where a careless tanh loses digits.
+    for (const double cap : {4.0, 5000.0}) {
+      const at::Tensor logits = strided({rows, width});
+      const at::Tensor wide = logits.cpu().to(at::kDouble).requires_grad_();
+      const at::Tensor capped = wide.div(cap).tanh().mul(cap);
+      const at::Tensor targets = at::arange(rows, at::kLong).mul(5).remainder(width);
+      const at::Tensor sums = capped.logsumexp(1);
+      sums.sum().sub(capped.gather(1, targets.unsqueeze(1)).sum()).backward();
+      kernels::soft_cap(logits, cap);
+      EXPECT_TRUE(close(logits, capped, tolerance()));
+      kernels::cross_entropy_gradient(logits, placed(targets), 0,
+                                      placed(sums.detach().to(at::kFloat)), 0, cap);
+      EXPECT_TRUE(close(logits, wide.grad(), 2 * tolerance()));
+    }
+  }
+}
+
 TEST_P(Kernels, ANanIsNeverLost) {
   const at::Tensor x = strided({1, 40});
   x[0][20].fill_(NAN);
@@ -166,6 +187,8 @@ TEST_P(Kernels, ANanIsNeverLost) {
   EXPECT_TRUE(kernels::cross_entropy_statistics(x, placed(at::arange(1, at::kLong)), 0)[0][0]
                   .isnan()
                   .item<bool>());
+  kernels::soft_cap(x, 3);
+  EXPECT_TRUE(x[0][20].isnan().item<bool>());
 }
 
 TEST_P(Kernels, ANormDoesNotTurnAnOverflowIntoZeros) {

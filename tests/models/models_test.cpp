@@ -263,6 +263,73 @@ TEST(HfConfig, RefusesWhatWouldChangeTheModelByName) {
   EXPECT_TRUE(refuses([] { read_with("cut"); }, {"config.json", "JSON"}));
 }
 
+TEST(HfConfig, ReadsGemmasFirstSpellingAndTheTextOfAMultimodalFile) {
+  const models::HfModel model = read_with(R"("model_type": "gemma3", "eos_token_id": [9, 1],
+      "text_config": {"num_hidden_layers": 4, "sliding_window_pattern": 2, "hidden_size": 64,
+      "rope_local_base_freq": 50, "rope_scaling": {"rope_type": "linear", "factor": 8}})");
+  EXPECT_EQ(model.family, "gemma3_text");
+  EXPECT_EQ(model.eos_id, 9);
+  EXPECT_EQ(model.sizes.window_pattern, "SFSF");
+  EXPECT_EQ(model.sizes.embedding_scale, 8);
+  EXPECT_EQ(model.sizes.rope_theta, 1e6);
+  EXPECT_EQ(model.sizes.rope_scaling, 8);
+  EXPECT_EQ(model.sizes.with_window_rope().rope_theta, 50);
+  EXPECT_EQ(model.sizes.with_window_rope().rope_scaling, 1);
+}
+
+TEST(HfConfig, RefusesTheSettingsOfAFamilyThatWeLackByName) {
+  for (const auto& [type, key, value] : {
+           std::tuple{"gemma3_text", "attn_logit_softcapping", "50"},
+           {"gemma3_text", "use_bidirectional_attention", "true"},
+           {"gemma3_text", "hidden_activation", R"("relu")"},
+           {"gemma3", "text_config", "null"},
+           {"olmo3", "rope_parameters", R"({"rope_type": "default"})"},
+           {"olmo2", "rope_parameters", R"({"full_attention": {}})"},
+           {"smollm3", "no_rope_layers", "[1]"},
+           {"phi3", "partial_rotary_factor", "1.5"},
+       }) {
+    const std::string extra = concat(R"("model_type": ")", type, R"(", ")", key, R"(": )", value);
+    EXPECT_TRUE(refuses([&] { read_with(extra); }, {key})) << extra;
+  }
+  EXPECT_TRUE(
+      refuses([] { read_with(R"("rope_scaling": {"type": "longrope", "short_factor": [1, 2]})"); },
+              {"short_factor", "8 positive numbers"}));
+}
+
+TEST(Options, ThatDoNotFitAreRefusedByName) {
+  const auto with = [](const char* family, const io::Values& sizes) {
+    return [=] { resolved({.name = family, .flavor = "debugmodel", .sizes = sizes}); };
+  };
+  EXPECT_TRUE(refuses(with("llama3", {{"rope_fraction", 0.2}}), {"model.rope_fraction", "even"}));
+  EXPECT_TRUE(refuses(with("llama3", {{"rope_pattern", "RS"}}), {"model.rope_pattern"}));
+  EXPECT_TRUE(refuses(with("mistral", {{"window_rope_scaling", 2}}), {"model.rope_scaling"}));
+  EXPECT_TRUE(refuses(with("phi3", {{"rope_type", "longrope"}, {"rope_original_context", 8}}),
+                      {"model.rope_short_factors", "12 pairs"}));
+  EXPECT_TRUE(refuses(with("deepseek_v3", {{"attention_gate", true}}), {"model.attention_gate"}));
+}
+
+TEST(Options, AnExportRefusesEachThatItsClassWouldLose) {
+  const auto expect_refused = [](const char* family, const std::string& key,
+                                 const io::Value& value) {
+    const ModelSpec model =
+        resolved({.name = family, .flavor = "debugmodel", .sizes = {{key, value}}});
+    EXPECT_TRUE(refuses([&] { models::format_hf_config(*model.family, model.sizes, {}); },
+                        {"model." + key, "cannot be exported"}))
+        << family;
+  };
+  for (const char* key : {"rope_fraction", "window_rope_theta", "embedding_scale",
+                          "attention_scale", "residual_scale", "logit_divisor", "logit_soft_cap"}) {
+    expect_refused("mistral", key, 0.5);
+  }
+  for (const char* key : {"zero_centered_norms", "attention_gate", "attention_sinks"})
+    expect_refused("llama3", key, true);
+  expect_refused("llama3", "rope_pattern", "RN");
+  expect_refused("qwen3", "qk_norm", "none");
+  expect_refused("olmo2", "norm_position", "before");
+  expect_refused("gemma3_text", "embedding_scale", 1.0);
+  expect_refused("gemma3_text", "attention_scale", 0.3);
+}
+
 TEST(Families, RefuseTheKeysOfAnotherAndSaveOnlyThoseThatApply) {
   EXPECT_TRUE(refuses([] { resolved({.flavor = "8B", .sizes = {{"kv_lora_rank", 8}}}); },
                       {"model.kv_lora_rank is a key of deepseek_v3"}));
@@ -280,14 +347,15 @@ TEST(Families, EachFlavorSurvivesItsSavedKeysAndItsConfigJson) {
       SCOPED_TRACE(family.name + " " + flavor.name);
       const ModelSpec model = resolved({.name = family.name, .flavor = flavor.name});
       EXPECT_EQ(resolved({.name = family.name, .sizes = model.keys.sizes}).sizes, model.sizes);
-      EXPECT_EQ(model.support.bitwise, !model.has_experts);
+      EXPECT_EQ(model.support.bitwise, !model.has_experts && model.sizes.qk_norm != "projection");
       const auto exported = [&] {
         return models::format_hf_config(family, model.sizes, {.context_length = 8});
       };
       if (family.name == "deepseek_v3" && model.sizes.score_func == "softmax") {
         EXPECT_TRUE(refuses(exported, {"model.score_func", "sigmoid"}));
       } else {
-        EXPECT_EQ(models::parse_hf_config(exported(), "there", {family}).sizes, model.sizes);
+        EXPECT_EQ(models::parse_hf_config(exported(), "there", {family}).sizes.spelled_out(),
+                  model.sizes.spelled_out());
       }
     }
   }

@@ -98,6 +98,12 @@ std::string draw_exact_run(Random& random, const job::Layout& layout, int sample
   for (const char* key : {"model.mlp_bias", "model.tie_embeddings", "model.document_mask"})
     flags.draw(key, {"false", "true"});
   flags.draw("model.activation", {"swiglu", "geglu", "clamped_swiglu"});
+  flags.draw("model.norm_position", {"before", "after", "around"});
+  flags.draw("model.zero_centered_norms", {"false", "true"});
+  flags.draw("model.rope_pattern", {"R", "NR"});
+  for (const char* key : {"model.embedding_scale", "model.residual_scale", "model.logit_divisor"})
+    flags.draw(key, {1.0, 1.3});
+  flags.draw("model.logit_soft_cap", {0.0, 1.5});
   // Some of the sizes span several of the GEMM's blocks, or of the runs of tokens.
   const bool is_long = flags.draw("training.seq_len", {8, 8, 24, 24, 72, 72, 520}) > 500;
   flags.draw("model.sliding_window", {0, 0, 10});

@@ -73,6 +73,31 @@ TEST(Parity, ASlidingWindowReachesAcrossTheRanksOfAContext) {
        window + "--model.window_pattern=SF --parallelism.context_parallel_rotate_method=alltoall"});
 }
 
+TEST(Parity, ANormOverAllHeadsCountsASharedKeyValueHeadOnce) {
+  const std::string olmo = "--model.name=olmo2 --model.n_heads=6 --training.seq_len=18 ";
+  expect_parity_on("tp=3", {olmo, olmo + "--model.n_kv_heads=1 --model.zero_centered_norms",
+                            olmo + "--model.n_kv_heads=6 --activation_checkpoint.mode=full",
+                            olmo + "--optimizer.groups=[{match='*.k_norm.*',frozen=true}]"});
+}
+
+TEST(Parity, LongRopeGoesByTheWholeSampleOnEachRankOfAContext) {
+  // The second rank's positions end at 11.
+  const std::string phi =
+      "--model.name=phi3 --model.head_dim=8 --model.rope_fraction=0.5 --model.rope_type=longrope "
+      "--model.rope_short_factors=[1.5,2] --model.rope_long_factors=[4,9] "
+      "--model.rope_attention_factor=1.2 --model.rope_original_context=";
+  expect_parity_on("cp=2", {phi + "15", phi + "16"});
+}
+
+TEST(Parity, GemmasBlockAndASoftCapOverSeveralChunks) {
+  const std::string gemma =
+      "--model.name=gemma3_text --model.sliding_window=5 --model.window_pattern=SF "
+      "--model.logit_soft_cap=1.5 --training.z_loss=0.01 ";
+  expect_parity_on("tp=2", {gemma + "--debug.kernels=gpu", gemma + "--debug.kernels=reference",
+                            gemma + "--model.vocab_size=16411 --training.seq_len=260 "
+                                    "--model.n_layers=1"});
+}
+
 constexpr const char* kMuon = "--optimizer.name=Muon --optimizer.lr=0.1 ";
 
 TEST(Parity, MoreRanksThanAFullMeshTakes) {
@@ -295,6 +320,31 @@ std::string draw_gating(Random& random, const std::string& flags) {
   return random.coin() ? drawn : drawn + " --model.shared_inter_dim=7";
 }
 
+/// The options of the block that go with the flags so far. They too have a sequence of their own.
+std::string draw_options(Random& random, const std::string& flags) {
+  const auto has = [&](const char* flag) { return flags.find(flag) != std::string::npos; };
+  std::string drawn;
+  // Half of the options keep the family's value.
+  const auto draw = [&](const char* key, const std::vector<std::string>& choices) {
+    if (random.coin()) drawn += concat(" --model.", key, "=", random.pick(choices));
+  };
+  draw("norm_position", {"after", "around"});
+  draw("zero_centered_norms", {"true"});
+  draw("rope_pattern", {"RN", "NRR"});
+  draw("window_rope_theta", {"30"});
+  draw("embedding_scale", {"2.5"});
+  draw("attention_scale", {"0.15"});
+  draw("residual_scale", {"0.6"});
+  draw("logit_divisor", {"1.7"});
+  draw("logit_soft_cap", {"1.5", "30"});
+  if (has("deepseek_v3")) return drawn;
+  draw("qk_norm", {"none", "head", "projection", "projection"});
+  draw("attention_gate", {"true"});
+  draw("window_rope_scaling", {"1", has("rope_scaling=8") ? "3" : "1"});
+  if (has("head_dim=4") || has("head_dim=16")) draw("rope_fraction", {"0.5"});
+  return drawn;
+}
+
 /// Muon or AdamW, a z-loss, and some groups, which overlap.
 std::string draw_recipe(Random& random) {
   std::vector<std::string> groups;
@@ -367,12 +417,14 @@ TEST_P(DrawnMeshes, MatchThePlainModel) {
   on_ranks(GetParam(), [](parallel::World& world) {
     Random random(world.size());
     Random for_gating(200 + world.size());
+    Random for_options(400 + world.size());
     const int cases = repetitions("MESHTRAIN_TEST_CASES", 6);
     for (int i = 0; i < 2 * cases && !HasFailure(); ++i) {
       const Layout layout = draw_layout(random, world.size());
       const std::string degrees = world.size() == 1 ? "fsdp=1" : layout.describe();
       std::string flags = draw_flags(random, layout);
       flags += draw_gating(for_gating, flags);
+      flags += draw_options(for_options, flags);
       if (i >= cases) flags += draw_recipe(random);
       SCOPED_TRACE(degrees + flags);
       expect_parity(small_step(degrees, flags), world);
@@ -384,12 +436,14 @@ TEST_P(DrawnMeshes, MatchThePlainModelWithExperts) {
   on_ranks(GetParam(), [](parallel::World& world) {
     Random random(100 + world.size());
     Random for_gating(300 + world.size());
+    Random for_options(500 + world.size());
     const int cases = repetitions("MESHTRAIN_TEST_CASES", 6);
     for (int i = 0; i < 2 * cases && !HasFailure(); ++i) {
       Layout layout = draw_layout(random, world.size());
       std::string flags = draw_flags(random, layout, /*is_dense=*/false);
       flags += draw_experts(random, layout);
       flags += draw_gating(for_gating, flags);
+      flags += draw_options(for_options, flags);
       if (i >= cases) flags += draw_recipe(random);
       const std::string degrees = world.size() == 1 ? "fsdp=1" : layout.describe();
       SCOPED_TRACE(degrees + flags);

@@ -44,6 +44,14 @@ double norm_of_trained(const FullStateDict& gradients, const PlainOptimizer& opt
   return norm;
 }
 
+/// Gives each norm the same gain under every option, and a small one where it ends a branch.
+void fit_norms(const models::ModelSizes& sizes, FullStateDict& weights) {
+  for (auto& [name, weight] : weights) {
+    if (name.ends_with("post_norm.weight")) weight.mul_(0.1);
+    if (name.ends_with("norm.weight") && sizes.zero_centered_norms) weight.sub_(1);
+  }
+}
+
 /// Checks the weights that this rank holds some of. `clip` scales the mean gradients.
 void expect_update(ParallelModel& model, parallel::World& world, PlainOptimizer& optimizer,
                    int64_t step, const FullStateDict& before, const FullStateDict& gradients,
@@ -214,6 +222,7 @@ void expect_parity(const StepSpec& spec, parallel::World& world, const ChangeWei
   expect_own_parts(model, initial_weights_of_one_rank(spec));
 
   FullStateDict weights = random_weights(model.model(), spec.compute.seed);
+  fit_norms(spec.model.sizes, weights);
   if (change) change(weights);
   parallel::load_full_state_dict(model.sharded().state_dict(), weights);
   model.sharded().weights_loaded();

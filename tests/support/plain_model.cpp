@@ -15,15 +15,34 @@ namespace {
 
 using Model = models::ModelSpec;
 
-at::Tensor normalize(const at::Tensor& x, const at::Tensor& weight, double eps) {
-  return x.div(x.square().mean(-1, true).add(eps).sqrt()).mul(weight);
+at::Tensor normalize(const at::Tensor& x, const at::Tensor& weight, double eps,
+                     const Model& model) {
+  const at::Tensor gain = weight.to(at::kDouble).add(model.sizes.zero_centered_norms ? 1 : 0);
+  return x.div(x.square().mean(-1, true).add(eps).sqrt()).mul(gain);
 }
 
-double frequency(int64_t pair, int64_t head_dim, const Model& model) {
-  const double plain = 1 / std::pow(model.sizes.rope_theta,
-                                    2 * static_cast<double>(pair) / static_cast<double>(head_dim));
-  const double stretched = plain / model.sizes.rope_scaling;
-  if (model.sizes.rope_type == "linear") return stretched;
+/// Whether a repeated pattern has that letter for the layer. An empty one has it everywhere.
+bool is_marked(const std::string& pattern, int64_t layer, char letter) {
+  return pattern.empty() || pattern[layer % pattern.size()] == letter;
+}
+
+bool has_window(const Model& model, int64_t layer) {
+  return model.sizes.sliding_window > 0 && is_marked(model.sizes.window_pattern, layer, 'S');
+}
+
+double frequency(int64_t pair, int64_t width, const Model& model, int64_t layer, int64_t length) {
+  const models::ModelSizes& sizes = model.sizes;
+  const auto of_layer = [&](double with_window, double otherwise) {
+    return has_window(model, layer) && with_window > 0 ? with_window : otherwise;
+  };
+  const double plain = 1 / std::pow(of_layer(sizes.window_rope_theta, sizes.rope_theta),
+                                    2 * static_cast<double>(pair) / static_cast<double>(width));
+  if (sizes.rope_type == "longrope") {
+    const bool is_long = length > sizes.rope_original_context;
+    return plain / (is_long ? sizes.rope_long_factors : sizes.rope_short_factors).at(pair);
+  }
+  const double stretched = plain / of_layer(sizes.window_rope_scaling, sizes.rope_scaling);
+  if (sizes.rope_type == "linear") return stretched;
   const double wavelength = 2 * std::numbers::pi / plain;
   if (wavelength < 2048) return plain;
   if (wavelength > 8192) return stretched;
@@ -32,24 +51,27 @@ double frequency(int64_t pair, int64_t head_dim, const Model& model) {
 }
 
 /// `x` is [batch, heads, seq, head_dim].
-at::Tensor rotate(const at::Tensor& x, const Model& model) {
-  const at::Tensor frequencies = x.new_empty({x.size(3) / 2});
+at::Tensor rotate(const at::Tensor& x, const Model& model, int64_t layer) {
+  if (!is_marked(model.sizes.rope_pattern, layer, 'R')) return x;
+  const int64_t width = std::llround(static_cast<double>(x.size(3)) * model.sizes.rope_fraction);
+  const at::Tensor frequencies = x.new_empty({width / 2});
   for (int64_t i = 0; i < frequencies.size(0); ++i)
-    frequencies[i].fill_(frequency(i, x.size(3), model));
+    frequencies[i].fill_(frequency(i, width, model, layer, x.size(2)));
   const at::Tensor angles = at::arange(x.size(2), at::kDouble).outer(frequencies);
-  const at::Tensor pairs = at::view_as_complex(x.contiguous().unflatten(3, {-1, 2}));
-  return at::view_as_real(pairs.mul(at::polar(angles.new_ones(angles.sizes()), angles))).flatten(3);
+  const double factor = model.sizes.rope_attention_factor;
+  const at::Tensor turns =
+      at::polar(angles.new_full(angles.sizes(), factor > 0 ? factor : 1), angles);
+  const at::Tensor pairs =
+      at::view_as_complex(x.slice(3, 0, width).contiguous().unflatten(3, {-1, 2}));
+  return at::cat({at::view_as_real(pairs.mul(turns)).flatten(3), x.slice(3, width)}, 3);
 }
 
 /// [batch, 1, query, key]
 at::Tensor hidden_keys(const at::Tensor& tokens, const Model& model, int64_t layer) {
   const int64_t length = tokens.size(1);
   at::Tensor hidden = tokens.new_ones({tokens.size(0), 1, length, length}).triu(1).to(at::kBool);
-  const std::string pattern = model.sizes.window_pattern.empty() ? "S" : model.sizes.window_pattern;
-  if (const int64_t window = model.sizes.sliding_window;
-      window > 0 && pattern[layer % pattern.size()] == 'S') {
-    hidden.logical_or_(tokens.new_ones({length, length}).tril(-window));
-  }
+  if (has_window(model, layer))
+    hidden.logical_or_(tokens.new_ones({length, length}).tril(-model.sizes.sliding_window));
   for (int64_t sample = 0; model.keys.document_mask && sample < tokens.size(0); ++sample) {
     for (int64_t i = 0; i < length; ++i) {
       if (tokens[sample][i].item<int64_t>() != model.keys.eos_id) continue;
@@ -79,7 +101,7 @@ struct PlainBlock {
     return has(name + ".bias") ? product.add(get(name + ".bias")) : product;
   }
   [[nodiscard]] at::Tensor norm(const at::Tensor& x, const std::string& name) const {
-    return normalize(x, get(name + ".weight"), model->sizes.norm_eps);
+    return normalize(x, get(name + ".weight"), model->sizes.norm_eps, *model);
   }
   static at::Tensor heads(const at::Tensor& x, int64_t count) {
     return x.unflatten(2, {count, -1}).transpose(1, 2);
@@ -87,14 +109,16 @@ struct PlainBlock {
 
   [[nodiscard]] std::vector<at::Tensor> grouped_qkv(const at::Tensor& x) const {
     const int64_t kv_heads = model->sizes.n_kv_heads;
-    at::Tensor q = heads(linear(x, "attention.wq"), model->sizes.n_heads);
-    at::Tensor k = heads(linear(x, "attention.wk"), kv_heads);
-    if (model->keys.name == "qwen3") {
-      q = norm(q, "attention.q_norm");
-      k = norm(k, "attention.k_norm");
-    }
+    const auto normed_heads = [&](const std::string& name, int64_t count) {
+      const std::string gain = "attention." + name + "_norm";
+      const at::Tensor whole = linear(x, "attention.w" + name);
+      if (model->sizes.qk_norm == "head") return norm(heads(whole, count), gain);
+      return heads(model->sizes.qk_norm == "projection" ? norm(whole, gain) : whole, count);
+    };
+    const at::Tensor q = normed_heads("q", model->sizes.n_heads);
+    const at::Tensor k = normed_heads("k", kv_heads);
     const int64_t group = q.size(1) / kv_heads;
-    return {rotate(q, *model), rotate(k, *model).repeat_interleave(group, 1),
+    return {rotate(q, *model, layer), rotate(k, *model, layer).repeat_interleave(group, 1),
             heads(linear(x, "attention.wv"), kv_heads).repeat_interleave(group, 1)};
   }
 
@@ -103,7 +127,8 @@ struct PlainBlock {
     const int64_t plain = model->sizes.own.integer("qk_nope_head_dim");
     const int64_t rank = model->sizes.own.integer("kv_lora_rank");
     const auto widen = [&](const at::Tensor& narrow, const std::string& name) {
-      const at::Tensor normed = normalize(narrow, get("attention." + name + "_norm.weight"), 1e-6);
+      const at::Tensor normed =
+          normalize(narrow, get("attention." + name + "_norm.weight"), 1e-6, *model);
       return heads(linear(normed, "attention.w" + name + "_b"), count);
     };
     const at::Tensor q = model->sizes.own.integer("q_lora_rank") == 0
@@ -111,10 +136,10 @@ struct PlainBlock {
                              : widen(linear(x, "attention.wq_a"), "q");
     const at::Tensor latent = linear(x, "attention.wkv_a");
     const at::Tensor kv = widen(latent.slice(2, 0, rank), "kv");
-    const at::Tensor shared = rotate(heads(latent.slice(2, rank), 1), *model);
+    const at::Tensor shared = rotate(heads(latent.slice(2, rank), 1), *model, layer);
     const double stretch = std::log(model->sizes.rope_scaling);
     const double gain = std::pow(1 + (0.1 * model->sizes.own.real("rope_mscale") * stretch), 2);
-    return {at::cat({q.slice(3, 0, plain), rotate(q.slice(3, plain), *model)}, 3).mul(gain),
+    return {at::cat({q.slice(3, 0, plain), rotate(q.slice(3, plain), *model, layer)}, 3).mul(gain),
             at::cat({kv.slice(3, 0, plain), shared.repeat({1, count, 1, 1})}, 3),
             kv.slice(3, plain)};
   }
@@ -129,10 +154,24 @@ struct PlainBlock {
   [[nodiscard]] at::Tensor attend(const at::Tensor& x, const at::Tensor& tokens) const {
     const std::vector<at::Tensor> qkv =
         has("attention.wkv_a.weight") ? latent_qkv(x) : grouped_qkv(x);
-    const at::Tensor scores = qkv[0].matmul(qkv[1].mT()).div(std::sqrt(qkv[0].size(3)));
+    const double scale = model->sizes.attention_scale;
+    const at::Tensor scores =
+        qkv[0].matmul(qkv[1].mT()).mul(scale > 0 ? scale : 1 / std::sqrt(qkv[0].size(3)));
     const at::Tensor shares =
         softmax_over_keys(scores.masked_fill(hidden_keys(tokens, *model, layer), -INFINITY));
-    return linear(shares.matmul(qkv[2]).transpose(1, 2).flatten(2), "attention.wo");
+    at::Tensor mixed = shares.matmul(qkv[2]).transpose(1, 2).flatten(2);
+    if (model->sizes.attention_gate) mixed = mixed.mul(linear(x, "attention.wg").sigmoid());
+    return linear(mixed, "attention.wo");
+  }
+
+  /// Returns the stream after a sublayer, whose norms begin with `name`.
+  template <class Sublayer>
+  [[nodiscard]] at::Tensor through(const at::Tensor& x, const std::string& name,
+                                   const Sublayer& sublayer) const {
+    const std::string& position = model->sizes.norm_position;
+    at::Tensor branch = sublayer(position == "after" ? x : norm(x, name + "_norm"));
+    if (position != "before") branch = norm(branch, name + "_post_norm");
+    return x.add(branch, model->sizes.residual_scale);
   }
 
   [[nodiscard]] at::Tensor gated(const at::Tensor& gate, const at::Tensor& up) const {
@@ -201,16 +240,21 @@ at::Tensor logits_and_routing(const Model& model, const parallel::FullStateDict&
                               const at::Tensor& tokens, RouterResults& routed) {
   const at::Tensor embedding = weights.at("tok_embeddings.weight").to(at::kDouble);
   at::Tensor x = embedding.index_select(0, tokens.flatten()).unflatten(0, tokens.sizes());
+  x = x.mul(model.sizes.embedding_scale);
   for (int64_t layer = 0; layer < model.sizes.n_layers; ++layer) {
     const PlainBlock block{.model = &model, .weights = &weights, .layer = layer};
-    x = x.add(block.attend(block.norm(x, "attention_norm"), tokens));
-    const at::Tensor h = block.norm(x, "ffn_norm");
-    x = x.add(block.has("moe.experts.w1") ? block.mixture(h, routed)
-                                          : block.swiglu(h, "feed_forward"));
+    x = block.through(x, "attention", [&](const at::Tensor& h) { return block.attend(h, tokens); });
+    x = block.through(x, "ffn", [&](const at::Tensor& h) {
+      return block.has("moe.experts.w1") ? block.mixture(h, routed)
+                                         : block.swiglu(h, "feed_forward");
+    });
   }
   const at::Tensor head = model.sizes.tie_embeddings ? embedding : weights.at("output.weight");
-  return normalize(x, weights.at("norm.weight"), model.sizes.norm_eps)
-      .matmul(head.to(at::kDouble).t());
+  const at::Tensor logits = normalize(x, weights.at("norm.weight"), model.sizes.norm_eps, model)
+                                .matmul(head.to(at::kDouble).t())
+                                .div(model.sizes.logit_divisor);
+  const double cap = model.sizes.logit_soft_cap;
+  return cap > 0 ? logits.div(cap).tanh().mul(cap) : logits;
 }
 
 }  // namespace
