@@ -4,9 +4,9 @@
 #include <set>
 #include <sstream>
 
+#include "checkpoint/dequantized.h"
 #include "checkpoint/model_state.h"
 #include "checkpoint/multimodal.h"
-#include "checkpoint/safetensors.h"
 #include "models/hf_config.h"
 
 namespace meshtrain::checkpoint {
@@ -30,24 +30,38 @@ std::string unwrapped_name(const std::string& name) {
   return join(kept, ".");
 }
 
+models::HfModel stored_model(const io::Path& folder, const models::Family& family) {
+  const io::Path config = folder / "config.json";
+  return std::filesystem::exists(config) ? models::read_hf_config(config, {family})
+                                         : models::HfModel();
+}
+
+/// Cuts a box into parts along its first dimension, if it has three. The reading of a part of a
+/// stack of experts holds these experts whole, and so must not take too many.
+std::vector<Box> in_small_parts(const Box& box, const Shape& shape) {
+  if (shape.size() != 3) return {box};
+  constexpr int64_t kElements = int64_t{1} << 22;
+  const int64_t step = std::max<int64_t>(1, kElements / (shape[1] * shape[2]));
+  std::vector<Box> parts;
+  for (int64_t first = 0; first < box.size[0]; first += step) {
+    Box& part = parts.emplace_back(box);
+    part.offset[0] += first;
+    part.size[0] = std::min(step, box.size[0] - first);
+  }
+  return parts;
+}
+
 /// The tensors of a Hugging Face folder, by our names.
 class ImportedTensors {
  public:
   ImportedTensors(const io::Path& folder, const models::ModelSpec& model)
-      : files(folder), model_(model), biases_(balancing_biases(*model.build())) {
-    const io::Path config = folder / "config.json";
-    if (std::filesystem::exists(config)) stored_ = models::read_hf_config(config, {*model.family});
+      : ImportedTensors(folder, model, stored_model(folder, *model.family)) {
     for (const std::string& name : files.names()) {
       by_unwrapped_name_.emplace(unwrapped_name(name), name);
       if (name.find(".lora_") != std::string::npos) {
         throw InputError(folder.string(), " has ", name,
                          " of a PEFT adapter, which meshtrain does ",
                          "not apply. Merge it into the weights, with merge_and_unload()");
-      }
-      if (stored_.names_fp8 &&
-          (!files.has_supported_dtype(name) || name.find("_scale") != std::string::npos)) {
-        throw InputError(config.string(), " has a \"quantization_config\" for FP8, and ", name,
-                         " is part of such weights. Convert them to bfloat16, with their scales");
       }
     }
   }
@@ -79,7 +93,9 @@ class ImportedTensors {
     };
     load_with_new_rows(weight, shape.at(0), [&](const Box& box, const at::Tensor& into) {
       if (!name.is_stack()) {
-        into.copy_(read(theirs.front(), box));
+        for (const Box& part : in_small_parts(box, shape))
+          into.narrow(0, part.offset[0] - box.offset[0], part.size[0])
+              .copy_(read(theirs.front(), part));
         return;
       }
       const Box of_expert{.offset = {box.offset.begin() + 1, box.offset.end()},
@@ -114,9 +130,15 @@ class ImportedTensors {
     log.warn("model.tie_embeddings is true, so ", head, " of ", folder.string(), " is not loaded");
   }
 
-  SafetensorsReader files;
+  DequantizedReader files;
 
  private:
+  ImportedTensors(const io::Path& folder, const models::ModelSpec& model, models::HfModel stored)
+      : files(folder, stored.quantization),
+        model_(model),
+        biases_(balancing_biases(*model.build())),
+        stored_(std::move(stored)) {}
+
   /// Returns the shape of one of our tensors before its vocabulary grows.
   [[nodiscard]] Shape as_imported(const std::string& ours, const Shape& shape) const {
     return shape_with_vocabulary(ours, shape, stored_.sizes.vocab_size);

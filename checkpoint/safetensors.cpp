@@ -27,8 +27,15 @@ struct Dtype {
   std::string_view name;
   c10::ScalarType type;
 };
-constexpr std::array<Dtype, 3> kDtypes{
-    {{"F32", c10::kFloat}, {"BF16", c10::kBFloat16}, {"F16", c10::kHalf}}};
+constexpr std::array<Dtype, 5> kDtypes{{{"F32", c10::kFloat},
+                                        {"BF16", c10::kBFloat16},
+                                        {"F16", c10::kHalf},
+                                        {"F8_E4M3", c10::kFloat8_e4m3fn},
+                                        {"U8", c10::kByte}}};
+
+std::string_view stored_name_of(c10::ScalarType type) {
+  return std::ranges::find(kDtypes, type, &Dtype::type)->name;
+}
 
 std::map<std::string, io::Path> read_weight_map(const io::Path& index) {
   const std::string text = io::read_text(index, kLargestHeader, "a safetensors index");
@@ -83,10 +90,9 @@ void write_file(io::PendingFile& file, std::vector<TensorToWrite> tensors, c10::
   int64_t offset = 0;
   for (const TensorToWrite& tensor : tensors) {
     const int64_t end = offset + tensor_bytes(tensor.shape, dtype_of(tensor, dtype)).value_or(0);
-    header[tensor.name] = {
-        {"dtype", std::ranges::find(kDtypes, dtype_of(tensor, dtype), &Dtype::type)->name},
-        {"shape", tensor.shape},
-        {"data_offsets", {offset, end}}};
+    header[tensor.name] = {{"dtype", stored_name_of(dtype_of(tensor, dtype))},
+                           {"shape", tensor.shape},
+                           {"data_offsets", {offset, end}}};
     offset = end;
   }
   std::string text = header.dump();
@@ -103,6 +109,8 @@ void write_file(io::PendingFile& file, std::vector<TensorToWrite> tensors, c10::
 }
 
 }  // namespace
+
+StoredTypes plain_types() { return {c10::kFloat, c10::kBFloat16, c10::kHalf}; }
 
 SafetensorsReader::SafetensorsReader(io::Path folder) : folder_(std::move(folder)) {
   std::set<io::Path> files;
@@ -162,11 +170,12 @@ std::vector<std::string> SafetensorsReader::names() const {
   return {all.begin(), all.end()};
 }
 
-bool SafetensorsReader::has_supported_dtype(const std::string& name) const {
-  return std::ranges::count(kDtypes, entries_.at(name).dtype, &Dtype::name) > 0;
+bool SafetensorsReader::has_type(const std::string& name, const StoredTypes& types) const {
+  return std::ranges::count(types, std::string_view(entries_.at(name).dtype), stored_name_of) > 0;
 }
 
-void SafetensorsReader::expect(const std::string& name, const parallel::Shape& shape) const {
+void SafetensorsReader::expect(const std::string& name, const parallel::Shape& shape,
+                               const StoredTypes& types) const {
   if (!has(name) && weight_map_.contains(name)) {
     throw InputError(weight_map_.at(name).string(), " has no tensor ", name,
                      ", although the weight_map of ", kIndexFile, " says so");
@@ -178,20 +187,22 @@ void SafetensorsReader::expect(const std::string& name, const parallel::Shape& s
     throw InputError(where, " is [", join(entry.shape), "], but the model needs [", join(shape),
                      "]");
   }
-  const auto* dtype = std::ranges::find(kDtypes, entry.dtype, &Dtype::name);
-  if (dtype == kDtypes.end()) {
-    throw InputError(where, " is ", entry.dtype, "; it must be F32, BF16 or F16");
+  if (!has_type(name, types)) {
+    std::vector<std::string> taken;
+    for (const c10::ScalarType type : types) taken.emplace_back(stored_name_of(type));
+    throw InputError(where, " is ", entry.dtype, "; it must be ", join(taken, " or "));
   }
+  const auto* dtype = std::ranges::find(kDtypes, entry.dtype, &Dtype::name);
   if (tensor_bytes(shape, dtype->type) != entry.end - entry.begin) {
     throw InputError(where, " has ", entry.end - entry.begin,
                      " bytes, which does not fit its shape");
   }
 }
 
-at::Tensor SafetensorsReader::read_rows(const std::string& name, int64_t first,
-                                        int64_t count) const {
+at::Tensor SafetensorsReader::read_rows(const std::string& name, int64_t first, int64_t count,
+                                        const StoredTypes& types) const {
   const Entry& entry = entries_.at(name);
-  expect(name, entry.shape);
+  expect(name, entry.shape, types);
   parallel::Shape shape = entry.shape;
   TORCH_CHECK(first >= 0 && first + count <= shape.at(0), name, " has no such rows");
   const int64_t row_bytes = (entry.end - entry.begin) / std::max<int64_t>(shape[0], 1);

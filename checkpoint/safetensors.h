@@ -13,6 +13,12 @@
 
 namespace meshtrain::checkpoint {
 
+/// The dtypes that a caller takes for a stored tensor.
+using StoredTypes = std::vector<c10::ScalarType>;
+
+/// Returns those of a tensor that is not quantized.
+StoredTypes plain_types();
+
 /// Reads the tensors of a Hugging Face model folder, from one safetensors file or several. The
 /// `weight_map` of an index decides which file a tensor comes from.
 class SafetensorsReader {
@@ -24,14 +30,16 @@ class SafetensorsReader {
   [[nodiscard]] bool is_empty(const std::string& name) const {
     return entries_.at(name).begin == entries_.at(name).end;
   }
-  [[nodiscard]] bool has_supported_dtype(const std::string& name) const;
+  [[nodiscard]] bool has_type(const std::string& name, const StoredTypes& types) const;
   [[nodiscard]] const parallel::Shape& shape(const std::string& name) const {
     return entries_.at(name).shape;
   }
-  /// Throws InputError unless the tensor exists with this shape and a supported dtype.
-  void expect(const std::string& name, const parallel::Shape& shape) const;
+  /// Throws InputError unless the tensor exists with this shape and one of these dtypes.
+  void expect(const std::string& name, const parallel::Shape& shape,
+              const StoredTypes& types = plain_types()) const;
   /// Reads `count` slices of the first dimension. A read that fails is retried.
-  [[nodiscard]] at::Tensor read_rows(const std::string& name, int64_t first, int64_t count) const;
+  [[nodiscard]] at::Tensor read_rows(const std::string& name, int64_t first, int64_t count,
+                                     const StoredTypes& types = plain_types()) const;
   /// Reads a tensor of any number of dimensions.
   [[nodiscard]] at::Tensor read_whole(const std::string& name) const;
 

@@ -16,7 +16,7 @@ constexpr const char* kTable = R"(
 [training.dataloader] num_workers persistent_workers? pin_memory? prefetch_factor
 [parallelism] pipeline_parallel_schedule_csv="" pipeline_parallel_expert_parallel_overlap?
     context_parallel_load_balancer="headtail" expert_parallel_comm_backend
-[checkpoint] enable_ft_dataloader_checkpoints? !initial_load_in_hf_quantized=false
+[checkpoint] enable_ft_dataloader_checkpoints? initial_load_in_hf_quantized?
     !exclude_from_loading=[] enable_first_step_checkpoint=false !create_seed_checkpoint=false
 [activation_checkpoint] per_op_sac_force_recompute_mm_shapes_by_fqns early_stop? memory_budget
     visualize_memory_budget_pareto=false preserve_rng_state? determinism_check debug=false

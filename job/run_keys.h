@@ -30,11 +30,10 @@ struct LossKeys {
               "The weight of a loss on the squared log-sum-exp of the logits, which keeps them "
               "from drifting");
     keys.bind("moe.balance_loss", balance_loss, io::at_least(0),
-              "The weight of each layer's sequence-wise balance loss; by default 0.0001 for "
-              "deepseek_v3, 0.02 for mixtral, and else 0.001");
+              "The weight of each layer's sequence-wise balance loss; by default the family's");
     keys.bind("moe.bias_update_rate", bias_update_rate, io::at_least(0),
               "How far each step moves the bias that balances the experts without a loss; by "
-              "default 0.001 for deepseek_v3, and else 0");
+              "default the family's");
   }
 
   double z_loss = 0.0;

@@ -61,7 +61,12 @@ StartingPoint from_hugging_face(const Config& config, const Log& log) {
                       .paths = {folder},
                       .attachments = checkpoint::Attachments::of_hugging_face(folder)};
   if (const io::Path file = folder / "config.json"; std::filesystem::exists(file)) {
-    const models::HfModel model = models::read_hf_config(file, config.registry.families);
+    // Of two families that have the folder's class, the one that the config names comes first.
+    std::vector<models::Family> families = config.registry.families;
+    std::ranges::stable_partition(families, [&](const models::Family& family) {
+      return lowercase(family.name) == lowercase(config.model.name);
+    });
+    const models::HfModel model = models::read_hf_config(file, families);
     start.eos_id = model.eos_id;
     start.model = models::StoredModel{.family = model.family,
                                       .sizes = model.sizes,

@@ -3,4 +3,5 @@ meshtrain_library(models TORCH COLD
     hf_config.cpp hf_config_writer.cpp hf_feed_forward.cpp hf_rope.cpp hf_tensors.cpp
     deepseek_v3.cpp llama3.cpp mistral.cpp mixtral.cpp qwen2.cpp qwen3.cpp
     gemma3_text.cpp granite.cpp ministral.cpp ministral3.cpp olmo2.cpp olmo3.cpp phi3.cpp smollm3.cpp
+    glm4_moe.cpp gpt_oss.cpp kimi_k2.cpp olmoe.cpp
   USES nn parallel)

@@ -23,13 +23,18 @@ namespace olmo3 { Family family(); }
 namespace granite { Family family(); }
 namespace phi3 { Family family(); }
 namespace gemma3_text { Family family(); }
+namespace olmoe { Family family(); }
+namespace glm4_moe { Family family(); }
+namespace gpt_oss { Family family(); }
+namespace kimi_k2 { Family family(); }
 // clang-format on
 
 inline std::vector<Family> built_in_families() {
   return {llama3::family(),  qwen3::family(),       qwen2::family(),     mistral::family(),
           mixtral::family(), deepseek_v3::family(), ministral::family(), ministral3::family(),
           smollm3::family(), olmo2::family(),       olmo3::family(),     granite::family(),
-          phi3::family(),    gemma3_text::family()};
+          phi3::family(),    gemma3_text::family(), olmoe::family(),     glm4_moe::family(),
+          gpt_oss::family(), kimi_k2::family()};
 }
 
 }  // namespace meshtrain::models

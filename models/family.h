@@ -39,6 +39,9 @@ struct HfClass {
   std::function<void(const ModelSizes& sizes, nlohmann::json& config)> write;
   /// The `model_type`s of the multimodal classes that have this one as their `text_config`.
   std::vector<std::string> multimodal_types;
+  /// The values of our keys that the class has no key for, where they are not a Llama's. The
+  /// options of the decoder need no entry, since they come from `Family::default_sizes`.
+  io::Values implied;
 };
 
 /// Derives the number of key-value heads and the width of a head, unless the config gives them.

@@ -153,14 +153,27 @@ std::optional<HfFields> text_config_of(const HfFields& outer, const std::string&
 
 void refuse_other_functions(const HfFields& config) {
   config.expect("is_causal", true);
-  // FP8 shows in the tensors. Other methods may also round activations, or weights as they load.
-  if (config.has("quantization_config") &&
-      config.child("quantization_config").raw("quant_method") != "fp8") {
-    config.refuse("quantization_config",
-                  "null. It cannot train quantized weights: convert them to bfloat16. If they are "
-                  "converted already, remove the key");
-  }
   if (!config.raw("per_layer_config").empty()) config.refuse("per_layer_config", "null");
+}
+
+HfQuantization read_quantization(const HfFields& config) {
+  if (!config.has("quantization_config")) return {};
+  const HfFields settings = config.child("quantization_config");
+  if (settings.raw("quant_method") == "mxfp4") return {.format = HfQuantization::Format::kMxfp4};
+  // Other methods may round the weights as they load, so plain tensors would prove nothing.
+  if (settings.raw("quant_method") != "fp8") {
+    config.refuse("quantization_config",
+                  R"(the "quant_method" "fp8" or "mxfp4". Convert the weights to bfloat16. If )"
+                  "they are converted already, remove the key");
+  }
+  const Json block = settings.object().value("weight_block_size", Json::array({128, 128}));
+  if (block.is_null()) return {.format = HfQuantization::Format::kFp8};
+  const auto is_width = [](const Json& n) {
+    return n.is_number_integer() && n > 0 && n <= kWidest;
+  };
+  if (!block.is_array() || block.size() != 2 || !std::ranges::all_of(block, is_width))
+    settings.refuse("weight_block_size", "two positive whole numbers, or null");
+  return {.format = HfQuantization::Format::kFp8, .block = block.get<std::array<int64_t, 2>>()};
 }
 
 std::vector<std::string> warnings_for(const HfFields& config, const std::string& origin) {
@@ -249,9 +262,10 @@ HfModel parse_hf_config(std::string_view text, const std::string& origin,
                 .sizes = read_named_keys(config, defaults, *family),
                 .context_length = config.get<int64_t>("max_position_embeddings", 0),
                 .warnings = warnings_for(config, origin),
-                .names_fp8 = config.has("quantization_config")};
+                .quantization = read_quantization(config)};
   model.is_multimodal = inner.has_value();
   ModelSizes& sizes = model.sizes;
+  for (const auto& [name, value] : hf_class->implied) sizes.set(name, value);
   if (defaults.contains("sliding_window")) {
     read_windows(config, defaults, sizes);
   } else {

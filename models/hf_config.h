@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -10,6 +11,16 @@
 // Hugging Face's config.json.
 namespace meshtrain::models {
 
+/// What a "quantization_config" says of the tensors. It is often left over from a conversion, so
+/// any of them may be plain.
+struct HfQuantization {
+  enum class Format : uint8_t { kPlain, kFp8, kMxfp4 };
+
+  Format format = Format::kPlain;
+  /// The rows and the columns that share a factor in FP8. If it is unset, a whole matrix does.
+  std::optional<std::array<int64_t, 2>> block;
+};
+
 /// What a config.json describes.
 struct HfModel {
   std::string family;
@@ -18,8 +29,7 @@ struct HfModel {
   int64_t context_length = 0;         ///< It is 0 if it is not known.
   std::vector<std::string> warnings;  ///< They name the settings that training leaves out.
   int64_t prediction_layers = 0;      ///< Layers for multi-token prediction follow the others.
-  /// Whether the file says that the weights are in FP8, which is often left over from a conversion.
-  bool names_fp8 = false;
+  HfQuantization quantization;
   /// Rules that replace the family's, for tensors that this folder stores in another way.
   std::vector<HfName> tensor_names;
   /// What an export changes in the file, because it stores those tensors in the family's way.

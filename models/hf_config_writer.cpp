@@ -43,7 +43,7 @@ void add_windows(const ModelSizes& sizes, const Json& defaults, Json& config) {
 }
 
 /// Returns what a class computes where it has no key, for a model with these layers and experts.
-ModelSizes fixed_sizes(const Json& defaults, const ModelSizes& sizes) {
+ModelSizes fixed_sizes(const HfClass& hf_class, const Json& defaults, const ModelSizes& sizes) {
   ModelSizes fixed{
       .n_layers = sizes.n_layers,
       .num_experts = sizes.num_experts,
@@ -56,6 +56,7 @@ ModelSizes fixed_sizes(const Json& defaults, const ModelSizes& sizes) {
     fixed.moe_pattern = sizes.moe_pattern;
   }
   imply_hf_feed_forward(defaults, fixed);
+  for (const auto& [name, value] : hf_class.implied) fixed.set(name, value);
   fixed.settle_experts();
   return fixed;
 }
@@ -63,7 +64,7 @@ ModelSizes fixed_sizes(const Json& defaults, const ModelSizes& sizes) {
 /// Writes the keys that have a `hf_name`, and refuses a value that the class has no key for.
 void add_named_keys(const HfClass& hf_class, const Json& defaults, const ModelSizes& sizes,
                     Json& config) {
-  const io::Keys fixed = fixed_sizes(defaults, sizes).keys();
+  const io::Keys fixed = fixed_sizes(hf_class, defaults, sizes).keys();
   const io::Keys of_experts = expert_keys();
   const io::Keys options = option_keys();
   for (const io::Key& key : sizes.keys()) {

@@ -106,7 +106,9 @@ void resolve_rope(ModelSizes& sizes, const ModelSizes& base, const io::Values& g
   sizes.settle_rope();
   if (given.contains("rope_type") && sizes.rope_type.empty() && !given.contains("rope_scaling"))
     throw InputError("model.rope_type is \"", type, "\", which needs model.rope_scaling");
-  if (sizes.rope_fast_turns != 0 && sizes.rope_fast_turns <= sizes.rope_slow_turns) {
+  // YaRN's ramp may be a step, as Kimi K2's is.
+  const bool is_step = sizes.rope_type == "yarn" && sizes.rope_fast_turns == sizes.rope_slow_turns;
+  if (sizes.rope_fast_turns != 0 && sizes.rope_fast_turns <= sizes.rope_slow_turns && !is_step) {
     throw InputError("model.rope_fast_turns is ", sizes.rope_fast_turns,
                      "; it must be above model.rope_slow_turns = ", sizes.rope_slow_turns);
   }

@@ -67,17 +67,18 @@ struct ModelSizes {
               "S for a layer with the sliding window and F for a full one, repeated over the "
               "layers; by default all have it");
     keys.bind("attention_bias", attention_bias, shape(io::any(), "attention_bias"),
-              "The four projections of attention have biases; by default false");
-    keys.bind(
-        "mlp_bias", mlp_bias, shape(io::any(), "mlp_bias"),
-        "The three projections of each feed-forward and expert have biases; by default false");
+              "The four projections of attention have biases, or in glm4_moe the first three; by "
+              "default the family's");
+    keys.bind("mlp_bias", mlp_bias, shape(io::any(), "mlp_bias"),
+              "The three projections of each feed-forward and expert have biases; by default the "
+              "family's");
     keys.bind("swiglu_limit", swiglu_limit, setting(io::positive(), "swiglu_limit"),
               "Where clamped_swiglu clamps its two inputs; by default 7");
     keys.bind("swiglu_alpha", swiglu_alpha, setting(io::positive(), "swiglu_alpha"),
               "The factor inside the sigmoid of clamped_swiglu; by default 1.702");
     keys.bind("num_experts", num_experts, shape(io::between(0, 1 << 16)),
-              "The routed experts of a sparse layer; 0 is a dense model. By default 8 for mixtral "
-              "and deepseek_v3, and else 0");
+              "The routed experts of a sparse layer; 0 is a dense model. By default 8 for a "
+              "family that always has experts, and else 0");
     declare_experts(keys);
     declare_options(keys);
   }
@@ -137,7 +138,7 @@ struct ModelSizes {
               "An expert's feed-forward width; by default ffn_hidden_dim");
     keys.bind("num_shared_experts", num_shared_experts,
               shape(io::between(0, 1 << 8), "n_shared_experts"),
-              "Further experts that take every token; by default 1 for deepseek_v3, and else 0");
+              "Further experts that take every token; by default the family's");
     keys.bind("n_dense_layers", n_dense_layers,
               shape(io::between(0, 1 << 30), "first_k_dense_replace"),
               "The first layers, which have no experts; by default 0");
@@ -145,18 +146,18 @@ struct ModelSizes {
               "M for a layer with experts and D for a dense one, repeated over the layers; by "
               "default all have them");
     keys.bind("score_func", score_func, io::one_of({"softmax", "sigmoid"}),
-              "The router's scores; by default sigmoid for deepseek_v3, and else softmax");
+              "The router's scores; by default the family's");
     keys.bind("route_norm", route_norm, setting(io::any(), "norm_topk_prob"),
               "Normalise the scores of a token's experts to a sum of 1; by default true, unless "
               "top_k is 1 or the flavor says otherwise");
     keys.bind("route_scale", route_scale, setting(io::positive(), "routed_scaling_factor"),
-              "The factor on the routed experts' sum; by default 2.5 for deepseek_v3, and else 1");
+              "The factor on the routed experts' sum; by default the family's");
     keys.bind("num_expert_groups", num_expert_groups, setting(io::count(), "n_group"),
               "The groups of group-limited routing; by default 1");
     keys.bind("num_limited_groups", num_limited_groups, setting(io::count(), "topk_group"),
               "The groups that a token's experts may come from; by default all");
     keys.bind("router_bias", router_bias, shape(io::any()),
-              "The router's logits have a learned bias; by default false");
+              "The router's logits have a learned bias; by default the family's");
     keys.bind("shared_inter_dim", shared_inter_dim,
               shape(io::between(1, 1 << 22), "shared_expert_intermediate_size"),
               "The feed-forward width of the shared experts together; by default "

@@ -222,8 +222,12 @@ def test_experts_give_the_reference(double, model, degrees, dtype):
         ("gemma3_text", "logit_soft_cap=3 sliding_window=5 window_pattern=SF", dict(pp=2, cp=2), "bfloat16"),
         ("olmo2", "attention_gate=true rope_fraction=0.5 residual_scale=0.5 logit_divisor=2", dict(tp=2), "float32"),
         ("ministral3", "query_growth=0.5 rope_scaling=4 rope_type=yarn rope_original_context=8", {}, "float32"),
+        # Every token takes all experts, so that rounding cannot change its choice.
+        ("gpt_oss", "num_experts=4 top_k=4 sliding_window=5 swiglu_limit=1", dict(fsdp=2, cp=2), "bfloat16"),
+        ("gpt_oss", "num_experts=3 top_k=3 sliding_window=5 swiglu_limit=1", dict(tp=2), "float32"),
+        ("glm4_moe", "num_experts=2 shared_expert_gate=true activation=geglu", dict(pp=2), "float32"),
     ],
-    ids=["gemma3_text", "olmo2", "ministral3"],
+    ids=["gemma3_text", "olmo2", "ministral3", "gpt_oss in bfloat16", "gpt_oss", "glm4_moe"],
 )
 def test_the_options_of_a_block_give_what_the_cpu_gives(double, family, options, degrees, dtype):
     flags = [f"--model.{option}" for option in f"name={family} n_layers=2 init_std=0.05 {options}".split()]

@@ -121,7 +121,7 @@ def test_a_mixtral_whose_context_is_extended_still_loads(workspace):
     assert rows[0]["loss"] == pytest.approx(first_loss(load(workspace.folder / "exported"), workspace.tokens), abs=1e-5)
 
 
-def test_prediction_layers_are_left_out_and_fp8_is_refused_by_name(workspace):
+def test_prediction_layers_are_left_out_and_fp8_without_factors_is_refused_by_name(workspace):
     source = workspace.folder / "source"
     drawn_model(V3).save_pretrained(source)
     weights = {name: tensor.clone() for name, tensor in tensors(source).items()}

@@ -39,6 +39,13 @@ LONG_ROPE = rope("longrope", partial_rotary_factor=0.5, short_factor=[1.1, 1.7],
 GEMMA = dict(model_type="gemma3_text", sliding_window=7, layer_types=layer_types("SSFSF"), query_pre_attn_scalar=17)
 GEMMA["rope_parameters"] = {"full_attention": rope("linear", 500.0, factor=8.0), "sliding_attention": rope(theta=30.0)}
 
+EXPERTS = dict(moe_intermediate_size=17, num_experts_per_tok=3, first_k_dense_replace=1, routed_scaling_factor=1.7)
+GLM = EXPERTS | dict(model_type="glm4_moe", n_routed_experts=9, n_group=3, topk_group=2, n_shared_experts=2)
+# Only its folder's own code knows the type "kimi_k2", and is DeepSeek's. The ramp of its YaRN is a step.
+KIMI = EXPERTS | dict(model_type="deepseek_v3", n_routed_experts=7, n_group=1, topk_group=1, num_key_value_heads=6)
+KIMI |= dict(q_lora_rank=9, kv_lora_rank=11, qk_nope_head_dim=6, qk_rope_head_dim=8, v_head_dim=10, head_dim=8)
+KIMI["rope_parameters"] = YARN | dict(beta_fast=1.0, beta_slow=1.0, mscale=1.0, mscale_all_dim=1.0)
+
 CASES = {
     "smollm3": Case(dict(model_type="smollm3", no_rope_layer_interval=2, use_sliding_window=True, sliding_window=7)),
     "olmo2": Case(dict(model_type="olmo2", attention_bias=True)),
@@ -59,6 +66,13 @@ CASES = {
     "gemma3_text": Case(GEMMA | dict(final_logit_softcapping=2.5)),
     "ministral": Case(dict(model_type="ministral", sliding_window=7, layer_types=layer_types("FSSSF"))),
     "ministral3": Case(dict(model_type="ministral3", rope_parameters=YARN | {"llama_4_scaling_beta": 0.4})),
+    "olmoe": Case(dict(model_type="olmoe", hidden_size=72, num_experts=7, num_experts_per_tok=3), has_experts=True),
+    "glm4_moe": Case(GLM | dict(attention_bias=True, use_qk_norm=True), has_experts=True),
+    "gpt_oss": Case(
+        dict(model_type="gpt_oss", num_local_experts=7, num_experts_per_tok=3, sliding_window=7, swiglu_limit=1.5),
+        has_experts=True,
+    ),
+    "kimi_k2": Case(KIMI, has_experts=True),
 }
 
 # These are the whole config.json of a multimodal model.
@@ -82,6 +96,11 @@ FROM_SCRATCH = {
     "gemma3_text": "--model.sliding_window=7 --model.logit_soft_cap=3",
     "ministral": "--model.sliding_window=7",
     "ministral3": "--model.rope_original_context=8",
+    "olmoe": "",
+    "glm4_moe": "--model.moe_inter_dim=17",
+    "gpt_oss": "--model.sliding_window=7 --model.rope_scaling=1 --model.swiglu_limit=1 --model.swiglu_alpha=1.2",
+    "kimi_k2": "--model.n_kv_heads=6 --model.qk_nope_head_dim=4 --model.qk_rope_head_dim=4 --model.v_head_dim=5 "
+    "--model.kv_lora_rank=11 --model.moe_inter_dim=17",
 }
 
 
@@ -114,6 +133,14 @@ PUBLISHED = {
     ("ministral3", "3B"): sized(3072, 26, 32, 8, 9216, 131072, tied=True),
     ("ministral3", "8B"): sized(4096, 34, 32, 8, 14336, 131072),
     ("ministral3", "14B"): sized(5120, 40, 32, 8, 16384, 131072),
+    ("olmoe", "1B-7B"): sized(2048, 16, 16, 16, 1024, 50304, num_experts=64),
+    ("glm4_moe", "106B-A12B"): sized(4096, 46, 96, 8, 10944, 151552, head_dim=128, attention_bias=True),
+    ("glm4_moe", "355B-A32B"): sized(5120, 92, 96, 8, 12288, 151552, head_dim=128, attention_bias=True)
+    | dict(n_routed_experts=160, moe_intermediate_size=1536, first_k_dense_replace=3, use_qk_norm=True),
+    ("gpt_oss", "20B"): sized(2880, 24, 64, 8, 2880, 201088, num_local_experts=32),
+    ("gpt_oss", "120B"): sized(2880, 36, 64, 8, 2880, 201088, num_local_experts=128),
+    ("kimi_k2", "1T-A32B"): sized(7168, 61, 64, 64, 18432, 163840, n_routed_experts=384, first_k_dense_replace=1)
+    | dict(model_type="deepseek_v3"),
 }
 
 
