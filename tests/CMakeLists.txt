@@ -28,7 +28,7 @@ add_executable(meshtrain_tests
   parallel/shared_memory_test.cpp models/models_test.cpp optim/muon_test.cpp
   data/dataset_folder_test.cpp data/documents_test.cpp data/run_order_test.cpp
   data/samples_test.cpp data/token_file_test.cpp data/tokenizer_test.cpp
-  checkpoint/checkpoint_test.cpp fuzz/replay_test.cpp
+  checkpoint/checkpoint_test.cpp checkpoint/dequantized_test.cpp fuzz/replay_test.cpp
   trainer/config_test.cpp trainer/open_model_test.cpp trainer/registry_test.cpp
   checkpoint/checkpointer_test.cpp trainer/object_store_test.cpp trainer/spikes_test.cpp trainer/split_check_test.cpp trainer/start_test.cpp
   inference/generator_test.cpp apps/speed_report_test.cpp

@@ -268,6 +268,16 @@ TEST_F(Imports, AKeyForFp8CountsOnlyWhileTheWeightsHaveScales) {
   expect_refused({"quantization_config", "weight_scale_inv", "bfloat16"});
 }
 
+TEST_F(Imports, AStackOfLargeExpertsIsReadInParts) {
+  // Two of these experts make a part, so the last part is smaller.
+  make_source(
+      "--model.name=gpt_oss --model.n_layers=1 --model.dim=768 --model.ffn_hidden_dim=2048 "
+      "--model.num_experts=3");
+  succeed(import("run", "--model.n_layers=1 --model.dim=768 --model.ffn_hidden_dim=2048"));
+  export_here("run", "run-hf");
+  expect_same(tensors_in("run-hf"), tensors_in("source"));
+}
+
 TEST_F(Imports, ATiedHeadThatIsStoredTooMustBeTheEmbedding) {
   make_source("--model.tie_embeddings");
   const Tensors tied = tensors_in("source");

@@ -223,7 +223,7 @@ def test_experts_give_the_reference(double, model, degrees, dtype):
         ("olmo2", "attention_gate=true rope_fraction=0.5 residual_scale=0.5 logit_divisor=2", dict(tp=2), "float32"),
         ("ministral3", "query_growth=0.5 rope_scaling=4 rope_type=yarn rope_original_context=8", {}, "float32"),
         # Every token takes all experts, so that rounding cannot change its choice.
-        ("gpt_oss", "num_experts=4 top_k=4 sliding_window=5 swiglu_limit=1", dict(fsdp=2, cp=2), "bfloat16"),
+        ("gpt_oss", "num_experts=4 top_k=4 sliding_window=5 swiglu_limit=1", dict(pp=2, cp=2), "bfloat16"),
         ("gpt_oss", "num_experts=3 top_k=3 sliding_window=5 swiglu_limit=1", dict(tp=2), "float32"),
         ("glm4_moe", "num_experts=2 shared_expert_gate=true activation=geglu", dict(pp=2), "float32"),
     ],
@@ -236,6 +236,7 @@ def test_the_options_of_a_block_give_what_the_cpu_gives(double, family, options,
     flags += ["--metrics.log_freq=1", "--checkpoint.no_enable"]
     config = ROOT / "configs/demo.toml"
     double.train("cpu", *flags, "--training.mixed_precision_param=float32", device="cpu", config=config)
+    flags += [f"--parallelism.expert_parallel_degree={2 if family == 'gpt_oss' else 1}"]
     double.train("run", *flags, *on(**degrees), f"--training.mixed_precision_param={dtype}", config=config)
     assert len(double.metrics("run")) == 3
     assert_same_run(double.metrics("run"), double.metrics("cpu"), 1e-4 if dtype == "float32" else 0.03)
