@@ -1,13 +1,16 @@
 # Highway compiles these again for each instruction set, and its own headers with them. They form
-# three units, within which the kernels also share their micro-kernels' instances.
+# four units, within which the kernels also share their micro-kernels' instances.
 set(attention cpu/attention_backward.cpp cpu/attention_forward.cpp)
 set(products cpu/fixed_point.cpp cpu/gemm_packed.cpp)
-add_library(meshtrain_simd OBJECT ${attention} ${products} cpu/adamw.cpp cpu/cross_entropy.cpp
+set(delta_net cpu/causal_conv.cpp cpu/delta_rule.cpp cpu/gated_norm.cpp)
+add_library(meshtrain_simd OBJECT ${attention} ${products} ${delta_net}
+  cpu/adamw.cpp cpu/cross_entropy.cpp
   cpu/random.cpp cpu/rms_norm.cpp cpu/rope.cpp cpu/sum_rows.cpp cpu/gated_activation.cpp)
 meshtrain_configure(meshtrain_simd)
 meshtrain_unity_build(meshtrain_simd)
 set_source_files_properties(${attention} PROPERTIES UNITY_GROUP meshtrain_simd_attention)
 set_source_files_properties(${products} PROPERTIES UNITY_GROUP meshtrain_simd_products)
+set_source_files_properties(${delta_net} PROPERTIES UNITY_GROUP meshtrain_simd_delta_net)
 target_link_libraries(meshtrain_simd PRIVATE meshtrain_torch PkgConfig::highway)
 target_precompile_headers(meshtrain_simd REUSE_FROM meshtrain_precompiled)
 # A unit includes itself by the path that the compiler was given, which ccache makes relative.
@@ -44,6 +47,8 @@ meshtrain_library(kernels TORCH UNIT_SIZE 40
     reference/matmul.cpp reference/random.cpp reference/rms_norm.cpp reference/rope.cpp
     reference/fixed_point.cpp reference/grouped_matmul.cpp reference/sum_rows.cpp
     reference/gated_activation.cpp
+    delta_net.cpp gpu/delta_rule.cpp
+    reference/causal_conv.cpp reference/delta_rule.cpp reference/gated_norm.cpp
   USES device
   LINKS meshtrain_gemm PkgConfig::highway $<TARGET_NAME_IF_EXISTS:meshtrain_launch>)
 meshtrain_cuda_sources(kernels

@@ -2,9 +2,12 @@
 
 #include "kernels/adamw.h"
 #include "kernels/attention.h"
+#include "kernels/causal_conv.h"
 #include "kernels/copies.h"
 #include "kernels/cross_entropy.h"
+#include "kernels/delta_rule.h"
 #include "kernels/gated_activation.h"
+#include "kernels/gated_norm.h"
 #include "kernels/grouped_matmul.h"
 #include "kernels/matmul.h"
 #include "kernels/random.h"

@@ -162,6 +162,53 @@ Tensors check_cudnn_attention(Inputs& make) {
   return attend(make, {.query_positions = positions, .key_positions = positions});
 }
 
+/// Offsets in documents of 37 tokens in the first sample, and of 100 in the second.
+at::Tensor document_offsets(int64_t length, const at::Tensor& like) {
+  const at::Tensor lengths = at::arange(37, 101, 63, at::kLong).unsqueeze(1);
+  return at::arange(1, length + 1, at::kLong).remainder(lengths).to(like.device());
+}
+
+Tensors check_causal_conv(Inputs& make, int64_t length, int64_t width) {
+  const Tensors x = make({2, length, 2 * width}).split(width, 2);
+  const ConvInputs inputs{.x = x[0],
+                          .tail = make({2, 3, width}),
+                          .taps = make.wide({4, width}),
+                          .offsets = document_offsets(length, x[0])};
+  const ConvGradients back = causal_conv_backward(x[1], make(x[0].sizes()), inputs);
+  return {causal_conv_forward(inputs), x[1], back.tail, back.taps};
+}
+
+/// Two value heads share one head of keys. The decays go from weak to very strong.
+Tensors check_delta_rule(Inputs& make, int64_t length, int64_t key_dim, int64_t value_dim) {
+  const auto tokens = [&] {
+    const Tensors parts = make({2, length, 2 * (key_dim + value_dim)})
+                              .split_with_sizes({key_dim, key_dim, 2 * value_dim}, 2);
+    const DeltaGateInputs gates{.a = make({2, length, 2}).mul(3),
+                                .b = make({2, length, 2}),
+                                .a_log = make.wide({2}),
+                                .dt_bias = make.wide({2}).sub(5)};
+    return DeltaTokens{.heads = {.q = parts[0].unsqueeze(2),
+                                 .k = parts[1].unsqueeze(2),
+                                 .v = parts[2].unflatten(2, {2, value_dim})},
+                       .gates = delta_gates_forward(gates, document_offsets(length, gates.a))};
+  };
+  const DeltaTokens inputs = tokens();
+  const DeltaTokens back = tokens();
+  const Tensors outs = make({2, 2, length, 2, value_dim}).unbind();
+  const Tensors states = make.wide({2, 2, 2, key_dim, value_dim}).unbind();
+  const at::Tensor kept = delta_rule_forward(outs[0], states[0], inputs, /*keeps_states=*/true);
+  delta_rule_backward(back, states[1], outs[1], inputs, kept);
+  return {outs[0],      states[0],        kept,           states[1], back.heads.q, back.heads.k,
+          back.heads.v, back.gates.decay, back.gates.beta};
+}
+
+Tensors check_gated_norm(Inputs& make, int64_t rows, int64_t head_dim) {
+  const Tensors in = make({rows, 12 * head_dim}).split(3 * head_dim, 1);
+  const GatedNormInputs inputs{.x = in[0], .gate = in[1], .weight = make({head_dim}), .eps = 1e-2};
+  const GatedNormGradients back = gated_norm_backward(in[2], in[3], inputs);
+  return {gated_norm_forward(inputs), back.x, in[2], back.weight};
+}
+
 Tensors check_cross_entropy(Inputs& make, int64_t rows, int64_t width) {
   const at::Tensor values = make({rows, width});
   const at::Tensor logits =
@@ -336,6 +383,9 @@ std::vector<KernelCheck> kernel_checks(const at::TensorOptions& options) {
   list.add(Operation::kGroupedMatmul, "", check_grouped_matmul, 27, 64, 40);
   list.add(Operation::kGroupedMatmul, "the biases of experts", check_grouped_matmul, 27, 8, 40);
   list.add(Operation::kSumRows, "", check_sum_rows, kRows, kWidth);
+  list.add(Operation::kCausalConv, "", check_causal_conv, kRows + 2, 100);
+  list.add(Operation::kDeltaRule, "", check_delta_rule, 70, 20, 12);
+  list.add(Operation::kGatedNorm, "", check_gated_norm, kRows, 100);
   return list.checks;
 }
 
@@ -376,6 +426,9 @@ std::vector<KernelCheck> full_size_kernel_checks(const at::TensorOptions& option
   list.add(Operation::kCopies, "rows of 1048577", check_copies, 1048577);
   list.add(Operation::kGroupedMatmul, "1031 tokens", check_grouped_matmul, 1031, 512, 384);
   list.add(Operation::kSumRows, "257 rows of 7168", check_sum_rows, 257, 7168);
+  list.add(Operation::kCausalConv, "8192 channels", check_causal_conv, 129, 8192);
+  list.add(Operation::kDeltaRule, "1031 tokens, heads of 128", check_delta_rule, 1031, 128, 128);
+  list.add(Operation::kGatedNorm, "1031 tokens, heads of 128", check_gated_norm, 1031, 128);
   const auto all = [](int64_t length) { return at::arange(length, at::kLong); };
   const Tensors quarters = all(4096).split(1024);
   const at::Tensor on_a_ring = at::cat({quarters[0], quarters[3]});

@@ -52,10 +52,10 @@ Variant variant_for(Operation operation, const at::Tensor& tensor) {
 
 std::string name_of(Operation operation) {
   constexpr std::array<const char*, static_cast<size_t>(Operation::kCount)> kNames{
-      "GEMM",          "RMSNorm",         "RoPE",          "gated activation",
-      "attention",     "cuDNN attention", "cross-entropy", "AdamW",
-      "gradient norm", "initial values",  "FSDP copy",     "grouped GEMM",
-      "row sum"};
+      "GEMM",          "RMSNorm",           "RoPE",          "gated activation",
+      "attention",     "cuDNN attention",   "cross-entropy", "AdamW",
+      "gradient norm", "initial values",    "FSDP copy",     "grouped GEMM",
+      "row sum",       "short convolution", "delta rule",    "gated RMSNorm"};
   return kNames.at(static_cast<size_t>(operation));
 }
 
@@ -144,6 +144,36 @@ void attention_backward(const Qkv& gradients, const at::Tensor& grad_out, const 
                         HeadGroups groups) {
   const auto kernel = MESHTRAIN_VARIANT(kAttention, inputs.q, attention_backward);
   kernel(gradients, grad_out, inputs, output, mask, groups);
+}
+
+at::Tensor causal_conv_forward(const ConvInputs& inputs) {
+  return MESHTRAIN_VARIANT(kCausalConv, inputs.x, causal_conv_forward)(inputs);
+}
+
+ConvGradients causal_conv_backward(const at::Tensor& grad_x, const at::Tensor& grad,
+                                   const ConvInputs& inputs) {
+  return MESHTRAIN_VARIANT(kCausalConv, grad, causal_conv_backward)(grad_x, grad, inputs);
+}
+
+at::Tensor delta_rule_forward(const at::Tensor& out, const at::Tensor& state,
+                              const DeltaTokens& inputs, bool keeps_states) {
+  return MESHTRAIN_VARIANT(kDeltaRule, out, delta_rule_forward)(out, state, inputs, keeps_states);
+}
+
+void delta_rule_backward(const DeltaTokens& gradients, const at::Tensor& grad_state,
+                         const at::Tensor& grad_out, const DeltaTokens& inputs,
+                         const at::Tensor& chunk_states) {
+  const auto kernel = MESHTRAIN_VARIANT(kDeltaRule, grad_out, delta_rule_backward);
+  kernel(gradients, grad_state, grad_out, inputs, chunk_states);
+}
+
+at::Tensor gated_norm_forward(const GatedNormInputs& inputs) {
+  return MESHTRAIN_VARIANT(kGatedNorm, inputs.x, gated_norm_forward)(inputs);
+}
+
+GatedNormGradients gated_norm_backward(const at::Tensor& grad_gate, const at::Tensor& grad,
+                                       const GatedNormInputs& inputs) {
+  return MESHTRAIN_VARIANT(kGatedNorm, grad, gated_norm_backward)(grad_gate, grad, inputs);
 }
 
 void soft_cap(const at::Tensor& logits, double cap) {

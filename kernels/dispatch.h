@@ -23,6 +23,9 @@ enum class Operation : uint8_t {
   kCopies,
   kGroupedMatmul,
   kSumRows,
+  kCausalConv,
+  kDeltaRule,
+  kGatedNorm,
   kCount,
 };
 

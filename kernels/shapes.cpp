@@ -1,6 +1,7 @@
 // For meta tensors: each kernel allocates its results, and computes nothing.
 
 #include "kernels/all.h"
+#include "kernels/operands.h"
 
 namespace meshtrain::kernels::shapes {
 
@@ -49,6 +50,37 @@ AttentionOutput attention_forward(const Qkv& inputs, const AttentionMask& /*mask
   const at::Tensor& q = inputs.q;
   return {.out = q.new_empty(q.sizes()),
           .log_sum_exp = q.new_empty({q.size(0), q.size(2), q.size(1)}, at::kFloat)};
+}
+
+at::Tensor causal_conv_forward(const ConvInputs& inputs) {
+  return inputs.x.new_empty(inputs.x.sizes());
+}
+
+ConvGradients causal_conv_backward(const at::Tensor& /*grad_x*/, const at::Tensor& /*grad*/,
+                                   const ConvInputs& inputs) {
+  return {.tail = inputs.tail.new_empty(inputs.tail.sizes()),
+          .taps = inputs.taps.new_empty(inputs.taps.sizes())};
+}
+
+at::Tensor delta_rule_forward(const at::Tensor& /*out*/, const at::Tensor& state,
+                              const DeltaTokens& inputs, bool keeps_states) {
+  if (!keeps_states) return {};
+  std::vector<int64_t> shape = state.sizes().vec();
+  shape.insert(shape.begin(), ceil_div(inputs.length(), kDeltaChunk));
+  return state.new_empty(shape);
+}
+
+void delta_rule_backward(const DeltaTokens&, const at::Tensor&, const at::Tensor&,
+                         const DeltaTokens&, const at::Tensor&) {}
+
+at::Tensor gated_norm_forward(const GatedNormInputs& inputs) {
+  return inputs.x.new_empty(inputs.x.sizes());
+}
+
+GatedNormGradients gated_norm_backward(const at::Tensor& /*grad_gate*/, const at::Tensor& grad,
+                                       const GatedNormInputs& inputs) {
+  return {.x = grad.new_empty(grad.sizes()),
+          .weight = grad.new_empty(inputs.weight.sizes(), at::kFloat)};
 }
 
 at::Tensor cross_entropy_statistics(const at::Tensor& logits, const at::Tensor& /*targets*/,

@@ -10,12 +10,6 @@ namespace {
 
 using Gating = Activation::Kind;
 
-template <class T>
-HWY_INLINE Vec sigmoid(Vec x) {
-  const Vec exponent = hn::Min(splat(126), hn::Mul(x, splat(-kLog2E)));
-  return hn::Div(splat(1), hn::Add(splat(1), exp2<T>(exponent)));
-}
-
 /// The two factors of a gated activation, and the derivative of the first.
 struct GatedFactors {
   Vec gate;

@@ -159,6 +159,12 @@ HWY_INLINE Vec exp2(Vec x) {
 #endif
 }
 
+template <class T>
+HWY_INLINE Vec sigmoid(Vec x) {
+  const Vec exponent = hn::Min(splat(126), hn::Mul(x, splat(-kLog2E)));
+  return hn::Div(splat(1), hn::Add(splat(1), exp2<T>(exponent)));
+}
+
 }  // namespace meshtrain::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

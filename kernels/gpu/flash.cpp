@@ -275,6 +275,7 @@ std::string kernel_name(Operation operation, const at::Tensor& heads) {
   const bool has_flash = has_flash_kernel(heads);
   if (operation == Operation::kMatmul) return "cuBLASLt";
   if (operation == Operation::kGroupedMatmul) return "CUTLASS where PyTorch has it, or cuBLASLt";
+  if (operation == Operation::kDeltaRule) return "batched products in LibTorch";
   if (operation == Operation::kAttention) return has_flash ? "FlashAttention-2" : "the reference";
   if (operation != Operation::kCudnnAttention) return "ours, CUDA";
   return has_flash && suits_cudnn({heads, heads, heads}, {.causal = true})

@@ -33,6 +33,32 @@ Teams teams_for(const at::Tensor& matrix) {
   return {.size = team_size_for(matrix.size(1)), .rows = matrix.size(0)};
 }
 
+TailedRows tailed_rows(const at::Tensor& tokens, const at::Tensor& tail) {
+  return {.tokens = {.values = values_of(tokens), .stride = tokens.stride(1)},
+          .sample_stride = tokens.stride(0),
+          .tail = {.values = values_of(tail), .stride = tail.size(2)},
+          .tail_length = tail.size(1)};
+}
+
+ConvWindow window_of(const ConvInputs& inputs) {
+  inputs.check();
+  return {.x = tailed_rows(inputs.x, inputs.tail),
+          .taps = matrix_of(inputs.taps),
+          .offsets = inputs.offsets.defined() ? inputs.offsets.const_data_ptr<int64_t>() : nullptr,
+          .seq_len = inputs.x.size(1),
+          .width = inputs.x.size(2)};
+}
+
+GatedHeads gated_heads(const GatedNormInputs& inputs) {
+  inputs.check();
+  return {.x = matrix_of(inputs.x),
+          .gate = matrix_of(inputs.gate),
+          .weight = values_of(inputs.weight),
+          .heads = inputs.heads(),
+          .width = inputs.head_dim(),
+          .eps = static_cast<float>(inputs.eps)};
+}
+
 void launch(const Kernel& kernel, int64_t blocks, const at::Tensor& where) {
   TORCH_CHECK(blocks <= std::numeric_limits<int32_t>::max());
   if (blocks == 0) return;
@@ -194,6 +220,73 @@ void add_group_terms(const at::Tensor& out, const at::Tensor& terms, const at::T
                        .slices = slices,
                        .accumulates = write == Write::kAccumulate},
          rows.size(0) * slices, out);
+}
+
+at::Tensor causal_conv_forward(const ConvInputs& inputs) {
+  at::Tensor out = shapes::causal_conv_forward(inputs);
+  const at::Tensor rows = out.flatten(0, 1);
+  launch(CausalConv{.in = window_of(inputs), .out = matrix_of(rows), .teams = teams_for(rows)},
+         teams_for(rows).blocks(), out);
+  return out;
+}
+
+ConvGradients causal_conv_backward(const at::Tensor& grad_x, const at::Tensor& grad,
+                                   const ConvInputs& inputs) {
+  check_alike(inputs.x, {grad_x, grad});
+  const ConvWindow in = window_of(inputs);
+  const at::Tensor rows = grad.view({-1, in.width});
+  Teams teams = teams_for(rows);
+  launch(CausalConv{.in = in, .out = matrix_of(rows), .is_backward = true, .teams = teams},
+         teams.blocks(), grad);
+  const at::Tensor grad_tail = inputs.tail.new_empty(inputs.tail.sizes());
+  teams.rows += grad_tail.size(0) * grad_tail.size(1);
+  launch(CausalConvInputGradient{.in = in,
+                                 .grad_sums = matrix_of(rows),
+                                 .result = tailed_rows(grad_x, grad_tail),
+                                 .teams = teams},
+         teams.blocks(), grad);
+  const at::Tensor parts =
+      inputs.taps.new_empty({ceil_div(rows.size(0), kRowsInPart) * inputs.tap_count(), in.width});
+  launch(CausalConvTapGradient{.in = in,
+                               .grad_sums = matrix_of(rows),
+                               .parts = matrix_of(parts),
+                               .rows = rows.size(0),
+                               .teams = teams_for(parts)},
+         teams_for(parts).blocks(), grad);
+  return {.tail = grad_tail, .taps = parts.view({-1, inputs.tap_count(), in.width}).sum(0)};
+}
+
+at::Tensor gated_norm_forward(const GatedNormInputs& inputs) {
+  at::Tensor out = shapes::gated_norm_forward(inputs);
+  const Teams teams = teams_for(out.view({-1, inputs.head_dim()}));
+  launch(GatedNormForward{.in = gated_heads(inputs), .out = matrix_of(out), .teams = teams},
+         teams.blocks(), out);
+  return out;
+}
+
+GatedNormGradients gated_norm_backward(const at::Tensor& grad_gate, const at::Tensor& grad,
+                                       const GatedNormInputs& inputs) {
+  check_alike(inputs.x, {grad_gate, grad});
+  const GatedHeads in = gated_heads(inputs);
+  const at::Tensor grad_x = grad.new_empty(grad.sizes());
+  const Teams teams = teams_for(grad_x.view({-1, in.width}));
+  const at::Tensor inverse_rms = grad.new_empty({teams.rows}, at::kFloat);
+  launch(GatedNormBackward{.in = in,
+                           .grad = matrix_of(grad),
+                           .grad_x = matrix_of(grad_x),
+                           .grad_gate = matrix_of(grad_gate),
+                           .inverse_rms = inverse_rms.data_ptr<float>(),
+                           .teams = teams},
+         teams.blocks(), grad);
+  const at::Tensor parts = inverse_rms.new_empty({ceil_div(teams.rows, kRowsInPart), in.width});
+  launch(GatedNormWeightGradient{.in = in,
+                                 .grad = matrix_of(grad),
+                                 .inverse_rms = inverse_rms.data_ptr<float>(),
+                                 .parts = matrix_of(parts),
+                                 .rows = teams.rows,
+                                 .teams = teams_for(parts)},
+         teams_for(parts).blocks(), grad);
+  return {.x = grad_x, .weight = parts.sum(0)};
 }
 
 void soft_cap(const at::Tensor& logits, double cap) {

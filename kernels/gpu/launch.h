@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <variant>
 
+#include "kernels/gpu/delta_net_kernels.h"
 #include "kernels/gpu/expert_kernels.h"
 #include "kernels/gpu/list_kernels.h"
 #include "kernels/gpu/row_kernels.h"
@@ -14,7 +15,9 @@ namespace meshtrain::kernels::gpu {
 using Kernel =
     std::variant<RmsNormForward, RmsNormBackward, RmsNormWeightGradient, Rope, GatedForward,
                  GatedBackward, SoftCap, CrossEntropyStatistics, CrossEntropyGradient, FillNormal,
-                 AdamW, SumOfSquares, CopyMatrices, SumRows, AddGroupTerms>;
+                 AdamW, SumOfSquares, CopyMatrices, SumRows, AddGroupTerms, CausalConv,
+                 CausalConvInputGradient, CausalConvTapGradient, GatedNormForward,
+                 GatedNormBackward, GatedNormWeightGradient>;
 
 /// `stream` is a cudaStream_t of the current GPU.
 void launch_on_gpu(const Kernel& kernel, int64_t blocks, void* stream);

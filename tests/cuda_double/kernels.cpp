@@ -47,6 +47,15 @@ struct Pointers {
   void take(SoftCap& k) { all(k.logits); }
   void take(CrossEntropyStatistics& k) { all(k.logits, k.targets, k.statistics); }
   void take(CrossEntropyGradient& k) { all(k.logits, k.targets, k.log_sum_exp); }
+  void take(TailedRows& k) { all(k.tokens, k.tail); }
+  void take(ConvWindow& k) { all(k.x, k.taps, k.offsets); }
+  void take(CausalConv& k) { all(k.in, k.out); }
+  void take(CausalConvInputGradient& k) { all(k.in, k.grad_sums, k.result); }
+  void take(CausalConvTapGradient& k) { all(k.in, k.grad_sums, k.parts); }
+  void take(GatedHeads& k) { all(k.x, k.gate, k.weight); }
+  void take(GatedNormForward& k) { all(k.in, k.out); }
+  void take(GatedNormBackward& k) { all(k.in, k.grad, k.grad_x, k.grad_gate, k.inverse_rms); }
+  void take(GatedNormWeightGradient& k) { all(k.in, k.grad, k.inverse_rms, k.parts); }
   void take(FillNormal& k) { all(k.out); }
   void take(AdamW::Entry& k) { all(k.weight, k.gradient, k.exp_avg, k.exp_avg_sq, k.compute_copy); }
   void take(SumOfSquares::Entry& k) { all(k.values, k.sums); }
