@@ -108,6 +108,7 @@ class ImportedTensors {
   [[nodiscard]] bool is_in_prediction_layer(const std::string& theirs) const {
     constexpr int64_t kMostLayers = 64;
     const std::string name = unwrapped_name(theirs);
+    if (name.starts_with("mtp.")) return true;
     for (int64_t i = 0; i < std::min(stored_.prediction_layers, kMostLayers); ++i) {
       if (name.starts_with(concat("layers.", stored_.sizes.n_layers + i, "."))) return true;
     }
@@ -220,7 +221,7 @@ void check_import(const io::Path& folder, const models::ModelSpec& model, const 
     }
   }
   if (for_prediction.empty()) return;
-  log.warn(folder.string(), " has multi-token prediction layers (num_nextn_predict_layers), which ",
+  log.warn(folder.string(), " has multi-token prediction layers, which ",
            "are left out: ", counted(std::ssize(for_prediction), "tensor"), ", from ",
            for_prediction.front());
 }

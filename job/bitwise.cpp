@@ -2,6 +2,7 @@
 
 #include "diagnostics/error.h"
 #include "job/step_spec.h"
+#include "models/delta_net.h"
 
 namespace meshtrain::job {
 namespace {
@@ -24,6 +25,8 @@ int bitwise_pieces(const StepSpec& step) {
 void check_bitwise(const StepSpec& step) {
   if (!step.compute.bitwise) return;
   constexpr const char* kCovered = ". Use a dense model such as llama3, qwen3 or gemma3_text";
+  refuse_if(models::common::has_delta_net(step.model.sizes),
+            "Gated DeltaNet (model.linear_pattern)", kCovered);
   refuse_if(step.model.has_experts, "experts (model.num_experts)", kCovered);
   const models::ModelSizes& sizes = step.model.sizes;
   refuse_if(sizes.qk_norm == "projection", R"(model.qk_norm = "projection". Set it to "head")");

@@ -36,7 +36,8 @@ double yarn_attention_factor(double factor, double strength = 1);
 /// The first half of a block.
 class SelfAttention : public WithBiases {
  public:
-  explicit SelfAttention(nn::Module& parent) : WithBiases(parent, "attention") {}
+  explicit SelfAttention(nn::Module& parent, std::string_view name = "attention")
+      : WithBiases(parent, name) {}
 
   virtual at::Tensor forward(nn::Tape& tape, const at::Tensor& x) = 0;
   /// Returns the FLOPs of the scores and of mixing the values, which have no weights.

@@ -27,6 +27,9 @@ namespace olmoe { Family family(); }
 namespace glm4_moe { Family family(); }
 namespace gpt_oss { Family family(); }
 namespace kimi_k2 { Family family(); }
+namespace qwen3_next { Family family(); }
+namespace qwen3_5_text { Family family(); }
+namespace qwen3_5_moe_text { Family family(); }
 // clang-format on
 
 inline std::vector<Family> built_in_families() {
@@ -34,7 +37,7 @@ inline std::vector<Family> built_in_families() {
           mixtral::family(), deepseek_v3::family(), ministral::family(), ministral3::family(),
           smollm3::family(), olmo2::family(),       olmo3::family(),     granite::family(),
           phi3::family(),    gemma3_text::family(), olmoe::family(),     glm4_moe::family(),
-          gpt_oss::family(), kimi_k2::family()};
+          gpt_oss::family(), kimi_k2::family(), qwen3_next::family(), qwen3_5_text::family(), qwen3_5_moe_text::family()};
 }
 
 }  // namespace meshtrain::models

@@ -165,6 +165,19 @@ struct Update {
   Json now;
 };
 
+/// Returns the keys that share RoPE's frequencies out among the axes of an image. They change
+/// nothing for text, and must outlast a change of RoPE.
+Json rope_of_images(const Json& config) {
+  Json found = Json::object();
+  for (const char* spelling : {"rope_parameters", "rope_scaling"}) {
+    const Json rope = config.value(spelling, Json());
+    for (const char* key : {"mrope_section", "mrope_interleaved"}) {
+      if (rope.contains(key)) found[key] = rope[key];
+    }
+  }
+  return found;
+}
+
 /// Updates the context and RoPE of an imported config, for a model trained on `trained_context`.
 void update_rope(const Update& update, const HfModel& source, const ModelSizes& sizes,
                  int64_t trained_context, Json& config) {
@@ -184,9 +197,14 @@ void update_rope(const Update& update, const HfModel& source, const ModelSizes& 
       trained_context > source.context_length && now.contains("rope_scaling");
   if (loses_context ||
       std::ranges::any_of(kRopeKeys, [&](auto key) { return update.changes(key); })) {
+    const Json of_images = rope_of_images(config);
     for (const char* key : kRopeKeys) {
       config.erase(key);
       if (now.contains(key)) config[key] = now[key];
+    }
+    if (!of_images.empty()) {
+      config["rope_scaling"].emplace("rope_type", "default");
+      config["rope_scaling"].update(of_images);
     }
     // The scalings of `transformers` fail on the null that it saves for a Mixtral.
     if (now.contains("head_dim")) config["head_dim"] = now["head_dim"];

@@ -76,6 +76,17 @@ HfRule concatenated(int64_t index, int64_t dim,
   };
 }
 
+HfRule concatenated_by_head(int64_t index,
+                            std::function<std::vector<int64_t>(const ModelSizes&)> widths) {
+  return [index, widths = std::move(widths)](HfLayout& layout, const ModelSizes& sizes) {
+    const std::vector<int64_t> parts = widths(sizes);
+    const int64_t heads = layout.size(0) / parts.at(index);
+    const at::Tensor rows =
+        at::arange(heads * std::reduce(parts.begin(), parts.end()), at::kLong).view({heads, -1});
+    layout.move(0, rows.split_with_sizes(parts, 1)[index].flatten(), rows.numel());
+  };
+}
+
 HfRule interleaved(int64_t index, int64_t dim) {
   return [index, dim](HfLayout& layout, const ModelSizes& /*sizes*/) {
     const int64_t size = 2 * layout.size(dim);

@@ -56,6 +56,10 @@ HfRule rotary();
 /// which are equal and two in number without it.
 HfRule concatenated(int64_t index, int64_t dim,
                     std::function<std::vector<int64_t>(const ModelSizes&)> widths = {});
+/// The rows are part `index` of a concatenation within each head. `widths` returns those of all
+/// parts of one head.
+HfRule concatenated_by_head(int64_t index,
+                            std::function<std::vector<int64_t>(const ModelSizes&)> widths);
 /// The tensor is part `index` of two whose entries alternate along `dim`.
 HfRule interleaved(int64_t index, int64_t dim);
 /// The last two dimensions are swapped.

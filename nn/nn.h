@@ -4,6 +4,7 @@
 
 #include "nn/attention_core.h"
 #include "nn/buffer.h"
+#include "nn/delta_core.h"
 #include "nn/embedding.h"
 #include "nn/gated_activation.h"
 #include "nn/linear.h"

@@ -7,6 +7,7 @@
 #include "device/transfer.h"
 #include "diagnostics/error.h"
 #include "nn/attention_core.h"
+#include "nn/delta_core.h"
 #include "nn/router.h"
 
 namespace meshtrain::parallel {
@@ -146,6 +147,37 @@ class RingKeys final : public GroupKeys {
   }
 };
 
+/// Under zigzag sharding a sample's order goes out along the ranks and back, and so does its
+/// reverse. Only which of a rank's two stretches comes first differs between the two.
+class ZigzagRelay final : public nn::StateRelay {
+ public:
+  explicit ZigzagRelay(Group group) : group_(std::move(group)) {}
+
+  [[nodiscard]] int64_t stretches() const override { return 2; }
+
+  void walk(Order order, const at::Tensor& state, Step step) const override {
+    const int rank = group_.rank();
+    const int64_t first = order == Order::kFirstToLast ? 0 : 1;
+    receive(state, rank - 1);
+    step(first);
+    send(state, rank + 1);
+    receive(state, rank + 1);
+    step(1 - first);
+    send(state, rank - 1);
+  }
+
+ private:
+  [[nodiscard]] bool exists(int peer) const { return peer >= 0 && peer < group_.size(); }
+  void send(const at::Tensor& state, int peer) const {
+    if (exists(peer)) group_.exchange({{.tensor = state, .peer = peer}}, {})();
+  }
+  void receive(const at::Tensor& state, int peer) const {
+    if (exists(peer)) group_.exchange({}, {{.tensor = state, .peer = peer}})();
+  }
+
+  Group group_;
+};
+
 }  // namespace
 
 at::Tensor context_positions(int64_t seq_len, int index, int degree) {
@@ -167,6 +199,8 @@ void apply_context_parallel(nn::Module& model, const Group& group, ContextMethod
     }
     if (auto* router = dynamic_cast<nn::Router*>(module))
       router->add_sample_split([group](const at::Tensor& counts) { group.all_reduce(counts)(); });
+    if (auto* delta = dynamic_cast<nn::DeltaCore*>(module))
+      delta->set_relay(std::make_shared<ZigzagRelay>(group));
     auto* core = dynamic_cast<nn::AttentionCore*>(module);
     if (core == nullptr) continue;
     // FlashAttention measures a window in keys, so it needs them without the gaps of a ring's.

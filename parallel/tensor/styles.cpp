@@ -6,6 +6,7 @@
 
 #include "diagnostics/error.h"
 #include "kernels/cross_entropy.h"
+#include "nn/delta_core.h"
 #include "nn/embedding.h"
 #include "nn/linear.h"
 #include "nn/lm_head.h"
@@ -84,12 +85,20 @@ Shard split_along(int dim, const TensorParallel& parallel) {
   return {.dim = dim, .pieces = std::max(parallel.options.pieces, 1)};
 }
 
-/// Splits a projection's weight along `dim`, and returns this rank's part. A factor that lacks that
-/// dimension is replicated, and each rank has one term of its gradient.
-Box split_factors(const nn::ProjectionSlot& slot, int dim, TensorParallel& parallel) {
+/// Returns a split of the weight that cuts none of the `heads` along `dim`. 0 is any split.
+Shard split_between(int64_t heads, const nn::Parameter& weight, int dim,
+                    const TensorParallel& parallel) {
+  const int ranks = parallel.group.size();
+  if (heads % ranks == 0) return split_along(dim, parallel);
+  return {.dim = dim, .pieces = ranks * static_cast<int>(weight.shape()[dim] / heads)};
+}
+
+/// Splits a projection's weight, and returns this rank's part. A factor that lacks that dimension
+/// is replicated, and each rank has one term of its gradient.
+Box split_factors(const nn::ProjectionSlot& slot, Shard split, TensorParallel& parallel) {
   for (const nn::Factor& factor : slot.factors()) {
-    if (factor.shares(dim)) {
-      parallel.place(*factor.parameter, split_along(dim, parallel));
+    if (factor.shares(split.dim)) {
+      parallel.place(*factor.parameter, split);
     } else {
       parallel.place(*factor.parameter, Replicate{}, /*partial_gradient=*/true);
     }
@@ -146,21 +155,35 @@ void set_statistics(nn::LmHead::Strategy& strategy, const nn::Pieces& pieces, co
 
 }  // namespace
 
-Style colwise() {
-  return style_for<nn::Linear>("a Linear", [](nn::Linear& linear, TensorParallel& parallel) {
-    split_factors(linear.projection(), 0, parallel);
-    if (linear.bias() != nullptr) parallel.place(*linear.bias(), split_along(0, parallel));
+Style colwise() { return colwise_by_heads(0); }
+Style rowwise() { return rowwise_by_heads(0); }
+
+Style colwise_by_heads(int64_t heads) {
+  return style_for<nn::Linear>("a Linear", [heads](nn::Linear& linear, TensorParallel& parallel) {
+    const Shard split = split_between(heads, linear.weight(), 0, parallel);
+    split_factors(linear.projection(), split, parallel);
+    if (linear.bias() != nullptr) parallel.place(*linear.bias(), split);
     linear.set_strategy({.input = parallel.tokens});
     linear.projection().set_split({.out_pieces = local_pieces(linear.weight(), 0, parallel)});
   });
 }
 
-Style rowwise() {
-  return style_for<nn::Linear>("a Linear", [](nn::Linear& linear, TensorParallel& parallel) {
-    split_factors(linear.projection(), 1, parallel);
+Style rowwise_by_heads(int64_t heads) {
+  return style_for<nn::Linear>("a Linear", [heads](nn::Linear& linear, TensorParallel& parallel) {
+    split_factors(linear.projection(), split_between(heads, linear.weight(), 1, parallel),
+                  parallel);
     replicate_bias(linear, parallel);
     linear.set_strategy({.output = parallel.tokens});
     linear.projection().set_split({.in_pieces = local_pieces(linear.weight(), 1, parallel)});
+  });
+}
+
+Style split_delta_heads() {
+  return style_for<nn::DeltaCore>("a DeltaCore", [](nn::DeltaCore& core, TensorParallel& parallel) {
+    sequence_parallel()(core, parallel);
+    const Box held =
+        DTensorSpec(parallel.mesh, {Shard{.dim = 0}}, {core.heads().key}).box_of(parallel.rank);
+    core.set_key_heads({.first = held.offset[0], .count = held.size[0]});
   });
 }
 
@@ -219,7 +242,8 @@ Style vocabulary_parallel_embedding() {
 
 Style vocabulary_parallel_loss() {
   return style_for<nn::LmHead>("an LmHead", [](nn::LmHead& head, TensorParallel& parallel) {
-    const int64_t first_id = split_factors(head.projection(), 0, parallel).offset[0];
+    const int64_t first_id =
+        split_factors(head.projection(), split_along(0, parallel), parallel).offset[0];
     const Group group = parallel.group;
     if (group.size() == 1 && parallel.options.pieces == 0) return;
     const int64_t vocab_size = head.weight().shape()[0];

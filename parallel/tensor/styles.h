@@ -22,6 +22,13 @@ Style split_heads();
 /// An RMSNorm over all heads of such a projection. For the queries, give as many key-value heads as
 /// query heads.
 Style norm_across_heads(nn::AttentionCore::Heads heads);
+/// Like `colwise`, for features that belong to `heads` equal heads, which stay whole. Where the
+/// ranks do not divide those, the last ranks get fewer, or none.
+Style colwise_by_heads(int64_t heads);
+/// The `rowwise` that goes with it.
+Style rowwise_by_heads(int64_t heads);
+/// A DeltaCore between such projections, which are split by its heads of keys.
+Style split_delta_heads();
 /// Any module, but an Embedding or LmHead, whose whole weights see only this rank's tokens, or only
 /// its heads. Their gradients are all-reduced.
 Style sequence_parallel();
