@@ -11,8 +11,8 @@ TWO_RANKS = "--nproc 2 --parallelism.expert_parallel_degree=2"
 PEER_MODES = ("eager", "grouped_mm", "grouped_mm --compile")
 
 
-def peer_seconds(dtype: str, mode: str) -> float:
-    command = [sys.executable, "bench/transformers_experts.py", str(EXPORT), "bench/workloads/experts.toml", dtype]
+def peer_seconds(workload: str, dtype: str, mode: str) -> float:
+    command = [sys.executable, "bench/transformers_peer.py", str(EXPORT), f"bench/workloads/{workload}.toml", dtype]
     return float(execute([*command, *mode.split()], PEER_ALLOCATOR).splitlines()[-1])
 
 
@@ -27,7 +27,8 @@ def experts(dtype_flag: str, rounds: int) -> None:
         for name, flags in ours.items():
             seconds.setdefault(name, []).append(meshtrain("experts", f"{dtype_flag} {flags}").fastest_seconds)
         for mode in modes:
-            seconds.setdefault(f"`transformers`, {mode}", []).append(peer_seconds(dtype_flag.partition("=")[2], mode))
+            theirs = peer_seconds("experts", dtype_flag.partition("=")[2], mode)
+            seconds.setdefault(f"`transformers`, {mode}", []).append(theirs)
         # The later rounds repeat the fastest mode of the first.
         modes = [min(modes, key=lambda mode: seconds[f"`transformers`, {mode}"][0])]
     shutil.rmtree(EXPORT)

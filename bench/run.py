@@ -29,6 +29,7 @@ from harness import (
     torchtitan,
     usage_of,
 )
+from hybrid import hybrid, hybrid_lengths
 from optimizers import muon
 from parts import collectives, gemm
 from search import search
@@ -266,7 +267,8 @@ def main() -> None:
         section.__name__: section
         for section in (
             *(speed, shapes, gemm, layouts, collectives, growth, memory, planner, checkpoints),
-            *(accounting, gemma, muon, bitwise, choices, experts, experts_memory, tokenizing, search),
+            *(accounting, muon, bitwise, choices, experts, experts_memory, tokenizing, search),
+            *(gemma, hybrid, hybrid_lengths),
         )
     }
     cpu = Path("/proc/cpuinfo").read_text()

@@ -14,7 +14,7 @@ target_link_libraries(kill_at PRIVATE ${CMAKE_DL_LIBS})
 
 add_executable(meshtrain_tests
   support/checks.cpp support/parity.cpp support/plain_model.cpp support/program.cpp
-  support/allowed_skips.cpp support/fibers.cpp support/plain_optimizer.cpp
+  support/allowed_skips.cpp support/fibers.cpp support/plain_delta_net.cpp support/plain_optimizer.cpp
   support/open_model.cpp support/ranks.cpp support/stream_checker.cpp support/token_files.cpp
   device/arena_test.cpp device/cgroup_test.cpp device/gpu_models_test.cpp
   kernels/attention_test.cpp kernels/experts_test.cpp kernels/kernels_test.cpp
@@ -22,10 +22,10 @@ add_executable(meshtrain_tests
   data/questions_test.cpp trainer/search_test.cpp apps/eval_test.cpp
   trainer/pipeline_split_test.cpp apps/pipelines_test.cpp
   kernels/self_check_test.cpp nn/experts_test.cpp nn/layers_test.cpp nn/tape_test.cpp
-  nn/low_rank_test.cpp nn/token_mixer_test.cpp
+  kernels/delta_net_test.cpp nn/low_rank_test.cpp nn/token_mixer_test.cpp
   parallel/comm_test.cpp parallel/dtensor_test.cpp parallel/fsdp_test.cpp parallel/parity_test.cpp
   parallel/launch_test.cpp parallel/schedule_test.cpp parallel/streams_test.cpp parallel/watch_test.cpp
-  parallel/shared_memory_test.cpp models/models_test.cpp optim/muon_test.cpp
+  parallel/shared_memory_test.cpp models/hybrid_test.cpp models/models_test.cpp optim/muon_test.cpp
   data/dataset_folder_test.cpp data/documents_test.cpp data/run_order_test.cpp
   data/samples_test.cpp data/token_file_test.cpp data/tokenizer_test.cpp
   checkpoint/checkpoint_test.cpp checkpoint/dequantized_test.cpp fuzz/replay_test.cpp
@@ -56,7 +56,8 @@ if(CMAKE_BUILD_TYPE STREQUAL "Release")
 endif()
 
 # Each process takes 0.3 s to load LibTorch, so the many short cases of these suites share one.
-set(short_suites On/Kernels On/Attention On/ExpertKernels On/FixedPointKernels Our/Parsers)
+set(short_suites On/Kernels On/Attention On/ExpertKernels On/FixedPointKernels
+  On/DeltaNetKernels Our/Parsers)
 foreach(suite IN LISTS short_suites)
   add_test(NAME ${suite} COMMAND meshtrain_tests --gtest_brief=1 "--gtest_filter=${suite}.*")
   set_tests_properties(${suite} PROPERTIES LABELS unit

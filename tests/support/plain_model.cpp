@@ -10,6 +10,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "tests/support/plain_delta_net.h"
+
 namespace meshtrain::test {
 namespace {
 

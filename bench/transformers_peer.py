@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Times a training step of a Qwen3-MoE in `transformers`, and prints the fastest in seconds.
+"""Times a training step of an exported model in `transformers`, and prints the fastest in seconds.
 
-transformers_experts.py EXPORT WORKLOAD.toml DTYPE EXPERTS_IMPLEMENTATION [--compile]
+transformers_peer.py EXPORT WORKLOAD.toml DTYPE EXPERTS_IMPLEMENTATION [--compile]
 """
 
 import sys
