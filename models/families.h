@@ -33,11 +33,13 @@ namespace qwen3_5_moe_text { Family family(); }
 // clang-format on
 
 inline std::vector<Family> built_in_families() {
-  return {llama3::family(),  qwen3::family(),       qwen2::family(),     mistral::family(),
-          mixtral::family(), deepseek_v3::family(), ministral::family(), ministral3::family(),
-          smollm3::family(), olmo2::family(),       olmo3::family(),     granite::family(),
-          phi3::family(),    gemma3_text::family(), olmoe::family(),     glm4_moe::family(),
-          gpt_oss::family(), kimi_k2::family(), qwen3_next::family(), qwen3_5_text::family(), qwen3_5_moe_text::family()};
+  return {llama3::family(),     qwen3::family(),        qwen2::family(),
+          mistral::family(),    mixtral::family(),      deepseek_v3::family(),
+          ministral::family(),  ministral3::family(),   smollm3::family(),
+          olmo2::family(),      olmo3::family(),        granite::family(),
+          phi3::family(),       gemma3_text::family(),  olmoe::family(),
+          glm4_moe::family(),   gpt_oss::family(),      kimi_k2::family(),
+          qwen3_next::family(), qwen3_5_text::family(), qwen3_5_moe_text::family()};
 }
 
 }  // namespace meshtrain::models

@@ -15,12 +15,13 @@ namespace meshtrain::test {
 namespace {
 
 constexpr const char* kGeneratingModel = R"(
-model = {dim = 24, n_layers = 3, n_heads = 4, n_kv_heads = 2, ffn_hidden_dim = 40, vocab_size = 53}
+model = {dim = 32, n_layers = 3, n_heads = 4, n_kv_heads = 2, ffn_hidden_dim = 40, vocab_size = 53}
 training = {seq_len = 16})";
 
 TEST(Generator, WithItsCacheGivesThePlainModelsLogits) {
   for (const job::Override& flag : {job::Override{.key = "model.tie_embeddings", .value = "true"},
                                     job::Override{.key = "model.name", .value = "qwen3"},
+                                    job::Override{.key = "model.name", .value = "qwen3_next"},
                                     job::Override{.key = "model.name", .value = "olmo2"},
                                     job::Override{.key = "model.attention_gate", .value = "true"},
                                     job::Override{.key = "model.logit_soft_cap", .value = "1.5"}}) {

@@ -347,7 +347,8 @@ TEST(Families, EachFlavorSurvivesItsSavedKeysAndItsConfigJson) {
       SCOPED_TRACE(family.name + " " + flavor.name);
       const ModelSpec model = resolved({.name = family.name, .flavor = flavor.name});
       EXPECT_EQ(resolved({.name = family.name, .sizes = model.keys.sizes}).sizes, model.sizes);
-      EXPECT_EQ(model.support.bitwise, !model.has_experts && model.sizes.qk_norm != "projection");
+      EXPECT_EQ(model.support.bitwise, !model.has_experts && model.sizes.qk_norm != "projection" &&
+                                           !model.sizes.attention_gate);
       const auto exported = [&] {
         return models::format_hf_config(family, model.sizes, {.context_length = 8});
       };

@@ -409,6 +409,25 @@ std::string draw_experts(Random& random, Layout& layout) {
   return flags.str();
 }
 
+/// Gated DeltaNet layers, with any number of heads whatever the `tp`.
+std::string draw_hybrid(Random& random, const Layout& layout) {
+  std::ostringstream flags;
+  const auto draw = [&]<class T>(const char* key, std::initializer_list<T> choices) {
+    const T choice = random.pick<T>(choices);
+    flags << " --model." << key << "=" << choice;
+    return choice;
+  };
+  flags << " --model.name=qwen3_5_text --model.head_dim=16 --model.n_kv_heads=1";
+  const int key_heads = draw("linear_num_key_heads", {1, 2, 3, layout.tp});
+  draw("linear_num_value_heads", {key_heads, 2 * key_heads, 3 * key_heads});
+  draw("linear_key_head_dim", {5, 16, 18});
+  draw("linear_value_head_dim", {7, 16, 19});
+  draw("linear_conv_kernel_dim", {1, 2, 4, 4, 7});
+  draw("linear_pattern", {"L", "LF", "LLLF"});
+  if (random.coin()) flags << " --parallelism.enable_async_tensor_parallel";
+  return flags.str();
+}
+
 class DrawnMeshes : public testing::TestWithParam<int> {};
 
 // MESHTRAIN_TEST_CASES sets the number of cases for each count of ranks: that many with plain
@@ -445,6 +464,23 @@ TEST_P(DrawnMeshes, MatchThePlainModelWithExperts) {
       flags += draw_gating(for_gating, flags);
       flags += draw_options(for_options, flags);
       if (i >= cases) flags += draw_recipe(random);
+      const std::string degrees = world.size() == 1 ? "fsdp=1" : layout.describe();
+      SCOPED_TRACE(degrees + flags);
+      expect_parity(small_step(degrees, flags), world);
+    }
+  });
+}
+
+TEST_P(DrawnMeshes, MatchThePlainModelWithGatedDeltaNet) {
+  on_ranks(GetParam(), [](parallel::World& world) {
+    Random random(400 + world.size());
+    const int cases = repetitions("MESHTRAIN_TEST_CASES", 2);
+    for (int i = 0; i < 2 * cases && !HasFailure(); ++i) {
+      const Layout layout = draw_layout(random, world.size());
+      std::string flags = draw_flags(random, layout, /*is_dense=*/false);
+      flags += draw_hybrid(random, layout);
+      flags += draw_options(random, flags);
+      if (i >= cases) flags += replaced(draw_recipe(random), ".attention.", ".core.");
       const std::string degrees = world.size() == 1 ? "fsdp=1" : layout.describe();
       SCOPED_TRACE(degrees + flags);
       expect_parity(small_step(degrees, flags), world);

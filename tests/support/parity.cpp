@@ -48,7 +48,10 @@ double norm_of_trained(const FullStateDict& gradients, const PlainOptimizer& opt
 void fit_norms(const models::ModelSizes& sizes, FullStateDict& weights) {
   for (auto& [name, weight] : weights) {
     if (name.ends_with("post_norm.weight")) weight.mul_(0.1);
-    if (name.ends_with("norm.weight") && sizes.zero_centered_norms) weight.sub_(1);
+    // A Gated DeltaNet's own norm always multiplies by its weight.
+    if (name.ends_with("norm.weight") && !name.ends_with("core.norm.weight") &&
+        sizes.zero_centered_norms)
+      weight.sub_(1);
   }
 }
 
@@ -161,7 +164,9 @@ FullStateDict random_weights(const nn::Model& model, uint64_t seed) {
     const bool ends_branch =
         name.ends_with("wo.weight") || name.ends_with("w2.weight") || name.ends_with("experts.w2");
     const double gain = ends_branch ? 0.1 : 1;
-    const double mean = name.ends_with(".bias") ? 0 : 1;
+    double mean = name.ends_with(".bias") ? 0 : 1;
+    // A Gated DeltaNet then remembers for tens of tokens, so that its state matters.
+    if (name.ends_with("dt_bias")) mean = -4.5;
     weights[name] = values.dim() == 1 ? values.mul(0.3).add(mean)
                                       : values.mul(gain / std::sqrt(values.size(-1)));
   }

@@ -166,6 +166,40 @@ struct PlainBlock {
     return linear(mixed, "attention.wo");
   }
 
+  [[nodiscard]] at::Tensor delta_net(const at::Tensor& x, const at::Tensor& tokens) const {
+    const at::Tensor starts = tokens.new_zeros(tokens.sizes(), at::kBool);
+    if (const auto end = model->keys.eos_id; end && model->keys.document_mask)
+      starts.slice(1, 1).copy_(tokens.slice(1, 0, -1).eq(*end));
+    const auto project = [&](const char* name) {
+      return linear(x, std::string("delta_net.w") + name);
+    };
+    const auto of_core = [&](const char* name) {
+      return get(std::string("delta_net.core.") + name);
+    };
+    const at::Tensor q = project("q");
+    const at::Tensor joined = at::cat({q, project("k"), project("v")}, 2);
+    const at::Tensor taps = of_core("conv.weight").squeeze(1).t();
+    const std::vector<at::Tensor> qkv =
+        plain_causal_conv(joined, x.new_zeros({x.size(0), taps.size(0) - 1, taps.size(1)}), taps,
+                          starts)
+            .tensor_split({q.size(2), 2 * q.size(2)}, 2);
+    const int64_t key_dim = model->sizes.own.integer("linear_key_head_dim");
+    const at::Tensor gain = of_core("norm.weight");
+    const at::Tensor steps = project("a").add(of_core("dt_bias")).exp().log1p();
+    const PlainDeltaTokens split{.q = qkv[0].unflatten(2, {-1, key_dim}),
+                                 .k = qkv[1].unflatten(2, {-1, key_dim}),
+                                 .v = qkv[2].unflatten(2, {-1, gain.size(0)}),
+                                 .log_decay = steps.mul(of_core("a_log").exp()).neg(),
+                                 .beta = project("b").sigmoid(),
+                                 .starts = starts};
+    at::Tensor state = x.new_zeros({x.size(0), split.v.size(2), key_dim, gain.size(0)});
+    const at::Tensor mixed = plain_delta_rule(split, state);
+    return linear(
+        plain_gated_norm(mixed, project("z").view(mixed.sizes()), gain, model->sizes.norm_eps)
+            .flatten(2),
+        "delta_net.wo");
+  }
+
   /// Returns the stream after a sublayer, whose norms begin with `name`.
   template <class Sublayer>
   [[nodiscard]] at::Tensor through(const at::Tensor& x, const std::string& name,
@@ -245,7 +279,10 @@ at::Tensor logits_and_routing(const Model& model, const parallel::FullStateDict&
   x = x.mul(model.sizes.embedding_scale);
   for (int64_t layer = 0; layer < model.sizes.n_layers; ++layer) {
     const PlainBlock block{.model = &model, .weights = &weights, .layer = layer};
-    x = block.through(x, "attention", [&](const at::Tensor& h) { return block.attend(h, tokens); });
+    x = block.through(x, "attention", [&](const at::Tensor& h) {
+      return block.has("delta_net.wo.weight") ? block.delta_net(h, tokens)
+                                              : block.attend(h, tokens);
+    });
     x = block.through(x, "ffn", [&](const at::Tensor& h) {
       return block.has("moe.experts.w1") ? block.mixture(h, routed)
                                          : block.swiglu(h, "feed_forward");

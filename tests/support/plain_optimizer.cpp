@@ -29,7 +29,8 @@ bool PlainOptimizer::is_frozen(const std::string& name) const {
 
 bool PlainOptimizer::uses_muon(const std::string& name, const at::Tensor& weight) const {
   return keys_.name == "Muon" && name.starts_with("layers.") && weight.dim() >= 2 &&
-         !name.ends_with("gate.weight") && !name.ends_with("bias");
+         !name.ends_with("gate.weight") && !name.ends_with("conv.weight") &&
+         !name.ends_with("bias");
 }
 
 at::Tensor PlainOptimizer::updated(const std::string& name, const at::Tensor& weight,
