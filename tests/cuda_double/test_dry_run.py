@@ -243,6 +243,24 @@ def test_the_options_of_a_block_give_what_the_cpu_gives(double, family, options,
     assert ("SoftCap" in double.calls()) == ("logit_soft_cap" in options)
 
 
+@pytest.mark.parametrize(
+    ("family", "degrees", "dtype"),
+    [("qwen3_5_text", dict(pp=2, cp=2), "float32"), ("qwen3_next", dict(tp=2), "bfloat16")],
+)
+def test_gated_delta_net_gives_what_the_cpu_gives(double, family, degrees, dtype):
+    options = f"name={family} n_layers=2 linear_pattern=LF init_std=0.05 document_mask=true eos_id=32"
+    flags = [f"--model.{option}" for option in options.split()]
+    flags += ["--training.seq_len=72", "--training.local_batch_size=2", "--training.global_batch_size=2"]
+    flags += ["--training.steps=3", "--lr_scheduler.warmup_steps=0", "--optimizer.lr=1e-4"]
+    flags += ["--metrics.log_freq=1", "--checkpoint.no_enable"]
+    config = ROOT / "configs/demo.toml"
+    double.train("cpu", *flags, "--training.mixed_precision_param=float32", device="cpu", config=config)
+    result = double.train("run", *flags, *on(**degrees), f"--training.mixed_precision_param={dtype}", config=config)
+    assert "failed its check" not in result.stderr
+    assert len(double.metrics("run")) == 3
+    assert_same_run(double.metrics("run"), double.metrics("cpu"), 1e-4 if dtype == "float32" else 0.03)
+
+
 def count_calls(double, text, *flags, config=None):
     (double.folder / "calls").write_text("")
     shutil.rmtree(double.folder / "counted", ignore_errors=True)

@@ -31,7 +31,7 @@ def rope(rope_type="default", theta=100.0, **details):
 
 
 def layer_types(pattern):
-    return [{"S": "sliding_attention", "F": "full_attention"}[kind] for kind in pattern]
+    return [{"S": "sliding_attention", "F": "full_attention", "L": "linear_attention"}[kind] for kind in pattern]
 
 
 YARN = rope("yarn", factor=4.0, original_max_position_embeddings=8)
@@ -45,6 +45,12 @@ GLM = EXPERTS | dict(model_type="glm4_moe", n_routed_experts=9, n_group=3, topk_
 KIMI = EXPERTS | dict(model_type="deepseek_v3", n_routed_experts=7, n_group=1, topk_group=1, num_key_value_heads=6)
 KIMI |= dict(q_lora_rank=9, kv_lora_rank=11, qk_nope_head_dim=6, qk_rope_head_dim=8, v_head_dim=10, head_dim=8)
 KIMI["rope_parameters"] = YARN | dict(beta_fast=1.0, beta_slow=1.0, mscale=1.0, mscale_all_dim=1.0)
+# Two ranks do not divide the three heads of keys, so they get two and one.
+HYBRID = dict(linear_num_key_heads=3, linear_num_value_heads=6, linear_key_head_dim=5, linear_value_head_dim=7)
+HYBRID |= dict(rope_parameters=rope(partial_rotary_factor=0.5))
+SHARED_EXPERT = dict(num_experts=7, num_experts_per_tok=3, moe_intermediate_size=17, shared_expert_intermediate_size=19)
+QWEN3_5 = HYBRID | dict(model_type="qwen3_5_text", layer_types=layer_types("LFLLF"), linear_conv_kernel_dim=3)
+QWEN3_5_MOE = HYBRID | SHARED_EXPERT | dict(model_type="qwen3_5_moe_text")
 
 CASES = {
     "smollm3": Case(dict(model_type="smollm3", no_rope_layer_interval=2, use_sliding_window=True, sliding_window=7)),
@@ -73,16 +79,25 @@ CASES = {
         has_experts=True,
     ),
     "kimi_k2": Case(KIMI, has_experts=True),
+    "qwen3_next": Case(
+        HYBRID | SHARED_EXPERT | dict(model_type="qwen3_next", mlp_only_layers=[1], attention_bias=True),
+        has_experts=True,
+    ),
+    "qwen3_5_text": Case(QWEN3_5 | dict(tie_word_embeddings=True), seq_len=68, prompt_length=66),
+    "qwen3_5_moe_text": Case(QWEN3_5_MOE, has_experts=True),
 }
 
 # These are the whole config.json of a multimodal model.
 SIGLIP = dict(
     hidden_size=8, intermediate_size=9, num_hidden_layers=1, num_attention_heads=2, image_size=8, patch_size=4
 )
+QWEN_VISION = dict(depth=1, hidden_size=8, intermediate_size=9, num_heads=2, patch_size=2, out_hidden_size=42)
 MULTIMODAL = {
     "gemma3": dict(model_type="gemma3", text_config=SIZES | GEMMA, vision_config=SIGLIP, mm_tokens_per_image=1),
     "mistral3": dict(model_type="mistral3", text_config=SIZES | CASES["ministral3"].settings, image_token_index=0)
     | dict(vision_config=SIGLIP | dict(model_type="pixtral"), tie_word_embeddings=False),
+    "qwen3_5": dict(model_type="qwen3_5", text_config=SIZES | QWEN3_5, vision_config=QWEN_VISION),
+    "qwen3_5_moe": dict(model_type="qwen3_5_moe", text_config=SIZES | QWEN3_5_MOE, vision_config=QWEN_VISION),
 }
 
 # A run from scratch starts from the family's debugmodel, with these flags.
@@ -101,6 +116,9 @@ FROM_SCRATCH = {
     "gpt_oss": "--model.sliding_window=7 --model.rope_scaling=1 --model.swiglu_limit=1 --model.swiglu_alpha=1.2",
     "kimi_k2": "--model.n_kv_heads=6 --model.qk_nope_head_dim=4 --model.qk_rope_head_dim=4 --model.v_head_dim=5 "
     "--model.kv_lora_rank=11 --model.moe_inter_dim=17",
+    "qwen3_next": "--model.moe_inter_dim=17",
+    "qwen3_5_text": "--model.linear_pattern=FL --model.linear_key_head_dim=6",
+    "qwen3_5_moe_text": "",
 }
 
 
@@ -141,6 +159,17 @@ PUBLISHED = {
     ("gpt_oss", "120B"): sized(2880, 36, 64, 8, 2880, 201088, num_local_experts=128),
     ("kimi_k2", "1T-A32B"): sized(7168, 61, 64, 64, 18432, 163840, n_routed_experts=384, first_k_dense_replace=1)
     | dict(model_type="deepseek_v3"),
+    ("qwen3_next", "80B-A3B"): sized(2048, 48, 16, 2, 5120, 151936),
+    ("qwen3_5_text", "0.8B"): sized(1024, 24, 8, 2, 3584, 248320, tied=True, linear_num_value_heads=16),
+    ("qwen3_5_text", "2B"): sized(2048, 24, 8, 2, 6144, 248320, tied=True, linear_num_value_heads=16),
+    ("qwen3_5_text", "4B"): sized(2560, 32, 16, 4, 9216, 248320, tied=True),
+    ("qwen3_5_text", "9B"): sized(4096, 32, 16, 4, 12288, 248320),
+    ("qwen3_5_text", "27B"): sized(5120, 64, 24, 4, 17408, 248320, linear_num_value_heads=48),
+    ("qwen3_5_moe_text", "35B-A3B"): sized(2048, 40, 16, 2, 0, 248320),
+    ("qwen3_5_moe_text", "122B-A10B"): sized(3072, 48, 32, 2, 0, 248320, linear_num_value_heads=64)
+    | dict(moe_intermediate_size=1024, shared_expert_intermediate_size=1024),
+    ("qwen3_5_moe_text", "397B-A17B"): sized(4096, 60, 32, 2, 0, 248320, linear_num_value_heads=64, num_experts=512)
+    | dict(moe_intermediate_size=1024, shared_expert_intermediate_size=1024),
 }
 
 
