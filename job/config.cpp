@@ -55,8 +55,14 @@ void Config::declare(io::Keys& keys) {
   const auto declare_each = [&](auto&... parts) { (parts.declare(keys), ...); };
   declare_each(run, model, data, validation, loss, optimizer, schedule, mesh, compute, health,
                checkpoint, metrics, profiling, comm);
-  for (const io::Key& key : models::size_keys())
-    keys.bind_override("model", key, model.sizes, stays_unset(key));
+  const models::Family* chosen = chosen_family();
+  for (const io::Key& key : models::size_keys()) {
+    const bool is_of_family =
+        chosen != nullptr
+            ? chosen->keys.find(key.name) != nullptr
+            : model.sizes.contains(key.name) && models::family_may_redeclare(key.name);
+    if (!is_of_family) keys.bind_override("model", key, model.sizes, stays_unset(key));
+  }
   declare_owned_keys(registry.families, model.name, "model", model.sizes, stays_unset, keys);
   declare_owned_keys(registry.optimizers, optimizer.name, "optimizer", optimizer.algorithm_keys,
                      takes_default, keys);
@@ -80,6 +86,13 @@ void Config::declare(io::Keys& keys) {
 io::Path Config::initial_weights() const {
   const bool from_assets = checkpoint.initial_load_in_hf && checkpoint.initial_load_path.empty();
   return from_assets ? model.hf_assets_path : checkpoint.initial_load_path;
+}
+
+const models::Family* Config::chosen_family() const {
+  for (const models::Family& family : registry.families) {
+    if (lowercase(family.name) == lowercase(model.name)) return &family;
+  }
+  return nullptr;
 }
 
 bool Config::has_chosen(const std::string& owner) const {

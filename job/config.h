@@ -21,6 +21,8 @@ namespace meshtrain::job {
 struct Config {
   /// Declares the keys of every part, and those of every family and optimizer in `registry`.
   void declare(io::Keys& keys);
+  /// Returns the family that `model.name` names, or null if this program has none by that name.
+  [[nodiscard]] const models::Family* chosen_family() const;
   /// Returns whether `model.name` or `optimizer.name` is that of `owner`.
   [[nodiscard]] bool has_chosen(const std::string& owner) const;
   /// Returns the folder of the weights that a new run starts from, or an empty path for the seed.

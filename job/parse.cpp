@@ -176,11 +176,18 @@ Config parse_saved_config(std::string_view toml, const std::string& origin,
   Assignments assignments = read_toml(toml, origin);
   Config config{.registry = registry};
   const io::Keys known = io::Keys::of(config);
+  if (const auto name = assignments.find("model.name"); name != assignments.end()) {
+    if (const auto* text = name->second.value.get_if<std::string>()) config.model.name = *text;
+  }
+  const bool has_family = config.chosen_family() != nullptr;
   // `Config::declare` makes keys of the name and the values that this puts into the config.
   for (const auto& [name, given] : assignments) {
     const auto* text = given.value.get_if<std::string>();
     if (name == "optimizer.name" && text != nullptr) config.optimizer.name = *text;
-    const bool is_foreign = known.find(name) == nullptr && find_ignored(name) == nullptr &&
+    const bool may_be_of_family = !has_family && io::section_of(name) == "model" &&
+                                  models::family_may_redeclare(io::leaf_of(name));
+    const bool is_foreign = (known.find(name) == nullptr || may_be_of_family) &&
+                            find_ignored(name) == nullptr &&
                             given.value.get_if<io::List>() == nullptr;
     if (is_foreign && io::section_of(name) == "model")
       config.model.sizes[io::leaf_of(name)] = given.value;
@@ -190,8 +197,7 @@ Config parse_saved_config(std::string_view toml, const std::string& origin,
   const io::Values foreign_sizes = config.model.sizes;
   assign(config, std::move(assignments), {}, {});
   // A family that this program has may have lost a key since the config was saved.
-  if (std::ranges::any_of(registry.families,
-                          [&](const auto& one) { return config.has_chosen(one.name); })) {
+  if (has_family) {
     for (const auto& [name, value] : foreign_sizes) config.model.sizes.erase(name);
   }
   return config;

@@ -11,11 +11,13 @@
 namespace meshtrain::job {
 namespace {
 
-/// Returns the keys of the two sections that every family and optimizer has.
-io::Keys shared_keys(models::ModelKeys& model, optim::OptimizerKeys& optimizer) {
+/// Returns the keys of the two sections that no family or optimizer may declare.
+io::Keys reserved_keys(models::ModelKeys& model, optim::OptimizerKeys& optimizer) {
   io::Keys keys = io::Keys::of(model);
   optimizer.declare(keys);
-  for (const io::Key& key : models::size_keys()) keys.bind_override("model", key, model.sizes, {});
+  for (const io::Key& key : models::size_keys()) {
+    if (!models::family_may_redeclare(key.name)) keys.bind_override("model", key, model.sizes, {});
+  }
   return keys;
 }
 
@@ -24,7 +26,7 @@ void check_declared_keys(const io::Keys& keys, const std::string& owner,
   models::ModelKeys model;
   optim::OptimizerKeys optimizer;
   std::set<std::string> taken;
-  for (const io::Key& key : shared_keys(model, optimizer)) taken.insert(key.name);
+  for (const io::Key& key : reserved_keys(model, optimizer)) taken.insert(key.name);
   for (const IgnoredKey& key : ignored_keys()) taken.insert(key.name);
   for (const io::Key& key : keys) {
     const std::string name = concat(section, ".", key.name);

@@ -35,7 +35,7 @@ ModelSizes read_named_keys(const HfFields& config, const Json& defaults, const F
   ModelSizes sizes;
   sizes.inherit_options(family.default_sizes);
   for (const io::Key& key : family.keys) {
-    if (!key.hf_name.empty()) sizes.own.add(key);
+    if (!key.hf_name.empty() || family_may_redeclare(key.name)) sizes.own.add(key);
   }
   for (const io::Key& key : sizes.keys()) {
     if (defaults.contains(key.hf_name)) sizes.set(key.name, read_value(config, key));

@@ -70,8 +70,8 @@ void add_named_keys(const HfClass& hf_class, const Json& defaults, const ModelSi
   for (const io::Key& key : sizes.keys()) {
     if (defaults.contains(key.hf_name)) {
       config[key.hf_name] = as_json(key.value);
-    } else if (options.find(key.name) != nullptr) {
-      continue;  // `check_reads_back` refuses these.
+    } else if (options.find(key.name) != nullptr || sizes.own.find(key.name) != nullptr) {
+      continue;  // `check_reads_back` refuses the options, and a family writes its own keys.
     } else if (!key.hf_name.empty() || of_experts.find(key.name) != nullptr) {
       const io::Value& only = fixed.find(key.name)->value;
       const bool is_unset = only == io::Value(false) || only == io::Value("");
@@ -137,12 +137,12 @@ void check_reads_back(const std::string& text, const Family& family, ModelSizes 
   if (family.hf_classes.empty()) return;
   sizes.settle_rope();
   const ModelSizes read = parse_hf_config(text, "the exported config.json", {family}).sizes;
-  const io::Keys theirs = read.spelled_out().keys();
-  const io::Keys ours = sizes.spelled_out().keys();
+  const io::Keys theirs = read.spelled_out().shared_keys();
+  const io::Keys ours = sizes.spelled_out().shared_keys();
   std::vector<std::string> names = option_keys().names();
   if (sizes.sliding_window > 0) names.emplace_back("window_pattern");
   const io::Keys plain = size_keys();
-  const io::Keys as_read = read.keys();
+  const io::Keys as_read = read.shared_keys();
   for (const std::string& name : names) {
     if (ours.find(name)->value == theirs.find(name)->value) continue;
     const io::Value& only = as_read.find(name)->value;

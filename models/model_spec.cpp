@@ -44,8 +44,10 @@ ModelSizes base_sizes(const Family& family, const std::string& flavor,
   const std::set<std::string> open_shapes{"vocab_size", "tie_embeddings", "attention_bias",
                                           "mlp_bias"};
   for (const io::Key& key : stored->sizes.keys()) {
-    if ((!key.sets_shape || open_shapes.contains(key.name)) && base.own.find(key.name) == nullptr)
-      base.set(key.name, key.value);
+    if ((key.sets_shape && !open_shapes.contains(key.name)) || base.own.find(key.name) != nullptr)
+      continue;
+    if (stored->sizes.own.find(key.name) != nullptr) base.own.add(key);
+    base.set(key.name, key.value);
   }
   return base;
 }
@@ -280,10 +282,12 @@ ModelSizes resolve_sizes(const Family& family, const ModelSizes& base, const io:
   resolve_rope(sizes, base, given, stored ? stored->context_length : 0);
   check_layer_rope(sizes);
   check_limits(sizes);
-  resolve_activation(sizes, given);
-  resolve_experts(sizes, base, given);
+  io::Values shared = given;
+  for (const io::Key& key : family.keys) shared.erase(key.name);
+  resolve_activation(sizes, shared);
+  resolve_experts(sizes, base, shared);
   if (sizes.top_k == 1 && sizes.num_experts > 1 && sizes.route_norm && base.top_k != 1 &&
-      !given.contains("route_norm")) {
+      !shared.contains("route_norm")) {
     resolve_single_expert_norm(sizes, family, stored.has_value());
   }
   return sizes;

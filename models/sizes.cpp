@@ -19,6 +19,10 @@ io::Keys unbound(io::Keys keys) {
   return keys;
 }
 
+void set_shared(ModelSizes& sizes, const io::Key& key) {
+  io::Keys::of(sizes).find(key.name)->write(key.value, key.name);
+}
+
 }  // namespace
 
 io::Key shape(io::Key rule, std::string hf_name) {
@@ -58,7 +62,7 @@ void check_width(const char* what, int64_t width) {
   if (width > kWidest) throw InputError(what, " is ", width, "; it must be at most ", kWidest);
 }
 
-io::Keys size_keys() { return ModelSizes().keys(); }
+io::Keys size_keys() { return ModelSizes().shared_keys(); }
 
 io::Keys expert_keys() {
   ModelSizes defaults;
@@ -74,6 +78,11 @@ io::Keys option_keys() {
   return unbound(keys);
 }
 
+bool family_may_redeclare(const std::string& name) {
+  return name == "swiglu_limit" || name == "swiglu_alpha" || option_keys().find(name) != nullptr ||
+         expert_keys().find(name) != nullptr;
+}
+
 ModelSizes ModelSizes::with_shape(int64_t width, int64_t layers, int64_t heads, int64_t kv_heads,
                                   int64_t ffn) const {
   ModelSizes shaped = *this;
@@ -86,19 +95,26 @@ ModelSizes ModelSizes::with_shape(int64_t width, int64_t layers, int64_t heads, 
   return shaped;
 }
 
-io::Keys ModelSizes::keys() const {
+io::Keys ModelSizes::shared_keys() const {
   ModelSizes copy = *this;
-  io::Keys all = unbound(io::Keys::of(copy));
+  return unbound(io::Keys::of(copy));
+}
+
+io::Keys ModelSizes::keys() const {
+  io::Keys all;
+  for (io::Key& key : shared_keys()) {
+    if (own.find(key.name) == nullptr) all.add(std::move(key));
+  }
   for (const io::Key& key : own) all.add(key);
   return all;
 }
 
 void ModelSizes::set(const std::string& name, const io::Value& value) {
   const io::Keys shared = io::Keys::of(*this);
-  if (const io::Key* key = shared.find(name)) {
-    key->write(value, name);
-  } else if (io::Key* of_family = own.find(name)) {
+  if (io::Key* of_family = own.find(name)) {
     of_family->value = value;
+  } else if (const io::Key* key = shared.find(name)) {
+    key->write(value, name);
   } else {
     own.add({.name = name, .value = value});
   }
@@ -137,12 +153,12 @@ ModelSizes ModelSizes::spelled_out() const {
 }
 
 void ModelSizes::inherit_options(const ModelSizes& defaults) {
-  const io::Keys ours = keys();
-  const io::Keys theirs = defaults.keys();
+  const io::Keys ours = shared_keys();
+  const io::Keys theirs = defaults.shared_keys();
   for (const io::Key& plain : option_keys()) {
-    const io::Value& inherited = theirs.find(plain.name)->value;
-    if (inherited != plain.value && ours.find(plain.name)->value == plain.value)
-      set(plain.name, inherited);
+    const io::Key& inherited = *theirs.find(plain.name);
+    if (inherited.value != plain.value && ours.find(plain.name)->value == plain.value)
+      set_shared(*this, inherited);
   }
 }
 
@@ -198,7 +214,7 @@ int64_t ModelSizes::sparse_layers() const {
 
 void ModelSizes::settle_experts() {
   if (num_experts == 0) {
-    for (const io::Key& key : expert_keys()) set(key.name, key.value);
+    for (const io::Key& key : expert_keys()) set_shared(*this, key);
     return;
   }
   if (top_k == 0) top_k = std::min<int64_t>(2, num_experts);

@@ -172,9 +172,12 @@ struct ModelSizes {
   [[nodiscard]] ModelSizes with_shape(int64_t width, int64_t layers, int64_t heads,
                                       int64_t kv_heads, int64_t ffn) const;
 
-  /// Returns a copy of every key with its value, those of the family last.
+  /// Returns a copy of each key that all families have, with its value.
+  [[nodiscard]] io::Keys shared_keys() const;
+  /// Returns a copy of every key with its value, those of the family last. A key of the family
+  /// hides a shared one of its name.
   [[nodiscard]] io::Keys keys() const;
-  /// Sets the key of that name to a value of its type, without checking the range.
+  /// Sets the key that `keys` has by that name to a value of its type, without checking the range.
   void set(const std::string& name, const io::Value& value);
 
   /// Returns whether that layer's feed-forward is a mixture of experts.
@@ -286,5 +289,8 @@ io::Keys size_keys();
 io::Keys expert_keys();
 /// Returns those of `size_keys` that are options of the decoder.
 io::Keys option_keys();
+/// Returns whether a family may declare a key of its own by the name of this one of `size_keys`.
+/// So a new option of the decoder or of its experts breaks no family that has used the name.
+bool family_may_redeclare(const std::string& name);
 
 }  // namespace meshtrain::models

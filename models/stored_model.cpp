@@ -57,13 +57,13 @@ void warn_of_overruled_flavor(const ModelSpec& model, const StoredModel& stored,
   flavor.settle_rope();
   flavor.settle_experts();
   flavor.settle_activation();
+  flavor.own = stored.sizes.own;  // The family's keys that a flavor sets do not give way.
   // A setting in which the run differs from what is stored was given, and `check_fits` names it.
   const io::Keys run = model.sizes.keys();
   for (const io::Key& key : stored.sizes.keys()) {
     const io::Key* ours = run.find(key.name);
     if (ours != nullptr && ours->value != key.value) flavor.set(key.name, key.value);
   }
-  flavor.own = {};  // The family's keys that a flavor sets do not give way.
   const std::vector<std::string> overruled =
       differing_keys(flavor, stored.sizes, /*of_shapes=*/false);
   if (overruled.empty()) return;

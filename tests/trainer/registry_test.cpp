@@ -104,6 +104,31 @@ TEST(Registry, AProgramWithoutThemReadsASavedConfigWhole) {
   EXPECT_EQ(changed[0].key, "model.count");
 }
 
+TEST(Registry, AFamilysKeyHidesASharedOptionOfItsName) {
+  job::Registry added = open_registry();
+  const io::Values own{{"activation", "relu2"}, {"router_bias", 0.5}, {"swiglu_limit", 3}};
+  for (const auto& [name, value] : own) added.families[0].keys.add({name, value});
+  const job::Registry registry = job::Registry::built_in().with(added);
+  const auto parse = [&](const std::string& toml) {
+    return job::parse_config(toml, "run.toml", {}, {}, registry);
+  };
+  Config config = parse("model = {name = 'open', flavor = 'small', activation = 'tanh'}");
+  const models::ModelSpec model = model_of(config);
+  EXPECT_EQ(model.sizes.own.text("activation"), "tanh");
+  EXPECT_EQ(model.sizes.own.real("router_bias"), 0.5);
+  EXPECT_EQ(model.sizes.activation, "swiglu");
+  EXPECT_FALSE(model.sizes.router_bias);
+
+  config.model = model.keys;
+  const std::string saved = job::to_toml(config);
+  EXPECT_EQ(model_of(parse(saved)).sizes, model.sizes);
+  const models::StoredModel stored{.family = "open", .sizes = model.sizes};
+  EXPECT_EQ(model_of(parse("model = {name = 'open', flavor = 'small'}"), stored).sizes,
+            model.sizes);
+  EXPECT_EQ(job::parse_saved_config(saved, "saved").model.sizes, config.model.sizes);
+  EXPECT_TRUE(refuses([&] { parse("model.activation = 'tanh'"); }, {"swiglu, geglu"}));
+}
+
 TEST(Registry, RefusesNamesAndKeysThatAreTaken) {
   const auto with = [](const std::function<void(job::Registry&)>& change) {
     return [change] {
