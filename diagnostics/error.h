@@ -26,4 +26,14 @@ class PeerError : public Error {
   using Error::Error;
 };
 
+/// Returns what `attempt` does, or an empty value if it throws an InputError.
+template <class Attempt>
+auto unless_refused(const Attempt& attempt) -> decltype(attempt()) {
+  try {
+    return attempt();
+  } catch (const InputError&) {
+    return {};
+  }
+}
+
 }  // namespace meshtrain

@@ -115,13 +115,11 @@ Config with_mesh(Config config, const MeshSpec& mesh) {
   return config;
 }
 
-std::string flags_between(const Config& given, const Config& chosen) {
-  Config bound = chosen;
-  const io::Keys keys = io::Keys::of(bound);
+std::string flags_between(const Config& given, const Config& chosen, std::set<std::string> also) {
+  for (const io::KeyDifference& difference : differences(given, chosen)) also.insert(difference.key);
   std::vector<std::string> flags;
-  for (const io::KeyDifference& difference : differences(given, chosen)) {
-    const std::string& name = difference.key;
-    flags.push_back(concat("--", name, "=", value_of_flag(keys.find(name)->get())));
+  for (const auto& [name, value] : to_table(chosen)) {
+    if (also.contains(name)) flags.push_back(concat("--", name, "=", value_of_flag(value)));
   }
   return join(flags, " ");
 }

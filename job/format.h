@@ -26,8 +26,10 @@ std::vector<io::KeyDifference> differences(Config first, Config second);
 
 /// Returns the config with the keys and the global batch of that mesh.
 Config with_mesh(Config config, const MeshSpec& mesh);
-/// Returns the flags that turn `given` into `chosen`, as a shell takes them.
-std::string flags_between(const Config& given, const Config& chosen);
+/// Returns the flags that turn `given` into `chosen`, as a shell takes them. The keys in `also`
+/// get a flag even where the two agree.
+std::string flags_between(const Config& given, const Config& chosen,
+                          std::set<std::string> also = {});
 /// Returns the flags that put `given` on that mesh.
 std::string flags_for(const Config& given, const MeshSpec& mesh);
 

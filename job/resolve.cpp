@@ -159,28 +159,19 @@ void drop_outdated_split(MeshKeys& mesh, const StartingPoint& start, const model
   mesh.split = {};
 }
 
-template <class Find>
-auto or_nothing(const Find& find) -> decltype(find()) {
-  try {
-    return find();
-  } catch (const InputError&) {
-    return {};
-  }
-}
-
 /// Returns the seed in place of weights that this machine does not have.
 StartingPoint starting_point_at_hand(const Config& config) {
-  StartingPoint start = or_nothing([&] { return find_starting_point(config, {}); });
+  StartingPoint start = unless_refused([&] { return find_starting_point(config, {}); });
   const auto fits_start = [&] {
     check_fits(models::resolve_model(config.model, config.registry.families, start.model),
                start.model.value(), {});
     return true;
   };
-  if (!start.resumes() || or_nothing(fits_start)) return start;
+  if (!start.resumes() || unless_refused(fits_start)) return start;
   // The dump folder may hold some other model's run, above all if it is the default one.
   Config afresh = config;
   afresh.checkpoint.enable = false;
-  return or_nothing([&] { return find_starting_point(afresh, {}); });
+  return unless_refused([&] { return find_starting_point(afresh, {}); });
 }
 
 }  // namespace
@@ -205,10 +196,16 @@ BatchSizes batch_sizes_at_start(const Config& config, int world_size) {
   BatchSizes sizes = batch_sizes_at_start(config);
   if (sizes.global != -1) return sizes;
   const MeshKeys& mesh = config.mesh;
-  const auto layout = or_nothing([&] { return std::optional(Layout::of(mesh, world_size)); });
+  const auto layout = unless_refused([&] { return std::optional(Layout::of(mesh, world_size)); });
   sizes.global = mesh.local_batch_size *
                  (layout ? *layout : Layout::of(mesh, fewest_ranks(mesh))).data_parallel();
   return sizes;
+}
+
+MeshKeys mesh_at_start(const Config& config, const models::ModelSpec& model, const Log& log) {
+  MeshKeys mesh = config.mesh;
+  drop_outdated_split(mesh, starting_point_at_hand(config), model, log);
+  return mesh;
 }
 
 StepSpec resolve_step(const Config& config, models::ModelSpec model, const Log& log) {
@@ -291,7 +288,7 @@ models::ModelSpec resolve_model_without_data(const Config& config) {
   std::optional<int64_t> tokenizer_size;
   if (!config.model.sizes.contains("vocab_size") && config.model.flavor.empty() && !start.model) {
     std::vector<data::DatasetFiles> sources =
-        or_nothing([&] { return data::find_training_data(config.data, search_options(config)); });
+        unless_refused([&] { return data::find_training_data(config.data, search_options(config)); });
     const std::string& path = config.data.dataset_path;
     if (sources.empty()) {
       sources.push_back(

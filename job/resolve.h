@@ -34,5 +34,8 @@ BatchSizes batch_sizes_at_start(const Config& config);
 /// The same, but such a global batch is that of the config's own degrees on `world_size` ranks, or
 /// on the fewest ranks if they do not suit that many.
 BatchSizes batch_sizes_at_start(const Config& config, int world_size);
+/// Returns the config's mesh as `resolve_job` would take it, which on a resume is without a
+/// pipeline's split that no longer suits it.
+MeshKeys mesh_at_start(const Config& config, const models::ModelSpec& model, const Log& log);
 
 }  // namespace meshtrain::job

@@ -56,16 +56,6 @@ struct Candidate {
 /// A candidate is estimated only if its bound is this many times the speed to beat.
 constexpr double kWorthALook = 1.01;
 
-/// Returns an empty value if the sizes, or what the model's layers support, rule a mesh out.
-template <class Attempt>
-auto unless_refused(const Attempt& attempt) -> decltype(attempt()) {
-  try {
-    return attempt();
-  } catch (const InputError&) {
-    return {};
-  }
-}
-
 class Search {
  public:
   Search(job::StepSpec spec, job::MeshKeys keys, job::BatchSizes batch, const Machine& machine,

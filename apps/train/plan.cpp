@@ -42,8 +42,9 @@ int run_plan(const PlanOptions& options) {
                                  .steps = config.run.steps,
                                  .flags_for = std::bind_front(job::flags_for, config)};
   if (!options.search) {
+    const job::MeshKeys mesh = job::mesh_at_start(config, step.model, log);
     const auto estimate =
-        planner::Estimate::of(step.on_mesh(config.mesh, batch, world_size), machine);
+        planner::Estimate::of(step.on_mesh(mesh, batch, world_size), machine);
     std::cout << (options.json ? printer.json(estimate) : printer.text(estimate));
     return 0;
   }

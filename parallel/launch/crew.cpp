@@ -65,18 +65,27 @@ class InheritedFile {
   io::Descriptor file_;
 };
 
-/// A lone rank has no `Watch`, so its hang shows only in that it no longer runs.
+/// A lone rank has no `Watch`, so its hang shows only in that it all but stops running. The thread
+/// that renews the lease of its folder never stops.
 class IdleClock {
  public:
+  explicit IdleClock(std::chrono::seconds patience) : patience_(patience) {}
+
   /// It counts calls, not wall time, so that suspending the whole job is not a hang.
-  double seconds_idle(std::chrono::nanoseconds processor_time, double seconds_between_calls) {
-    const bool has_run = std::exchange(last_, processor_time) != processor_time;
-    return seconds_ = has_run ? 0 : seconds_ + seconds_between_calls;
+  bool has_run_out(std::chrono::nanoseconds processor_time, double seconds_between_calls) {
+    constexpr double kLeastShareOfACore = 0.01;
+    idle_ += std::chrono::duration<double>(seconds_between_calls);
+    if (processor_time - when_last_busy_ > kLeastShareOfACore * patience_) {
+      when_last_busy_ = processor_time;
+      idle_ = {};
+    }
+    return idle_ > patience_;
   }
 
  private:
-  std::chrono::nanoseconds last_{};
-  double seconds_ = 0;
+  std::chrono::duration<double> patience_;
+  std::chrono::duration<double> idle_{};
+  std::chrono::nanoseconds when_last_busy_{};  ///< as processor time
 };
 
 }  // namespace
@@ -221,15 +230,14 @@ void Crew::carry_out(const Order& order, const StopSignal& stop_signal) {
          .stays_on_loopback = launch.world_size == 1,
          .prints_to_standard_error = output_ == Output::kError},
         arguments, mask);
-    IdleClock idle;
+    IdleClock idle(timeouts_.operation);
     for (bool is_stopping = false; !(end = ranks.poll()); pause()) {
       const int request = stop_request(stop_signal);
       if (request != 0 && !std::exchange(is_stopping, true)) ranks.signal(request);
       if (store_->check({failed_key(orders_)})) ranks.expect_failure();
-      if (order.world_size > 1) continue;
-      const double seconds =
-          idle.seconds_idle(ranks.processor_time(), seconds_between_looks(launch.world_size));
-      if (seconds <= static_cast<double>(timeouts_.operation.count())) continue;
+      if (order.world_size > 1 ||
+          !idle.has_run_out(ranks.processor_time(), seconds_between_looks(launch.world_size)))
+        continue;
       end = {.outcome = {
                  .status = 1,
                  .error = concat("rank 0 hangs: it has not run within ",

@@ -106,6 +106,8 @@ Comparison::Kind kind_of(const Comparison& comparison) {
 }
 
 std::optional<size_t> fastest_that_passes(const std::vector<RunSummary>& runs) {
+  // The first run always agrees with itself, so it wins only against another that agrees.
+  if (runs.size() > 1 && std::ranges::count_if(runs, &RunSummary::passes) < 2) return std::nullopt;
   const auto pace = [](const RunSummary& run) {
     return run.passes() ? run.speed.job_wps.value_or(0) : 0;
   };
@@ -116,7 +118,8 @@ std::optional<size_t> fastest_that_passes(const std::vector<RunSummary>& runs) {
 }  // namespace
 
 bool changes_training(const std::string& key) {
-  if (key == "debug.seed" || key.starts_with("checkpoint.initial_load")) return true;
+  if (key == "debug.seed" || key == "debug.dropout" || key.starts_with("checkpoint.initial_load"))
+    return true;
   if (key == kBuild || key == kValidationData || key == kTaskData) return false;
   constexpr std::array kOfExecution{"parallelism.",
                                     "activation_checkpoint.",
@@ -130,6 +133,7 @@ bool changes_training(const std::string& key) {
                                     "model.attention_backend",
                                     "training.bitwise",
                                     "training.local_batch_size",
+                                    "training.stop_after_skipped_steps",
                                     "training.token_cache"};
   return std::ranges::none_of(kOfExecution,
                               [&](const char* start) { return key.starts_with(start); });

@@ -118,8 +118,7 @@ std::string verdict_on(const Comparison& comparison) {
   sentences.reserve(comparison.failed.size() + 2);
   for (const RunSummary& run : comparison.failed) sentences.push_back(run.log.name + " failed.");
   sentences.push_back(result_of(comparison));
-  // The first run always agrees with itself, so it wins only against another that agrees.
-  if (comparison.fastest && std::ranges::count_if(comparison.runs, &RunSummary::passes) > 1)
+  if (comparison.fastest && comparison.runs.size() > 1)
     sentences.push_back(winner_of(comparison, comparison.runs[*comparison.fastest]));
   return join(sentences, " ");
 }

@@ -125,6 +125,22 @@ TEST_F(Race, AnUnsetGlobalBatchSuitsEveryLayoutsLocalOne) {
   EXPECT_EQ(config_of("one-rank,training.local_batch_size=3").data.global_batch_size, 6);
 }
 
+TEST_F(Race, TakesTrainsBatchOnItsRanksAndPrintsFlagsThatNeedOnlyTheFile) {
+  io::replace_file(folder / "config.toml", io::read_file(folder / "config.toml") +
+                                               "[profiling]\nenable_profiling = true\n");
+  const Result result =
+      succeed(race("--training.steps=1 --training.global_batch_size=-1 --layout pp=2 "
+                   "--activation_checkpoint.mode=full"));
+  const job::Config raced = config_of("pp=2");
+  EXPECT_EQ(raced.data.global_batch_size,
+            2 * job::load_config(folder / "config.toml").mesh.local_batch_size);
+  EXPECT_GE(raced.mesh.local_batch_size / raced.mesh.micro_batch(), 2);
+  EXPECT_FALSE(raced.profiling.enable_profiling);
+  const std::string flags = Json::parse(result.out).at("runs").at(0).at("flags");
+  EXPECT_TRUE(contains(flags, {"--activation_checkpoint.mode=full", "pipeline_parallel_degree=2"}));
+  EXPECT_FALSE(contains(flags, {"training.steps"}));
+}
+
 TEST_F(Race, KeepsTheBatchAndTheSeedOfTheCheckpointThatItStartsFrom) {
   succeed(train("first", "--training.steps=6 --training.global_batch_size=6 --debug.seed=5"));
   succeed(race("--training.steps=6 --training.global_batch_size=-1 --layout fsdp=2 "
@@ -176,6 +192,13 @@ TEST_F(Race, AHangOrAStoppedRankCostsOnlyItsOwnLayout) {
                contains(causes.at(1), {"stopped by signal 15"}) && causes.at(2).empty())
            << result.out;
   }));
+}
+
+TEST_F(Race, ALoneRankHangsAlthoughItsOtherThreadsRun) {
+  const SlowFiles stuck({.call = "write", .part = "one-rank/metrics", .milliseconds = 200'000});
+  const Result result = run(race("--comm.train_timeout_seconds=2 --layout fsdp=1"));
+  EXPECT_EQ(result.status, 3) << result.err;
+  EXPECT_TRUE(contains(failures_in(result).at(0), {"rank 0 hangs"}));
 }
 
 TEST_F(Race, WhatDoesNotFitGetsARowAndNeverAnEarlierRacesMetrics) {

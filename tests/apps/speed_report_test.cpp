@@ -93,6 +93,10 @@ TEST_F(SpeedReport, TheFastestMustAgree) {
   EXPECT_TRUE(contains(text, {"The fastest that agrees is fast, with 500 +- 0 tokens/s",
                               "plan estimates 1,234", "--training.local_batch_size=8", "75.0%"}));
   EXPECT_FALSE(contains(text, {"within the spread"}));
+
+  // A first run that stands alone may be the faulty one.
+  std::swap(logs[0], logs[1]);
+  EXPECT_TRUE(json_of(logs).at("fastest").is_null());
 }
 
 TEST_F(SpeedReport, ALeadWithinTheSpreadIsSaidToBeOne) {

@@ -36,14 +36,21 @@ job::StepSpec resolve_for_race(job::Config& config) {
   return job::resolve_step(config, std::move(model));
 }
 
-/// Returns the smallest global batch that each layout takes at its local batch.
-int64_t smallest_common_batch(const job::Config& common, const std::vector<LayoutOption>& options,
-                              int ranks) {
+/// Returns the global batch that `train` would take on the ranks of the largest layout, or its
+/// smallest multiple that each layout can split.
+int64_t batch_for_all(const job::Config& common, std::vector<LayoutOption> options, int ranks) {
   constexpr int64_t kBeyondAnyBatch = int64_t{1} << 40;
-  int64_t global = common.mesh.local_batch_size;
+  std::erase_if(options, [&](const LayoutOption& option) {
+    return option.layout.world_size() > ranks || option.sets("training.global_batch_size");
+  });
+  int most_ranks = 1;
+  for (const LayoutOption& option : options)
+    most_ranks = std::max(most_ranks, option.layout.world_size());
+  int64_t global = job::batch_sizes_at_start(common, most_ranks).global;
   for (const LayoutOption& option : options) {
-    if (option.layout.world_size() > ranks || option.sets("training.global_batch_size")) continue;
-    const int64_t local = job::with_overrides(common, option.keys).mesh.local_batch_size;
+    const int64_t local = option.sets(kLocalBatchKey)
+                              ? job::with_overrides(common, option.keys).mesh.local_batch_size
+                              : 1;
     const int64_t taken = local * option.layout.data_parallel();
     const int64_t factor = taken / std::gcd(global, taken);
     if (factor <= kBeyondAnyBatch / global) global *= factor;
@@ -113,6 +120,10 @@ Lineup::Lineup(job::Config given, std::set<std::string> pinned, RanksAtHand rank
       common_(given_) {
   common_.checkpoint.enable = false;
   common_.metrics.log_freq = 1;
+  // A traced step is slower by an amount that differs between layouts.
+  if (!pinned_.contains("profiling.enable_profiling")) common_.profiling.enable_profiling = false;
+  if (!pinned_.contains("profiling.enable_memory_snapshot"))
+    common_.profiling.enable_memory_snapshot = false;
   common_.data.global_batch_size = job::batch_sizes_at_start(common_).global;
 }
 
@@ -156,9 +167,6 @@ void Lineup::shorten_runs(int64_t planned_steps) {
   if (!pinned_.contains("training.steps"))
     steps = std::min(steps, job::find_starting_point(common_, {}).state.step + kSearchSteps);
   if (!pinned_.contains("validation.enable")) common_.validation.enable = false;
-  if (!pinned_.contains("profiling.enable_profiling")) common_.profiling.enable_profiling = false;
-  if (!pinned_.contains("profiling.enable_memory_snapshot"))
-    common_.profiling.enable_memory_snapshot = false;
   if (!pinned_.contains("metrics.mlflow_uri")) common_.metrics.mlflow_uri.clear();
 }
 
@@ -167,7 +175,7 @@ void Lineup::add(const std::vector<LayoutOption>& options) {
   for (const LayoutOption& option : options) enter(option);
   const int64_t global = common_.data.global_batch_size != -1
                              ? common_.data.global_batch_size
-                             : smallest_common_batch(common_, options, ranks_.count);
+                             : batch_for_all(common_, options, ranks_.count);
   for (size_t index = 0; index < options.size(); ++index) {
     Entry& entry = entries_[first + index];
     if (entry.config.data.global_batch_size == -1) entry.config.data.global_batch_size = global;
@@ -226,8 +234,14 @@ void Lineup::settle(Entry& entry, const LayoutOption& option, planner::Estimate 
   };
   // The written config names a family, which must be the one that stored weights choose.
   config.model.name = job::resolve_job(config, world_size, {}, check_memory).step.model.keys.name;
-  entry.flags =
-      job::flags_between(given_, job::with_mesh(job::with_overrides(given_, option.keys), mesh));
+  // The flags are for the file alone, so they repeat what the command line says of the mesh.
+  std::set<std::string> repeated = pinned_;
+  std::erase_if(repeated, [](const std::string& key) {
+    return !key.starts_with("parallelism.") && !key.starts_with("activation_checkpoint.") &&
+           !key.ends_with("_batch_size");
+  });
+  entry.flags = job::flags_between(
+      given_, job::with_mesh(job::with_overrides(given_, option.keys), mesh), repeated);
   const planner::Machine& machine = machine_for(config.compute, world_size);
   if (machine.name == kUnknownGpu) return;
   entry.machine = &machine;
