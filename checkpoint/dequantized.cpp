@@ -128,6 +128,11 @@ at::Tensor DequantizedReader::read_rows(const std::string& name, int64_t first,
   return format == Format::kFp8 ? read_fp8(name, first, count) : read_mxfp4(name, first, count);
 }
 
+at::Tensor DequantizedReader::read_whole(const std::string& name) const {
+  if (format_of(name) == Format::kPlain) return files_.read_whole(name);
+  return read_rows(name, 0, shape(name).at(0)).to(at::kBFloat16).contiguous();
+}
+
 std::array<int64_t, 2> DequantizedReader::fp8_block(const std::string& name) const {
   const parallel::Shape& shape = files_.shape(name);
   const auto is_one = [](int64_t size) { return size == 1; };

@@ -28,6 +28,8 @@ class DequantizedReader {
   [[nodiscard]] parallel::Shape shape(const std::string& name) const;
   void expect(const std::string& name, const parallel::Shape& shape) const;
   [[nodiscard]] at::Tensor read_rows(const std::string& name, int64_t first, int64_t count) const;
+  /// Returns a plain tensor in its own dtype, and a quantized one in bfloat16.
+  [[nodiscard]] at::Tensor read_whole(const std::string& name) const;
 
  private:
   using Format = models::HfQuantization::Format;

@@ -49,15 +49,19 @@ data::TokenizerFiles small_files(const ExportSource& source, at::ScalarType dtyp
   const models::Family& family = *model.family;
   const auto tokenizer = data::Tokenizer::load_if_supported(attached.tokenizer, "the tokenizer");
   const std::optional<int64_t> eos_id = model.keys.eos_id;
-  data::TokenizerFiles files = data::with_tokenizer_class(
-      attached.for_export(), eos_id, family.hf_class(/*with_experts=*/false).model_type);
+  const auto imported = attached.model.find(kImportedConfig);
+  // A multimodal folder has a type of its own.
+  const std::string model_type = imported != attached.model.end()
+                                     ? io::parse_json(imported->second).value("model_type", "")
+                                     : family.hf_class(/*with_experts=*/false).model_type;
+  data::TokenizerFiles files =
+      data::with_tokenizer_class(attached.for_export(), eos_id, model_type);
   const models::HfExtras extras{
       .dtype = dtype_name(dtype),
       .context_length = std::max(source.seq_len, model.keys.context_length.value_or(0)),
       .bos_id = tokenizer ? tokenizer->bos_id() : std::nullopt,
       .eos_id = eos_id,
       .pad_id = tokenizer ? pad_id_of(files, *tokenizer) : std::nullopt};
-  const auto imported = attached.model.find(kImportedConfig);
   files[kHfConfig] = imported != attached.model.end()
                          ? models::update_hf_config(imported->second, family, model.sizes, extras)
                          : models::format_hf_config(family, model.sizes, extras);
@@ -120,6 +124,13 @@ std::vector<TensorToWrite> tensors_of(const Readers& readers, const models::Mode
   const models::Family& family = *model.family;
   const auto built = model.build();
   const std::set<std::string> biases = balancing_biases(*built);
+  // A balancing bias has steps far smaller than itself, which rounding would wipe out. A vector
+  // that the model never sees rounded, such as a rate of decay, is as sensitive.
+  std::set<std::string> unrounded = biases;
+  for (const nn::Parameter* parameter : built->parameters()) {
+    if (parameter->shape().size() == 1 && parameter->dtype_for(at::kBFloat16) == at::kFloat)
+      unrounded.insert(parameter->name());
+  }
   std::vector<TensorToWrite> tensors;
   std::map<std::string, size_t> index_of;
   for (const nn::Variable* variable : built->variables()) {
@@ -139,8 +150,7 @@ std::vector<TensorToWrite> tensors_of(const Readers& readers, const models::Mode
       if (name.is_stack()) part.values = expert_reader(readers, ours, stack, expert);
       add_part(tensors, index_of, name.of_expert(expert), part);
     }
-    // A balancing bias has steps far smaller than itself, which rounding would wipe out.
-    if (is_bias) tensors.back().dtype = at::kFloat;
+    if (unrounded.contains(variable->name())) tensors.back().dtype = at::kFloat;
   }
   return tensors;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "checkpoint/dequantized.h"
 #include "io/json.h"
 #include "models/hf_config.h"
 
@@ -17,6 +18,11 @@ std::optional<std::string> prefix_before(std::string_view ending, const std::str
   return name.substr(0, name.size() - ending.size());
 }
 
+/// An export has no "quantization_config", so the other tensors are decoded too.
+DequantizedReader tensors_in(const io::Path& folder) {
+  return {folder, models::read_hf_quantization(folder / "config.json")};
+}
+
 }  // namespace
 
 // Version 4 of `transformers` saved "language_model.model." and "language_model.lm_head.", and
@@ -27,7 +33,7 @@ std::optional<MultimodalLayout> MultimodalLayout::of_folder(const io::Path& fold
       !io::parse_json_or_null(models::read_hf_config_text(config)).contains("text_config")) {
     return std::nullopt;
   }
-  const SafetensorsReader files(folder);
+  const DequantizedReader files = tensors_in(folder);
   MultimodalLayout layout;
   std::optional<std::string> head_prefix;
   for (const std::string& name : files.names()) {
@@ -92,9 +98,9 @@ std::vector<Part> MultimodalLayout::read_share(
   return parts;
 }
 
-std::vector<Part> MultimodalLayout::read_share(const SafetensorsReader& folder, int rank,
-                                               int ranks) const {
-  return read_share([&](const std::string& name) { return folder.read_whole(name); }, rank, ranks);
+std::vector<Part> MultimodalLayout::read_share(const io::Path& folder, int rank, int ranks) const {
+  const DequantizedReader files = tensors_in(folder);
+  return read_share([&](const std::string& name) { return files.read_whole(name); }, rank, ranks);
 }
 
 std::vector<Part> MultimodalLayout::read_share(Reader& checkpoint, int rank, int ranks) const {

@@ -34,8 +34,7 @@ class MultimodalLayout {
   // Each rank keeps about an equal share of the other tensors on the host, to write it to each
   // checkpoint. These two read the share of one rank.
 
-  [[nodiscard]] std::vector<Part> read_share(const SafetensorsReader& folder, int rank,
-                                             int ranks) const;
+  [[nodiscard]] std::vector<Part> read_share(const io::Path& folder, int rank, int ranks) const;
   [[nodiscard]] std::vector<Part> read_share(Reader& checkpoint, int rank, int ranks) const;
 
   /// Returns the other tensors for an export, each in its own dtype.

@@ -57,10 +57,9 @@ void Config::declare(io::Keys& keys) {
                checkpoint, metrics, profiling, comm);
   const models::Family* chosen = chosen_family();
   for (const io::Key& key : models::size_keys()) {
-    const bool is_of_family =
-        chosen != nullptr
-            ? chosen->keys.find(key.name) != nullptr
-            : model.sizes.contains(key.name) && models::family_may_redeclare(key.name);
+    const bool is_of_family = chosen != nullptr ? chosen->keys.find(key.name) != nullptr
+                                                : model.sizes.contains(key.name) &&
+                                                      models::family_may_redeclare(key.name);
     if (!is_of_family) keys.bind_override("model", key, model.sizes, stays_unset(key));
   }
   declare_owned_keys(registry.families, model.name, "model", model.sizes, stays_unset, keys);

@@ -116,7 +116,8 @@ Config with_mesh(Config config, const MeshSpec& mesh) {
 }
 
 std::string flags_between(const Config& given, const Config& chosen, std::set<std::string> also) {
-  for (const io::KeyDifference& difference : differences(given, chosen)) also.insert(difference.key);
+  for (const io::KeyDifference& difference : differences(given, chosen))
+    also.insert(difference.key);
   std::vector<std::string> flags;
   for (const auto& [name, value] : to_table(chosen)) {
     if (also.contains(name)) flags.push_back(concat("--", name, "=", value_of_flag(value)));

@@ -287,8 +287,8 @@ models::ModelSpec resolve_model_without_data(const Config& config) {
   const StartingPoint start = starting_point_at_hand(config);
   std::optional<int64_t> tokenizer_size;
   if (!config.model.sizes.contains("vocab_size") && config.model.flavor.empty() && !start.model) {
-    std::vector<data::DatasetFiles> sources =
-        unless_refused([&] { return data::find_training_data(config.data, search_options(config)); });
+    std::vector<data::DatasetFiles> sources = unless_refused(
+        [&] { return data::find_training_data(config.data, search_options(config)); });
     const std::string& path = config.data.dataset_path;
     if (sources.empty()) {
       sources.push_back(

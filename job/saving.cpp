@@ -44,8 +44,7 @@ std::vector<checkpoint::Part> untrained_tensors(const JobSpec& spec, const paral
   if (!layout || !spec.checkpoints.saves()) return {};
   const StartingPoint& start = spec.start;
   if (start.kind == StartingPoint::Kind::kHuggingFace) {
-    return layout->read_share(checkpoint::SafetensorsReader(start.paths.front()), group.rank(),
-                              group.size());
+    return layout->read_share(start.paths.front(), group.rank(), group.size());
   }
   for (const io::Path& path : start.paths) {
     try {

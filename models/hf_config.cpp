@@ -51,7 +51,10 @@ ModelSizes read_named_keys(const HfFields& config, const Json& defaults, const F
 /// their defaults list `layer_types`. With `sliding_window_pattern`, every Nth layer is full.
 void read_windows(const HfFields& config, const Json& defaults, ModelSizes& sizes) {
   const bool has_switch = defaults.contains("use_sliding_window");
-  const bool is_on = !has_switch || config.get<bool>("use_sliding_window", false);
+  // Qwen's switch also overrules `layer_types`. SmolLM3's only decides what that is by default.
+  const bool is_listed = config.has("layer_types") && defaults.contains("layer_types") &&
+                         !defaults.contains("max_window_layers");
+  const bool is_on = !has_switch || is_listed || config.get<bool>("use_sliding_window", false);
   const int64_t window = is_on ? config.get<int64_t>("sliding_window", 0) : 0;
   const bool is_uniform = hf_expert_count(defaults) != nullptr && !defaults.contains("layer_types");
   if (is_uniform) sizes.sliding_window = window;
@@ -282,6 +285,11 @@ HfModel parse_hf_config(std::string_view text, const std::string& origin,
     if (!model.eos_id && id < sizes.vocab_size) model.eos_id = id;
   }
   return model;
+}
+
+HfQuantization read_hf_quantization(const io::Path& file) {
+  const HfFields outer(io::parse_json_or_null(read_hf_config_text(file)), file.string());
+  return read_quantization(outer.has("quantization_config") ? outer : outer.child("text_config"));
 }
 
 std::vector<int64_t> hf_eos_ids(std::string_view text) {

@@ -40,6 +40,8 @@ struct HfModel {
 /// Reads the spellings of `transformers` 4 and 5, with their defaults. A setting that would change
 /// the model's function, and that we lack, is refused by name.
 HfModel read_hf_config(const io::Path& file, const std::vector<Family>& known);
+/// Reads only the `quantization` of that.
+HfQuantization read_hf_quantization(const io::Path& file);
 /// Reads the text of a config.json, which `origin` names in errors. It takes two RoPE bases as
 /// `transformers` 5 does, since a checkpoint may carry such a text.
 HfModel parse_hf_config(std::string_view text, const std::string& origin,

@@ -226,8 +226,8 @@ std::string format_hf_config(const Family& family, const ModelSizes& sizes,
   ModelSizes settled = sizes;
   settled.settle_rope();
   Json config = function_of(family, settled);
-  config["max_position_embeddings"] = std::max(
-      extras.context_length, stretched(settled.rope_original_context, settled.rope_scaling));
+  config["max_position_embeddings"] = std::max<int64_t>(
+      {1, extras.context_length, stretched(settled.rope_original_context, settled.rope_scaling)});
   config["bos_token_id"] = id_or_null(extras.bos_id);
   config["eos_token_id"] = id_or_null(extras.eos_id);
   // The default of some classes lies beyond a small vocabulary, and such a model would not load.

@@ -32,6 +32,11 @@ class HfFields {
     return raw("rope_scaling").empty() ? "rope_parameters" : "rope_scaling";
   }
   [[nodiscard]] HfFields rope() const { return child(rope_spelling()); }
+  [[nodiscard]] HfFields without_null(const char* key) const {
+    Json rest = object_;
+    if (!has(key)) rest.erase(key);
+    return {std::move(rest), origin_};
+  }
   /// A key that is absent takes its default. One that is null stays null.
   [[nodiscard]] HfFields with_defaults(Json defaults) const {
     defaults.update(object_);

@@ -69,7 +69,8 @@ void read_scaling(const HfFields& rope, const HfFields& config, const Json& defa
 /// A `rope_scaling` that was added to a file of version 5 leaves the base where it was.
 void read_one_rope(const HfFields& given, const Json& defaults, int64_t context_length,
                    ModelSizes& sizes) {
-  const HfFields config = given.with_defaults(defaults);
+  // Unlike any other null, that of `rope_parameters` stands for the class's default.
+  const HfFields config = given.without_null("rope_parameters").with_defaults(defaults);
   const HfFields rope = config.rope();
   const HfFields parameters = config.child("rope_parameters");
   for (const char* spelling : {"rope_scaling", "rope_parameters"}) {
@@ -99,6 +100,8 @@ void read_rope_per_layer_type(const HfFields& given, const Json& defaults, int64
       given.child("rope_scaling").with_defaults(parameters.child("full_attention").object());
   const HfFields sliding = parameters.child("sliding_attention");
   for (const HfFields* place : {&given, &full, &sliding}) place->expect(kRotatedShare, 1);
+  // Here `transformers` does not see this key, although the file asks for it.
+  for (const HfFields* place : {&full, &sliding}) place->expect("truncate", true);
   const auto default_base = [&](const char* type) {
     return defaults["rope_parameters"][type]["rope_theta"].get<double>();
   };

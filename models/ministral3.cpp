@@ -35,8 +35,12 @@ class Attention final : public common::Attention {
 
  protected:
   void prepare_heads(nn::Tape& tape, at::Tensor& q, at::Tensor& /*k*/) override {
-    const at::Tensor& positions = tape.batch().positions;
+    const nn::MicroBatch& batch = tape.batch();
+    at::Tensor positions = batch.positions;
     if (growth_ == 0 || q.is_meta() || positions.max().item<int64_t>() < context_) return;
+    // Unlike RoPE, the growth is not relative, so a document's place in its sample would show.
+    if (batch.documents.defined() && !batch.shared_prefixes)
+      positions = nn::offsets_in_documents(batch.documents).index_select(1, positions).flatten();
     const at::Tensor factors =
         positions.div(context_, "floor").to(at::kDouble).log1p().mul(growth_).add(1);
     const at::Tensor per_token = factors.to(at::kFloat).repeat({q.size(0) / factors.size(0)});

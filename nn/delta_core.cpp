@@ -22,18 +22,7 @@ Init logarithms_between(double lowest, double highest) {
   return {.mean = std::log(lowest) + reach, .std = reach, .cutoff = 1};
 }
 
-/// Returns how many tokens of its document come before each token, on the host.
-at::Tensor offsets_in_documents(const at::Tensor& documents) {
-  const at::Tensor ids = documents.contiguous();
-  at::Tensor offsets = ids.new_empty(ids.sizes());
-  const auto* id = ids.const_data_ptr<int64_t>();
-  auto* offset = offsets.data_ptr<int64_t>();
-  for (int64_t i = 0; i < ids.numel(); ++i)
-    offset[i] = i % ids.size(1) > 0 && id[i] == id[i - 1] ? offset[i - 1] + 1 : 0;
-  return offsets;
-}
-
-/// Returns those of the tokens that the layer goes through, on the device.
+/// Returns the offsets in their documents of the tokens that the layer goes through, on the device.
 at::Tensor offsets_of(const MicroBatch& batch, c10::Device device) {
   if (!batch.documents.defined()) return {};
   const at::Tensor all = offsets_in_documents(batch.documents);

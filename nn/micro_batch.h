@@ -56,4 +56,7 @@ struct MicroBatch {
   std::optional<SharedPrefixes> shared_prefixes;
 };
 
+/// From a `MicroBatch::documents`, returns how many tokens of its document come before each token.
+at::Tensor offsets_in_documents(const at::Tensor& documents);
+
 }  // namespace meshtrain::nn

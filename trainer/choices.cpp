@@ -29,23 +29,27 @@ struct ChoiceGroup {
   int64_t context_tokens;  ///< How many of the context's last tokens are kept.
   std::vector<size_t> choices;
   int64_t first_score;  ///< The question's place in a list of all the task's choices.
+  bool is_long;         ///< Whether LongRoPE gives its sequences the long factors.
 };
 using ChoiceRow = std::vector<ChoiceGroup>;
 
 /// Cuts each context from the left, to `longest_input` with its choice. Without `shares`, each
-/// group has one choice.
-std::vector<ChoiceGroup> choice_groups(const data::Task& task, int64_t longest_input, bool shares) {
+/// group has one choice. A sequence of more than `longest_short` tokens is long.
+std::vector<ChoiceGroup> choice_groups(const data::Task& task, int64_t longest_input, bool shares,
+                                       int64_t longest_short) {
   std::vector<ChoiceGroup> groups;
   int64_t first_score = 0;
   for (const data::EncodedQuestion& question : task.questions) {
-    std::map<std::pair<int64_t, size_t>, std::vector<size_t>> alike;
+    std::map<std::tuple<int64_t, size_t, bool>, std::vector<size_t>> alike;
     for (size_t choice = 0; choice < question.continuations.size(); ++choice) {
       const int64_t room = longest_input + 1 - std::ssize(question.continuations[choice]);
       const int64_t kept = std::clamp<int64_t>(room, 1, std::ssize(question.context_of(choice)));
-      alike[{kept, shares && question.choice_contexts.empty() ? 0 : choice}].push_back(choice);
+      const bool is_long = kept - 1 + std::ssize(question.continuations[choice]) > longest_short;
+      const size_t context = shares && question.choice_contexts.empty() ? 0 : choice;
+      alike[{kept, context, is_long}].push_back(choice);
     }
     for (const auto& [key, choices] : alike)
-      groups.push_back({&question, key.first, choices, first_score});
+      groups.push_back({&question, std::get<0>(key), choices, first_score, std::get<2>(key)});
     first_score += std::ssize(question.continuations);
   }
   return groups;
@@ -201,8 +205,18 @@ data::LogLikelihoods score_choices(const data::Task& task, int64_t longest_input
   // A row is short, so context-parallel ranks take different rows.
   const parallel::DeviceMesh readers = layout.mesh().slice({"dp_replicate", "dp_shard", "cp"});
   const int64_t tokens_in_row = spec.compute.device == job::DeviceKind::kCuda ? 8192 : 1024;
-  const std::vector<ChoiceRow> rows = deal_to_rows(choice_groups(task, longest_input, shares),
-                                                   shares ? tokens_in_row : 1, readers.size());
+  const models::ModelSizes& sizes = spec.model.sizes;
+  const std::vector<ChoiceGroup> groups =
+      choice_groups(task, longest_input, shares,
+                    sizes.rope_type == "longrope" ? sizes.rope_original_context : INT64_MAX);
+  // A row has one table of angles, so long and short sequences cannot share one.
+  std::vector<ChoiceRow> rows;
+  for (const bool is_long : {true, false}) {
+    std::vector<ChoiceGroup> alike = groups;
+    std::erase_if(alike, [&](const ChoiceGroup& group) { return group.is_long != is_long; });
+    std::ranges::move(deal_to_rows(std::move(alike), shares ? tokens_in_row : 1, readers.size()),
+                      std::back_inserter(rows));
+  }
   int64_t choices = 0;
   for (const data::EncodedQuestion& question : task.questions)
     choices += std::ssize(question.continuations);

@@ -43,8 +43,7 @@ int run_plan(const PlanOptions& options) {
                                  .flags_for = std::bind_front(job::flags_for, config)};
   if (!options.search) {
     const job::MeshKeys mesh = job::mesh_at_start(config, step.model, log);
-    const auto estimate =
-        planner::Estimate::of(step.on_mesh(mesh, batch, world_size), machine);
+    const auto estimate = planner::Estimate::of(step.on_mesh(mesh, batch, world_size), machine);
     std::cout << (options.json ? printer.json(estimate) : printer.text(estimate));
     return 0;
   }

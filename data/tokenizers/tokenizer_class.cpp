@@ -37,8 +37,9 @@ bool class_builds_the_same(const std::string& name, const FolderSettings& settin
     return matches(file, {{"normalizer", nullptr}, {"pre_tokenizer", in_bytes}}) &&
            file["pre_tokenizer"].value("use_regex", true);
   }
-  if (name == "Qwen2Tokenizer") {
-    const Json words{{"pattern", {{"Regex", kQwenWords}}}, {"behavior", "Isolated"}};
+  if (name == "Qwen2Tokenizer" || name == "Qwen3_5Tokenizer") {
+    const char* regex = name == "Qwen2Tokenizer" ? kQwenWords : kQwen35Words;
+    const Json words{{"pattern", {{"Regex", regex}}}, {"behavior", "Isolated"}};
     return matches(file, {{"normalizer", {{"type", "NFC"}}},
                           {"pre_tokenizer", {{"pretokenizers", {words, in_bytes}}}}});
   }
@@ -49,6 +50,13 @@ bool class_builds_the_same(const std::string& name, const FolderSettings& settin
       {"prepend_scheme", settings.add_prefix_space.value_or(true) ? scheme : "never"}};
   return name == "LlamaTokenizer" &&
          matches(file, {{"normalizer", nullptr}, {"pre_tokenizer", metaspace}});
+}
+
+/// Returns the class that AutoTokenizer takes beside such a model, whatever the config says.
+std::optional<std::string> class_forced_by(const std::string& model_type) {
+  if (model_type == "qwen2") return "Qwen2Tokenizer";
+  if (model_type == "qwen3_5" || model_type.starts_with("qwen3_5_moe")) return "Qwen3_5Tokenizer";
+  return std::nullopt;
 }
 
 /// Names the class that runs tokenizer.json as it is, and the tokens that another would imply.
@@ -110,11 +118,10 @@ TokenizerFiles with_tokenizer_class(TokenizerFiles files, std::optional<int64_t>
     match_added_tokens_in_raw_text(config);
   }
   const Json file = io::parse_json_or_null(files.at(kTokenizerJson));
-  // Beside a Qwen2 model, AutoTokenizer takes Qwen2's class whatever the config says, unless the
-  // config also names code of its own. It then takes the config's class, and never runs that code
-  // unless it is told to trust it.
-  const bool needs_code =
-      model_type == "qwen2" && !class_builds_the_same("Qwen2Tokenizer", settings, file);
+  // AutoTokenizer forces no class on a config that also names code of its own. It then takes the
+  // config's class, and never runs that code unless it is told to trust it.
+  const std::optional<std::string> forced = class_forced_by(model_type);
+  const bool needs_code = forced && !class_builds_the_same(*forced, settings, file);
   const bool adds_other_bos = settings.add_bos_token.value_or(tokenizer->bos_id().has_value()) !=
                               tokenizer->bos_id().has_value();
   if (!converts && !needs_code && !adds_other_bos && !implies_eos &&

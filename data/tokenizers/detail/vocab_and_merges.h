@@ -9,6 +9,9 @@ namespace meshtrain::data {
 /// The regex with which Qwen2Tokenizer splits a text.
 constexpr const char* kQwenWords =
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+/// That of Qwen3_5Tokenizer keeps a combining mark with its letter.
+constexpr const char* kQwen35Words =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
 /// Whether the pair is there, and no file that comes before it.
 bool is_vocab_and_merges(const TokenizerFiles& files);
