@@ -1,7 +1,6 @@
 #include "apps/train/race.h"
 
 #include <algorithm>
-#include <csignal>
 #include <cstring>
 #include <iostream>
 
@@ -135,44 +134,30 @@ int run_entries(const CompareOptions& options, const std::vector<Entry>& entries
 }  // namespace
 
 int run_race(const CompareOptions& options) {
-  // Ctrl-C also ends a `tee` that reads the log, and the other machines must still hear of it.
-  std::signal(SIGPIPE, SIG_IGN);
   std::vector<LayoutOption> layouts;
   layouts.reserve(options.layouts.size());
   for (const std::string& text : options.layouts) layouts.push_back(LayoutOption::parse(text));
-  parallel::CrewMember member = crew_member_for(options);
-  if (member.launch.world_size == 1 && member.slots == 1 && !options.nproc) {
-    if (options.search) throw InputError("--search needs the number of ranks, as in --nproc 8");
-    member.slots = kMostRanksOnAMachine;
-  }
-  const Log log = member.launch.rank == 0 ? Log::console(true) : Log();
+  const PlaceInCrew place = place_in_crew(options);
+  if (options.search && place.takes_any_number)
+    throw InputError("--search needs the number of ranks, as in --nproc 8");
+  const Log log = place.member.launch.rank == 0 ? Log::console(true) : Log();
   const std::string text = job::read_config_text(options.runs[0]);
   const job::Config given =
       job::parse_config(text, options.runs[0], options.overrides, log, options.registry);
-  parallel::Crew crew(member,
-                      {.connect = std::chrono::seconds(given.comm.init_timeout_seconds),
-                       .operation = std::chrono::seconds(given.comm.train_timeout_seconds)},
-                      {"meshtrain", "train"});
-  if (!crew.leads()) return crew.serve(watch_for_stop(/*second_interrupt_kills=*/true));
 
   // The leader alone plans, so that all machines run the same layouts with the same keys.
-  int status = 0;
-  try {
+  const auto lead = [&](parallel::Crew& crew) {
     check_page_is_free(options);
     std::set<std::string> pinned;
     for (const job::Override& one : options.overrides) pinned.insert(one.key);
-    Lineup lineup(given, pinned, {.count = crew.ranks(), .on_this_machine = [&](int world_size) {
-                                    return crew.ranks_here(world_size);
-                                  }});
+    const auto ranks_here = [&](int world_size) { return crew.ranks_here(world_size); };
+    Lineup lineup(given, pinned, {.count = crew.ranks(), .on_this_machine = ranks_here});
     if (options.search) lineup.search(steps_in_file(options, text));
     lineup.add(layouts);
-    status = run_entries(options, lineup.entries(), crew, log);
-  } catch (const std::exception& error) {
-    status = report_error(error);
-  }
-  std::cout.flush();
-  crew.dismiss(status);
-  return status;
+    return run_entries(options, lineup.entries(), crew, log);
+  };
+  return run_in_crew(place.member,
+                     {.comm = given.comm, .rank_command = {"meshtrain", "train"}, .lead = lead});
 }
 
 }  // namespace meshtrain::app

@@ -1,7 +1,10 @@
 #include "apps/train/ranks.h"
 
+#include <csignal>
+#include <iostream>
 #include <mutex>
 
+#include "apps/train/stop_signal.h"
 #include "parallel/launch/launcher.h"
 #include "parallel/launch/store_socket.h"
 #include "parallel/launch/watch.h"
@@ -9,6 +12,11 @@
 
 namespace meshtrain::app {
 namespace {
+
+parallel::Timeouts timeouts_of(const job::CommKeys& comm) {
+  return {.connect = std::chrono::seconds(comm.init_timeout_seconds),
+          .operation = std::chrono::seconds(comm.train_timeout_seconds)};
+}
 
 /// A refused command has not touched the run, which may be another's.
 void note_error(const RankCommand& command, int status, const std::string& message) {
@@ -87,9 +95,7 @@ int run_rank(const RankCommand& command, const parallel::LaunchEnvironment& laun
     const auto [compute, comm] = command.prepare(launch);
     const c10::Device device = trainer::take_device(compute, launch.local_rank);
     if (launch.world_size > 1) {
-      const parallel::Timeouts timeouts{
-          .connect = std::chrono::seconds(comm.init_timeout_seconds),
-          .operation = std::chrono::seconds(comm.train_timeout_seconds)};
+      const parallel::Timeouts timeouts = timeouts_of(comm);
       const parallel::Meeting meeting =
           parallel::meet(launch, timeouts, device,
                          comm.shared_memory ? parallel::LocalTransport::kSharedMemory
@@ -173,15 +179,38 @@ int run_on_ranks(const LaunchOptions& options, const RankCommand& command) {
   return run_rank(command, launched.value_or(parallel::LaunchEnvironment()));
 }
 
-parallel::CrewMember crew_member_for(const LaunchOptions& options) {
+PlaceInCrew place_in_crew(const LaunchOptions& options) {
   const auto [launched, count] = role_of(options);
-  if (!count) return {.launch = launched.value_or(parallel::LaunchEnvironment())};
-  const parallel::Machines machines = machines_of(options, launched);
-  return {.launch = {.rank = machines.index,
-                     .world_size = machines.count,
-                     .master_address = machines.master_address,
-                     .master_port = machines.master_port},
-          .slots = *count};
+  parallel::CrewMember member{.launch = launched.value_or(parallel::LaunchEnvironment())};
+  if (count) {
+    const parallel::Machines machines = machines_of(options, launched);
+    member = {.launch = {.rank = machines.index,
+                         .world_size = machines.count,
+                         .master_address = machines.master_address,
+                         .master_port = machines.master_port},
+              .slots = *count};
+  }
+  const bool takes_any_number =
+      member.launch.world_size == 1 && member.slots == 1 && !options.nproc;
+  if (takes_any_number) member.slots = kMostRanksOnAMachine;
+  return {.member = member, .takes_any_number = takes_any_number};
+}
+
+int run_in_crew(const parallel::CrewMember& member, const CrewCommand& command) {
+  // Ctrl-C also ends a `tee` that reads the log, and the other machines must still hear of it.
+  std::signal(SIGPIPE, SIG_IGN);
+  parallel::Crew crew(member, timeouts_of(command.comm), command.rank_command, command.output);
+  if (!crew.leads()) return crew.serve(watch_for_stop(/*second_interrupt_kills=*/true));
+  int status = 0;
+  try {
+    status = command.lead(crew);
+  } catch (const std::exception& error) {
+    status = report_error(error);
+  }
+  // A launcher may end this process as soon as another member exits with a failure.
+  std::cout.flush();
+  crew.dismiss(status);
+  return status;
 }
 
 }  // namespace meshtrain::app

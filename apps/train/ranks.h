@@ -39,8 +39,24 @@ struct RankCommand {
 /// is wanted, runs as one.
 int run_on_ranks(const LaunchOptions& options, const RankCommand& command);
 
-/// Returns this process's place in a crew. It starts the ranks that `run_on_ranks` would start, or
-/// the one that it would be.
-parallel::CrewMember crew_member_for(const LaunchOptions& options);
+struct PlaceInCrew {
+  parallel::CrewMember member;
+  /// No flag and no launcher gives a number of ranks, so this machine starts what each run needs.
+  bool takes_any_number = false;
+};
+
+/// A command that starts the ranks of several runs in turn.
+struct CrewCommand {
+  job::CommKeys comm;
+  std::vector<std::string> rank_command;
+  parallel::Crew::Output output = parallel::Crew::Output::kError;
+  /// Only the crew's leader calls this. It returns the status that all members exit with.
+  std::function<int(parallel::Crew&)> lead;
+};
+
+/// The member starts the ranks that `run_on_ranks` would start, or the one that it would be.
+PlaceInCrew place_in_crew(const LaunchOptions& options);
+
+int run_in_crew(const parallel::CrewMember& member, const CrewCommand& command);
 
 }  // namespace meshtrain::app

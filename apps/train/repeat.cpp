@@ -1,7 +1,5 @@
 #include "job/repeat.h"
 
-#include <csignal>
-
 #include "apps/train/stop_signal.h"
 #include "apps/train/train.h"
 
@@ -57,29 +55,18 @@ int lead_repeat(const job::Repeat& repeat, parallel::Crew& crew, std::optional<i
 
 int run_repeat(const TrainOptions& options) {
   if (!options.repeat_part.empty()) return run_rank_of_part(options);
-  std::signal(SIGPIPE, SIG_IGN);
   const job::Repeat repeat(options.repeat, options.overrides, options.registry);
-  parallel::CrewMember member = crew_member_for(options);
-  const bool takes_any_number =
-      member.launch.world_size == 1 && member.slots == 1 && !options.nproc;
-  if (takes_any_number) member.slots = kMostRanksOnAMachine;
-  std::vector<std::string> command = options.command_line;
-  command.emplace_back(kRepeatPartFlag);
-  const job::CommKeys& comm = repeat.config_of(repeat.part_count() - 1).comm;
-  parallel::Crew crew(member,
-                      {.connect = std::chrono::seconds(comm.init_timeout_seconds),
-                       .operation = std::chrono::seconds(comm.train_timeout_seconds)},
-                      std::move(command), parallel::Crew::Output::kStandard);
-  if (!crew.leads()) return crew.serve(watch_for_stop(/*second_interrupt_kills=*/true));
-  int status = 0;
-  try {
-    status =
-        lead_repeat(repeat, crew, takes_any_number ? std::nullopt : std::optional(crew.ranks()));
-  } catch (const std::exception& error) {
-    status = report_error(error);
-  }
-  crew.dismiss(status);
-  return status;
+  const PlaceInCrew place = place_in_crew(options);
+  std::vector<std::string> rank_command = options.command_line;
+  rank_command.emplace_back(kRepeatPartFlag);
+  const auto lead = [&](parallel::Crew& crew) {
+    return lead_repeat(repeat, crew,
+                       place.takes_any_number ? std::nullopt : std::optional(crew.ranks()));
+  };
+  return run_in_crew(place.member, {.comm = repeat.config_of(repeat.part_count() - 1).comm,
+                                    .rank_command = std::move(rank_command),
+                                    .output = parallel::Crew::Output::kStandard,
+                                    .lead = lead});
 }
 
 }  // namespace meshtrain::app
