@@ -92,9 +92,13 @@ bool Watch::keep_watch() {
 
 // Counts polls, not wall time, so that suspending the whole run is not a missed heartbeat.
 bool Watch::neighbour_is_silent() {
-  const int64_t beat = meeting_.store->add(beat_of((meeting_.rank + 1) % meeting_.size), 0);
+  const int neighbour = (meeting_.rank + 1) % meeting_.size;
+  const int64_t beat = meeting_.store->add(beat_of(neighbour), 0);
   silent_intervals_ = std::exchange(neighbours_beat_, beat) == beat ? silent_intervals_ + 1 : 0;
-  return interval_ * silent_intervals_ > patience_ + time_to_answer();
+  const Seconds overdue = (interval_ * silent_intervals_) - time_to_answer();
+  if (overdue <= Seconds::zero()) return false;
+  // Gloo can leave a send to a dead rank waiting, and that rank's successor would wait with it.
+  return overdue > patience_ || meeting_.store->check({successor_of(neighbour)});
 }
 
 void Watch::question_all() {

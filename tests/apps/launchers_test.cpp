@@ -155,6 +155,16 @@ TEST_F(Launchers, AMachineThatIsRelaunchedBeforeItIsMissedRejoins) {
   EXPECT_EQ(first.finish().status, 128 + SIGTERM);
 }
 
+TEST_F(Launchers, AMachineThatReplacesASilentOneDoesNotWaitForTheTimeout) {
+  const Program first(machine(0, "--checkpoint.interval=2 --max-restarts 1"));
+  const Program second(machine(1, "--checkpoint.interval=2"));
+  first.wait_for_output("saved ");
+  ::kill(second.ranks().at(0), SIGSTOP);
+  const Program again(machine(1, "--checkpoint.interval=2"));
+  first.wait_for_output("resumed from");
+  EXPECT_TRUE(contains(io::read_file(folder / "run/meshtrain.log"), {"rank 1", "Restart 1 of 1"}));
+}
+
 TEST_F(Launchers, ARelaunchedMachineWaitsForTheStoreThatReplacesItsOldOne) {
   Program first(machine(0, "--checkpoint.interval=2"));
   Program second(machine(1, "--checkpoint.interval=2"));

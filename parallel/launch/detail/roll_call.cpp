@@ -57,7 +57,10 @@ class RollCall {
     }
     if (keys_->add(concat("rank ", launch_.rank), 1) == 1) return true;
     came_back_ = true;
-    if (is_stale || !holder_lives()) return false;
+    if (is_stale || !holder_lives()) {
+      keys_->set(successor_of(launch_.rank), "yes");
+      return false;
+    }
     throw InputError("two processes at ", launch_.master_address, ":", launch_.master_port,
                      " are rank ", launch_.rank,
                      ". Give each machine its own --node-rank, and each run its own port");
@@ -112,6 +115,8 @@ class RollCall {
 }  // namespace
 
 std::string beat_of(int rank) { return concat("beat/", rank); }
+
+std::string successor_of(int rank) { return concat("successor/", rank); }
 
 double seconds_between_looks(int ranks) { return std::max(0.2, ranks / 1000.0); }
 

@@ -11,6 +11,8 @@ constexpr const char* kIfTokenizing =
 
 /// The counter that a rank raises for as long as it lives: in the roll call, and then in its watch.
 std::string beat_of(int rank);
+/// The key that a process sets in a round, when it has come to replace that round's rank.
+std::string successor_of(int rank);
 
 /// Returns the polling interval, which caps the store's load at some thousands of calls a second.
 double seconds_between_looks(int ranks);
