@@ -12,7 +12,8 @@ struct Activation {
     kSwiglu,  ///< `silu(gate) * up` (Shazeer 2020)
     kGeglu,   ///< `gelu(gate) * up`, with GELU's tanh approximation (Hendrycks and Gimpel 2016)
     /// gpt-oss's (OpenAI 2025). The gate is at most `limit`, and `up` lies within `limit` of 0.
-    /// Then it is `gate * sigmoid(alpha * gate) * (up + 1)`.
+    /// Then it is `gate * sigmoid(alpha * gate) * (up + 1)`. As in PyTorch, a value on the limit
+    /// has no gradient.
     kClampedSwiglu,
   };
 

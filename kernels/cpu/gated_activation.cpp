@@ -37,12 +37,12 @@ HWY_INLINE GatedFactors gated_factors(Vec gate, Vec up, const Activation& activa
     // Unlike Min and Max, a comparison keeps a NaN on every instruction set.
     const Vec limit = splat(activation.limit);
     const Vec alpha = splat(activation.alpha);
-    const auto is_above = hn::Gt(gate, limit);
-    const Vec x = hn::IfThenElse(is_above, limit, gate);
+    const auto is_clamped = hn::Ge(gate, limit);
+    const Vec x = hn::IfThenElse(is_clamped, limit, gate);
     const GatedFactors free = gated(x, hn::Mul(x, alpha), alpha);
     const Vec within = hn::IfThenElse(hn::Gt(hn::Abs(up), limit), hn::CopySign(limit, up), up);
     return {.gate = free.gate,
-            .gate_slope = hn::IfThenZeroElse(is_above, free.gate_slope),
+            .gate_slope = hn::IfThenZeroElse(is_clamped, free.gate_slope),
             .up = hn::Add(within, splat(1))};
   }
 }
@@ -90,7 +90,7 @@ void differentiate_gating(const GatedRows& gradients, const at::Tensor& grad,
       const Vec incoming = hn::Mul(unweighted, weight);
       Vec grad_up = hn::Mul(incoming, factors.gate);
       if constexpr (kKind == Gating::kClampedSwiglu)
-        grad_up = hn::IfThenZeroElse(hn::Gt(hn::Abs(up), splat(activation.limit)), grad_up);
+        grad_up = hn::IfThenZeroElse(hn::Ge(hn::Abs(up), splat(activation.limit)), grad_up);
       store(hn::Mul(hn::Mul(incoming, factors.gate_slope), factors.up), grad_gates[row] + i, left);
       store(grad_up, grad_ups[row] + i, left);
       grad_weight = hn::MulAdd(hn::Mul(unweighted, factors.gate), factors.up, grad_weight);

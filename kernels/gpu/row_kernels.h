@@ -198,11 +198,11 @@ struct GatedFactors {
       z = x * (Activation::kGeluLinear + (Activation::kGeluCubic * x * x));
       z_slope = Activation::kGeluLinear + (3 * Activation::kGeluCubic * x * x);
     } else if (activation.kind == Activation::Kind::kClampedSwiglu) {
-      is_clamped = x > activation.limit;
+      is_clamped = x >= activation.limit;
       if (is_clamped) x = activation.limit;
       z = x * activation.alpha;
       z_slope = activation.alpha;
-      up_slope = fabsf(y) > activation.limit ? 0 : 1;
+      up_slope = fabsf(y) >= activation.limit ? 0 : 1;
       up = (up_slope == 0 ? copysignf(activation.limit, y) : y) + 1;
     }
     const float open = sigmoid(z);

@@ -33,7 +33,7 @@ GatedFactor factor_of_gate(const at::Tensor& gate, Activation activation) {
   if (activation.kind == Activation::Kind::kSwiglu) return swish_of(x, 1);
   if (activation.kind == Activation::Kind::kGeglu) return gelu_of(x);
   const auto [value, slope] = swish_of(x.clamp_max(activation.limit), activation.alpha);
-  return {.value = value, .slope = slope.masked_fill(x.gt(activation.limit), 0)};
+  return {.value = value, .slope = slope.masked_fill(x.ge(activation.limit), 0)};
 }
 
 GatedFactor factor_of_up(const at::Tensor& up, Activation activation) {
@@ -41,7 +41,7 @@ GatedFactor factor_of_up(const at::Tensor& up, Activation activation) {
   if (activation.kind != Activation::Kind::kClampedSwiglu)
     return {.value = x, .slope = x.new_ones({})};
   return {.value = x.clamp(-activation.limit, activation.limit).add(1),
-          .slope = x.abs().le(activation.limit).to(at::kFloat)};
+          .slope = x.abs().lt(activation.limit).to(at::kFloat)};
 }
 
 at::Tensor times_row_weights(const at::Tensor& rows, const at::Tensor& weights) {

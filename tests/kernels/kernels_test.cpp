@@ -80,9 +80,11 @@ at::Tensor plainly_gated(const kernels::GatedRows& rows, kernels::Activation act
   at::Tensor out = at::silu(gate).mul(up);
   if (activation.kind == Gating::kGeglu) out = at::gelu(gate, "tanh").mul(up);
   if (activation.kind == Gating::kClampedSwiglu) {
-    const at::Tensor capped = gate.clamp_max(activation.limit);
-    out = capped.mul(capped.mul(activation.alpha).sigmoid())
-              .mul(up.clamp(-activation.limit, activation.limit).add(1));
+    // Older releases of LibTorch give `clamp` a gradient on the limit itself.
+    const float limit = activation.limit;
+    const at::Tensor capped = gate.where(gate.lt(limit), limit);
+    const at::Tensor within = up.where(up.abs().lt(limit), up.detach().clamp(-limit, limit));
+    out = capped.mul(capped.mul(activation.alpha).sigmoid()).mul(within.add(1));
   }
   return weights.defined() ? out.mul(weights.unsqueeze(1)) : out;
 }
@@ -110,7 +112,7 @@ TEST_P(Kernels, GatedActivations) {
       const kernels::GatedRows inputs{.gate = strided({rows, width}).mul_(scale),
                                       .up = strided({rows, width}),
                                       .weights = scale == 1 ? normal({rows}) : at::Tensor()};
-      // A value that lies on the limit has a gradient.
+      // A value that lies on the limit has no gradient.
       inputs.gate[0][0].fill_(1);
       inputs.up[0][0].fill_(1);
       const at::Tensor grad = strided({rows, width});
