@@ -87,6 +87,11 @@ std::vector<BatchSplit> batch_splits(const job::BatchSizes& batch, const job::Me
     std::erase_if(all, [&](const BatchSplit& split) {
       return split.micro_batch != given.pipeline_parallel_microbatch_size;
     });
+  } else {
+    // Smaller micro-batches would give the idle stages work, and take no more memory.
+    std::erase_if(all, [&](const BatchSplit& split) {
+      return split.micro_batches < layout.pp && split.micro_batch > 1;
+    });
   }
   return all;
 }
