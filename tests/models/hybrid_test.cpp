@@ -19,8 +19,8 @@ job::StepSpec hybrid_step(const std::string& layout, const std::string& flags = 
   return small_step(layout,
                     "--model.name=qwen3_5_text --model.head_dim=8 --model.linear_pattern=LF "
                     "--model.linear_num_key_heads=3 --model.linear_num_value_heads=6 "
-                    "--model.linear_key_head_dim=5 --model.linear_value_head_dim=7 " +
-                        flags);
+                    "--model.linear_key_head_dim=5 --model.linear_value_head_dim=7" +
+                        (kEpsilonForSmallRows + flags));
 }
 
 void expect_hybrid_parity(const std::string& layout, const std::vector<std::string>& variants,

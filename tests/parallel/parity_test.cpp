@@ -192,17 +192,21 @@ TEST(Parity, ExpertsAndWholeRanksThatGetNoToken) {
   });
 }
 
-TEST(Parity, BiasesOfExpertsAreAddedOnceAndTheirGradientsSummedOnce) {
-  // With four experts the last of three ranks has none.
+void expect_parity_with_biases_of_experts(const std::string& layout) {
   const std::string flags =
       concat(kMixtral, "--model.mlp_bias --model.router_bias --model.num_experts=4 ",
              "--model.n_heads=6 --training.seq_len=24 --model.activation=clamped_swiglu ");
-  const std::vector<std::string> variants{
-      flags + kMuon, flags + "--activation_checkpoint.mode=full",
-      flags + "--optimizer.groups=[{match='*.experts.w?',frozen=true}]",
-      flags + "--optimizer.groups=[{match='*.bias',frozen=true}]"};
-  expect_parity_on("fsdp=3,ep=3", variants);
-  expect_parity_on("fsdp=2,tp=2,ep=2,etp=2", variants);
+  expect_parity_on(layout, {flags + kMuon, flags + "--activation_checkpoint.mode=full",
+                            flags + "--optimizer.groups=[{match='*.experts.w?',frozen=true}]",
+                            flags + "--optimizer.groups=[{match='*.bias',frozen=true}]"});
+}
+
+TEST(Parity, BiasesOfExpertsWithARankThatHasNoExpert) {
+  expect_parity_with_biases_of_experts("fsdp=3,ep=3");
+}
+
+TEST(Parity, BiasesOfSplitExpertsAreAddedOnceAndTheirGradientsSummedOnce) {
+  expect_parity_with_biases_of_experts("fsdp=2,tp=2,ep=2,etp=2");
 }
 
 TEST(Parity, SinksJoinEachSoftmaxOnceOnEveryRankOfAContext) {
@@ -309,9 +313,11 @@ std::string draw_gating(Random& random, const std::string& flags) {
     return concat(" --model.", key, random.coin() ? "=true" : "=false");
   };
   std::string drawn = coin("attention_sinks");
+  // A tolerance goes by a gradient's largest value, and a lone sum over the tokens may cancel.
+  if (has("n_heads=1 ")) drawn.clear();
   drawn += random.pick<std::string>(
       {"", " --model.activation=geglu",
-       " --model.activation=clamped_swiglu --model.swiglu_limit=0.8 --model.swiglu_alpha=1.3"});
+       " --model.activation=clamped_swiglu --model.swiglu_limit=1.2 --model.swiglu_alpha=1.3"});
   if (!has("num_experts")) return drawn;
   drawn += coin("mlp_bias");
   drawn += coin("router_bias");
@@ -329,6 +335,7 @@ std::string draw_options(Random& random, const std::string& flags) {
     if (random.coin()) drawn += concat(" --model.", key, "=", random.pick(choices));
   };
   draw("norm_position", {"after", "around"});
+  if (!drawn.empty() || has("linear_pattern")) drawn += kEpsilonForSmallRows;
   draw("zero_centered_norms", {"true"});
   draw("rope_pattern", {"RN", "NRR"});
   draw("window_rope_theta", {"30"});
@@ -419,7 +426,8 @@ std::string draw_hybrid(Random& random, const Layout& layout) {
   };
   flags << " --model.name=qwen3_5_text --model.head_dim=16 --model.n_kv_heads=1";
   const int key_heads = draw("linear_num_key_heads", {1, 2, 3, layout.tp});
-  draw("linear_num_value_heads", {key_heads, 2 * key_heads, 3 * key_heads});
+  // As with the sinks, the gradient of a lone head's decay may cancel.
+  draw("linear_num_value_heads", {key_heads > 1 ? key_heads : 4, 2 * key_heads, 3 * key_heads});
   draw("linear_key_head_dim", {5, 16, 18});
   draw("linear_value_head_dim", {7, 16, 19});
   draw("linear_conv_kernel_dim", {1, 2, 4, 4, 7});

@@ -10,6 +10,11 @@
 
 namespace meshtrain::test {
 
+/// The flag for models that normalise a branch's output, as a Gated DeltaNet and a norm after a
+/// sublayer do. Such a row can come near 0, where the usual epsilon magnifies float32's rounding a
+/// thousandfold.
+constexpr const char* kEpsilonForSmallRows = " --model.norm_eps=3e-3 ";
+
 /// A small config on `layout`. `flags` are overrides, separated by spaces.
 job::Config small_config(const std::string& layout, const std::string& flags = "",
                          const job::Registry& added = {});
