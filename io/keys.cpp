@@ -247,7 +247,7 @@ Key& Keys::bind_override(const std::string& section, Key key, Values& given, Val
 }
 
 bool Keys::operator==(const Keys& other) const {
-  return std::ranges::equal(keys_, other.keys_, [](const Key& first, const Key& second) {
+  return std::ranges::is_permutation(keys_, other.keys_, [](const Key& first, const Key& second) {
     return first.name == second.name && first.get() == second.get();
   });
 }

@@ -181,7 +181,7 @@ class Keys {
   [[nodiscard]] auto begin() { return keys_.begin(); }
   [[nodiscard]] auto end() { return keys_.end(); }
 
-  /// Two lists are equal if they have the same names with the same values.
+  /// Two lists are equal if they have the same names with the same values, in any order.
   bool operator==(const Keys& other) const;
 
  private:

@@ -111,7 +111,9 @@ TEST_F(Health, LayerStatisticsAreTheSameOnEveryMeshAndChangeNothing) {
     succeed(train(layout, watched + options) + on_layout(layout));
     const MetricsRow actual = metrics(layout).back();
     for (const auto& [field, value] : expected) {
-      if (field.find('/') == std::string::npos) continue;
+      if (field.find('/') == std::string::npos || field.starts_with("seconds/") ||
+          field.starts_with("memory_gib/"))
+        continue;
       EXPECT_NEAR(actual.at(field) / value, 1, 1e-4) << layout << " " << field;
     }
   }

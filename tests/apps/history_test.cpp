@@ -194,7 +194,7 @@ TEST_F(History, ARepeatThatIsCutOffGoesOnWhereItWas) {
 }
 
 TEST_F(History, DataGoesByItsContentsAndNotByItsPath) {
-  const std::string flags = "--training.steps=2 --checkpoint.no_enable";
+  const std::string flags = "--training.steps=2 --checkpoint.no_enable --training.no_shuffle";
   succeed(train("run", flags));
   std::filesystem::copy(folder / "text.txt", folder / "moved.txt");
   change_text();

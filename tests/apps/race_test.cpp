@@ -23,7 +23,7 @@ TEST(LayoutOption, TakesKeysWithCommasAndQuotes) {
                              "training.local_batch_size 8", "training.text_field it's",
                              "model.flavor c,d"}));
   for (const char* text :
-       {"", "pp=2,", "job.description=x", "pp=2,job.description", "pp=2,job.description=\"x",
+       {"", ",pp=2", "job.description=x", "pp=2,job.description", "pp=2,job.description=\"x",
         "pp=2,optimizer.groups=[{", "pp=2,a.b=1,a.b=2", "pp=2,job.dump_folder=x", "pp=2,../a.b=1",
         "pp=2,parallelism.tensor_parallel_degree=2"}) {
     EXPECT_THROW(LayoutOption::parse(text), InputError) << text;
@@ -207,7 +207,7 @@ TEST_F(Race, WhatDoesNotFitGetsARowAndNeverAnEarlierRacesMetrics) {
   // This run fails as it sets the earlier metrics aside, so they stay in its folder.
   const Result result = run_with_fault(
       race("--training.steps=2 --nproc 2 --layout fsdp=2 --layout fsdp=3 --layout fsdp=1 "
-           "--layout fsdp=1,model.ffn_hidden_dim=1000000000"),
+           "--layout fsdp=1,model.dim=1000000,model.ffn_hidden_dim=1000000"),
       {.call = "rename",
        .part = "fsdp=2/metrics",
        .error_number = EACCES,

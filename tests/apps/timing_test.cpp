@@ -201,7 +201,8 @@ TEST_F(Timing, ValidationAndSavingAreLeftOut) {
     const SlowFiles slow({.call = "sync", .part = ".draft", .rank = 1, .milliseconds = 500});
     EXPECT_GE(seconds_left_out("saved", "--checkpoint.interval=2"), 0.5);
   }
-  const io::Path held_out = folder.write("held-out.bin", std::string(200, '\0'));
+  const io::Path held_out = folder / "held-out.bin";
+  succeed({"tokenize", folder.write("other.txt", std::string(100, 'a')), "--output", held_out});
   const SlowFiles slow({.call = "read", .part = "held-out", .rank = 1, .milliseconds = 200});
   EXPECT_GE(seconds_left_out("validated", concat("--checkpoint.no_enable --validation.enable "
                                                  "--validation.dataset_path=",

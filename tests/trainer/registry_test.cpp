@@ -79,7 +79,7 @@ TEST(Registry, OwnKeysAreCheckedAsTheBuiltInOnesAre) {
                       {"optimizer.name = \"Normed\""}));
   EXPECT_TRUE(refuses([] { parse_registered("optimizer.name = 'SGD'"); }, {"AdamW, Muon, Normed"}));
   EXPECT_TRUE(refuses([] { resolved_keys(parse_registered("model.name = 'other'")); },
-                      {"deepseek_v3, open"}));
+                      {"llama3, ", ", open"}));
 }
 
 TEST(Registry, MuonsKeysCountForMuonAndAreIgnoredBesideAnotherOptimizer) {

@@ -284,7 +284,7 @@ std::unique_ptr<nn::Model> counting_model(const models::ModelSizes& sizes, nn::A
 }
 
 TEST(SearchLayouts, ForARaceRunsNoUnitThatDoesNotDeclareMetaTensors) {
-  job::Registry registry = job::Registry::built_in();
+  job::Registry registry;
   registry.families.push_back(
       {.name = "counting", .build = counting_model, .plan = [](const models::ModelSizes&) {
          return parallel::Plan{{"*.linear", parallel::sequence_parallel()}};
