@@ -164,7 +164,7 @@ at::Tensor DequantizedReader::read_fp8(const std::string& name, int64_t first,
                                        int64_t count) const {
   const at::Tensor values = files_.read_rows(name, first, count, fp8_types()).to(at::kFloat);
   const at::Tensor factors = files_.read_whole(name + kFp8Factors).to(at::kFloat);
-  if (factors.numel() == 1) return values.mul_(factors.view({}));
+  if (factors.numel() == 1) return values.mul_(factors.squeeze());
   const auto blocks_of = [](int64_t begin, int64_t size, int64_t block) {
     return at::arange(begin, begin + size, at::kLong).floor_divide_(block);
   };
