@@ -250,6 +250,57 @@ def test_a_family_trains_resumes_exports_and_generates_as_theirs(workspace, name
     assert_same_step(third, alone[2])
 
 
+@pytest.mark.parametrize("name", ["ministral3", "qwen3_5_text", "gemma3_text"])
+def test_a_document_has_the_loss_that_it_has_alone(workspace, name):
+    model = drawn_model(SIZES | CASES[name].settings)
+    model.save_pretrained(workspace.folder / "source")
+    end = 7
+    workspace.tokens[workspace.tokens < 10] = end
+    workspace.tokens.astype("<u2").tofile(workspace.folder / "tokens.bin")
+    total = 0.0
+    for sample in torch.tensor(workspace.tokens).unfold(0, 25, 24)[:4]:
+        starts = (sample[:-2] == end).nonzero().flatten() + 1
+        for ids, targets in zip(sample[:-1].tensor_split(starts), sample[1:].tensor_split(starts), strict=True):
+            logits = model(input_ids=ids[None], use_cache=False).logits[0]
+            total += torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
+    flags = f"--training.steps=1 --model.document_mask --model.eos_id={end} {IMPORT} source"
+    (row,) = workspace.train(f"{flags} --nproc 2 --parallelism.context_parallel_degree=2")
+    assert row["loss"] == pytest.approx(total / (4 * 24), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["phi3", "qwen3_5_text", "gpt_oss"])
+def test_a_choice_has_the_score_that_it_has_alone(workspace, name):
+    model = drawn_model(SIZES | CASES[name].settings | dict(vocab_size=257))
+    model.save_pretrained(workspace.folder / "source")
+    # The sequences lie on both sides of LongRoPE's original context, also within one question.
+    contexts, choices = ["Ice", "Twelve bytes", "A context of well over sixteen bytes"], ["is", "melts in the sun"]
+    records = [json.dumps({"context": context, "choices": choices, "label": 0}) for context in contexts]
+    (workspace.folder / "questions.jsonl").write_text("\n".join(records))
+
+    def score(context, choice):
+        ids = torch.tensor(list(f"{context} {choice}".encode()))
+        logits = model(input_ids=ids[None, :-1], use_cache=False).logits[0]
+        return logits.log_softmax(-1).gather(1, ids[1:, None])[len(context) - 1 :].sum().item()
+
+    workspace.run("tokenize", "config.toml", "--output=bytes.bin")
+    flags = ["--choices=questions.jsonl", "--tokenizer=bytes.bin.tokenizer", "--json"]
+    ours = json.loads(workspace.run("eval", "source", *flags))
+    theirs = [[score(context, choice) for choice in choices] for context in contexts]
+    torch.testing.assert_close(torch.tensor(ours["log_likelihoods"]), torch.tensor(theirs), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [("smollm3", {"use_sliding_window": False, "sliding_window": 7}), ("gpt_oss", {"rope_parameters": None})],
+)
+def test_a_rare_spelling_means_what_it_does_to_them(workspace, name, changes):
+    drawn_model(SIZES | CASES[name].settings).save_pretrained(workspace.folder / "source")
+    file = workspace.folder / "source/config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    (row,) = workspace.train(f"--training.steps=1 --moe.balance_loss=0 {IMPORT} source")
+    assert_same_step(row, their_step(load(workspace.folder / "source"), workspace.tokens, 1))
+
+
 @pytest.mark.parametrize("name", MULTIMODAL)
 def test_a_multimodal_folder_trains_its_text_model_and_keeps_the_rest(workspace, name):
     auto = transformers.AutoModelForImageTextToText
@@ -266,7 +317,8 @@ def test_a_multimodal_folder_trains_its_text_model_and_keeps_the_rest(workspace,
     workspace.run("export", "run/checkpoint/step-2", "exported")
     assert_same_step(rows[2], their_step(load(exported, auto), workspace.tokens, 3))
     after = tensors(exported)
-    assert after.keys() == before.keys()
+    # The export stacks the experts, as the published folders do, and `save_pretrained` does not.
+    assert all(".experts." in name for name in after.keys() ^ before.keys())
     untrained = [name for name in before if "language_model" not in name and "lm_head" not in name]
     assert len(untrained) > 5
     torch.testing.assert_close(
@@ -280,7 +332,8 @@ def test_a_model_from_scratch_is_exported_as_its_family(workspace, family):
     sizes = dict(dim=48, n_layers=6, n_heads=6, n_kv_heads=3, head_dim=8, ffn_hidden_dim=53, vocab_size=101)
     flags = " ".join(f"--model.{key}={value}" for key, value in sizes.items())
     flags += f" --model.name={family} --model.flavor=debugmodel --model.init_std=0.2 {FROM_SCRATCH[family]}"
-    (row,) = workspace.train(f"{flags} --training.steps=1 --optimizer.lr=0 --checkpoint.last_save_in_hf")
+    flags += " --training.steps=1 --optimizer.lr=0 --moe.bias_update_rate=0"
+    (row,) = workspace.train(f"{flags} --checkpoint.last_save_in_hf")
     model = load(workspace.folder / "run/checkpoint/hf-step-1")
     assert row["loss"] == pytest.approx(their_step(model, workspace.tokens, 1)["loss"], abs=1e-4)
 

@@ -256,7 +256,9 @@ def test_the_first_machine_listens_only_where_the_others_reach_it(train, tmp_pat
 @pytest.fixture
 def race(train, tmp_path):
     """The start of a race, each of whose processes notes its status, and whatever it prints, in a file."""
-    script = f'"$@" >"{tmp_path}/printed-$$"; status=$?; echo $status >"{tmp_path}/status-$$"; exit $status'
+    # The names cannot come from `$$`, which torchrun turns into one dollar sign.
+    script = f'out=$(mktemp "{tmp_path}/printed-XXXXXX"); end=$(mktemp "{tmp_path}/status-XXXXXX"); '
+    script += '"$@" >"$out"; status=$?; echo $status >"$end"; exit $status'
     return ["sh", "-c", script, "sh", PROGRAM, "compare", *train[2:], "--json"]
 
 

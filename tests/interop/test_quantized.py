@@ -5,8 +5,9 @@ import json
 import pytest
 import torch
 from safetensors.torch import save_file
-from test_families import CASES, SIZES, drawn_model, load, their_step
+from test_families import CASES, MULTIMODAL, SIZES, drawn_model, load, their_step
 from test_transformers import IMPORT, tensors
+from transformers import AutoModelForImageTextToText
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -40,7 +41,7 @@ def in_fp8(weights, block):
     """Returns the tensors with each projection in FP8, and what those stand for."""
     stored, plain = dict(weights), dict(weights)
     for name, weight in weights.items():
-        if "proj" not in name or weight.dim() < 2:
+        if "proj" not in name or weight.dim() not in (2, 3):
             continue
         height, width = block or weight.shape[-2:]
         grid = [*weight.shape[:-2], -(-weight.shape[-2] // height), -(-weight.shape[-1] // width)]
@@ -63,6 +64,20 @@ def test_fp8_is_dequantized(workspace, stacks_experts, block):
     store(workspace, model, stored, {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": block})
     save_file({name: tensor.clone() for name, tensor in plain.items()}, workspace.folder / "plain/model.safetensors")
     assert_trains_and_exports(workspace, load(workspace.folder / "plain").state_dict(), MESH if block else "")
+
+
+def test_the_untrained_tensors_of_a_multimodal_folder_are_dequantized_too(workspace):
+    model = drawn_model(MULTIMODAL["qwen3_5"], AutoModelForImageTextToText)
+    name = "mtp.layers.0.self_attn.q_proj.weight"
+    stored, plain = in_fp8(model.state_dict() | {name: torch.randn(12, 42)}, BLOCK)
+    store(workspace, model, stored, {"quant_method": "fp8", "weight_block_size": BLOCK})
+    workspace.train(f"{STILL} {IMPORT} source")
+    workspace.run("export", "run", "exported", "--dtype=bfloat16")
+    exported = tensors(workspace.folder / "exported")
+    assert exported.keys() == plain.keys()
+    torch.testing.assert_close(exported[name], plain[name].bfloat16(), atol=0, rtol=0)
+    decay = "model.language_model.layers.0.linear_attn.A_log"
+    torch.testing.assert_close(exported[decay], plain[decay], atol=0, rtol=0)
 
 
 def test_fp8_gives_the_weights_that_transformers_decodes(workspace):

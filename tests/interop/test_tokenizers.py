@@ -308,7 +308,7 @@ def make_tokenizer(workspace, kind):
 
 
 def export_with(workspace, family, tokenizer):
-    sizes = f"--model.name={family} --model.dim=8 --model.n_layers=1 --model.n_heads=2 --model.ffn_hidden_dim=8"
+    sizes = f"--model.name={family} --model.dim=16 --model.n_layers=1 --model.n_heads=2 --model.ffn_hidden_dim=8"
     workspace.run(
         *f"train config.toml {sizes} --training.dataset_path=text.txt --training.steps=0 --job.dump_folder=run".split(),
         f"--model.hf_assets_path={tokenizer}",
@@ -322,6 +322,7 @@ def export_with(workspace, family, tokenizer):
     [
         *((family, "trained") for family in ("llama3", "mistral", "qwen2", "qwen3")),
         ("qwen2", "bytes"),
+        *((family, "trained") for family in ("qwen3_5_moe_text", "gemma3_text", "phi3")),
         ("mistral", "user-defined pieces"),
         ("qwen3", "added tokens"),
         ("llama3", "llama2"),
