@@ -1,7 +1,6 @@
 """What the accounting of a step's time costs, and whether it finds the bubble that the schedule has."""
 
 import json
-from statistics import median
 
 from harness import PROGRAM, ROOT, execute, meshtrain, print_table
 
@@ -36,10 +35,9 @@ def bubble_rows(dtype_flag: str, rounds: int) -> list[list[str]]:
         flags += f" --training.local_batch_size={micro_batches} --training.global_batch_size={micro_batches}"
         plan = execute([str(PROGRAM), "plan", WORKLOAD, "--world-size=2", "--device=cpu", "--json", *flags.split()])
         scheduled = json.loads(plan)["pipeline_bubble"]
-        steps = meshtrain("debug", f"{flags} --nproc 2 --training.steps={2 + 4 * rounds}").rows[2:]
-        bubble, transfers = (
-            median(step[f"seconds/{part}"] / step["step_seconds"] for step in steps) for part in ("bubble", "pp")
-        )
+        # A core that slows down for a while makes the stages unequal, which the fastest step has least of.
+        step = meshtrain("debug", f"{flags} --nproc 2 --training.steps={2 + 10 * rounds}").fastest
+        bubble, transfers = (step[f"seconds/{part}"] / step["step_seconds"] for part in ("bubble", "pp"))
         shares = [f"{scheduled:.3f}", f"{bubble:.3f}", f"{bubble - scheduled:+.3f}", f"{transfers:.3f}"]
         rows.append([schedule, str(micro_batches), *shares])
     return rows

@@ -33,7 +33,8 @@ def hybrid_lengths(dtype_flag: str, rounds: int) -> None:
     """What a token costs in four Gated DeltaNet layers, in short samples and in a long one."""
 
     def flags(samples: int, length: int) -> str:
-        batch = f"--training.local_batch_size={samples} --training.global_batch_size={samples}"
+        # In a second pass all gradients are live. In the first, they would hide a short sample's activations.
+        batch = f"--training.local_batch_size={samples} --training.global_batch_size={2 * samples}"
         return f"{dtype_flag} {ONLY_DELTA_NET} {batch} --training.seq_len={length}"
 
     # A step of few tokens shows what the process, the weights and the optimizer hold.
@@ -44,5 +45,5 @@ def hybrid_lengths(dtype_flag: str, rounds: int) -> None:
     for (samples, length), tries in zip(shapes, zip(*runs, strict=True), strict=True):
         run, tokens = best(list(tries)), samples * length
         kib = (run.memory_gib - fixed_gib) * 2**20 / tokens
-        rows.append([f"{samples} x {length:,}", f"{run.fastest_seconds / tokens * 1e6:.0f} µs", f"{kib:.0f} KiB"])
-    print_table(["Tokens per step", "Time per token", "Memory per token"], rows)
+        rows.append([f"{samples} x {length:,}", f"{run.fastest_seconds / (2 * tokens) * 1e6:.0f} µs", f"{kib:.0f} KiB"])
+    print_table(["Tokens per pass", "Time per token", "Memory per token"], rows)

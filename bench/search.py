@@ -6,7 +6,8 @@ import shutil
 import subprocess
 import sys
 import time
-from typing import Any
+from statistics import mean, pvariance
+from typing import Any, NamedTuple
 
 from harness import PROGRAM, ROOT, SCRATCH, TIMEOUT_SECONDS, print_table
 
@@ -26,26 +27,36 @@ def race(workload: str, *flags: str) -> tuple[dict[str, Any], float]:
     return json.loads(result.stdout), time.perf_counter() - began
 
 
-def fastest(report: dict[str, Any]) -> dict[str, Any]:
-    return next(run for run in report["runs"] if run["run"] == report["fastest"])
+class Pace(NamedTuple):
+    speed: float
+    spread: float
+    layout: str
+
+    def __str__(self) -> str:
+        return f"`{self.layout}`: {self.speed:,.0f} ± {self.spread:,.0f}"
 
 
-def pace(run: dict[str, Any]) -> str:
-    return f"`{run['layout']}`: {run['job_wps']:,.0f} ± {run['job_wps_spread']:,.0f}"
+def pooled_pace(runs: tuple[dict[str, Any], ...]) -> Pace:
+    """One layout's speed over several races, and the standard deviation over all their steps."""
+    speeds = [run["job_wps"] for run in runs]
+    variance = pvariance(speeds) + mean(run["job_wps_spread"] ** 2 for run in runs)
+    return Pace(mean(speeds), math.sqrt(variance), runs[0]["layout"])
 
 
-def search(dtype_flag: str, _rounds: int) -> None:
-    """The winner of `compare --search` on two ranks, in a second race against all their layouts."""
+def search(dtype_flag: str, rounds: int) -> None:
+    """The winner of `compare --search` on two ranks, in further races against all their layouts."""
     rows = []
     for workload, layouts in {"debug": DENSE_LAYOUTS, "small": DENSE_LAYOUTS, "experts": EXPERT_LAYOUTS}.items():
         searched, search_seconds = race(workload, dtype_flag, "--search")
-        steps = f"--training.steps={fastest(searched)['steps']}"
-        full, full_seconds = race(workload, dtype_flag, steps, *(f"--layout={layout}" for layout in layouts))
-        # Both speeds are those of the second race, since a winner's own timing tends to be lucky.
-        winner = next(run for run in full["runs"] if run["layout"] == fastest(searched)["layout"])
-        best = fastest(full)
-        is_best = best["job_wps"] - winner["job_wps"] <= math.hypot(best["job_wps_spread"], winner["job_wps_spread"])
-        times = [f"{len(searched['runs'])} in {search_seconds:.0f} s", f"{len(layouts)} in {full_seconds:.0f} s"]
-        rows.append([f"`{workload}`", pace(winner), pace(best), "yes" if is_best else "no", *times])
+        chosen = next(run for run in searched["runs"] if run["run"] == searched["fastest"])
+        flags = [dtype_flag, f"--training.steps={chosen['steps']}", *(f"--layout={layout}" for layout in layouts)]
+        reports, seconds = zip(*(race(workload, *flags) for _ in range(rounds)), strict=True)
+        # The winner's speed is that of these races too, since its own timing tends to be lucky.
+        paces = [pooled_pace(runs) for runs in zip(*(report["runs"] for report in reports), strict=True)]
+        winner = next(pace for pace in paces if pace.layout == chosen["layout"])
+        best = max(paces)
+        is_best = best.speed - winner.speed <= math.hypot(best.spread, winner.spread)
+        times = [f"{len(searched['runs'])} in {search_seconds:.0f} s", f"{len(layouts)} in {mean(seconds):.0f} s"]
+        rows.append([f"`{workload}`", str(winner), str(best), "yes" if is_best else "no", *times])
     heading = ["Workload", "The search's winner, tokens/s", "The best of all", "Within the spread"]
     print_table([*heading, "Layouts searched", "All layouts"], rows)
