@@ -70,8 +70,8 @@ DeltaGateInputs delta_gates_backward(const DeltaGates& grads, const DeltaGateInp
   const at::Tensor b = inputs.b.to(at::kFloat);
   return {.a = grad_a,
           .b = b.sigmoid().mul_(b.neg().sigmoid_()).mul_(grads.beta),
-          .a_log = at::softplus(raw).mul_(grad_steps).sum({0, 1}),
-          .dt_bias = grad_a.sum({0, 1})};
+          .a_log = at::softplus(raw).mul_(grad_steps).sum(at::IntArrayRef{0, 1}),
+          .dt_bias = grad_a.sum(at::IntArrayRef{0, 1})};
 }
 
 }  // namespace meshtrain::kernels

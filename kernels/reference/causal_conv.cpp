@@ -41,7 +41,7 @@ ConvGradients causal_conv_backward(const at::Tensor& grad_x, const at::Tensor& g
   for (int64_t tap = 0; tap < inputs.tap_count(); ++tap) {
     all.narrow(1, tap, sum.size(1))
         .addcmul_(within_document(grad_sum, inputs, tap), inputs.taps[tap]);
-    grad_taps[tap].copy_(grad_sum.mul(inputs_of_tap(inputs, tap)).sum({0, 1}));
+    grad_taps[tap].copy_(grad_sum.mul(inputs_of_tap(inputs, tap)).sum(at::IntArrayRef{0, 1}));
   }
   grad_x.copy_(all.slice(1, before));
   return {.tail = inputs.tail.new_empty(inputs.tail.sizes()).copy_(all.slice(1, 0, before)),

@@ -34,7 +34,7 @@ GatedNormGradients gated_norm_backward(const at::Tensor& grad_gate, const at::Te
   const at::Tensor grad_unit = grad_normed.mul(inputs.weight);
   const at::Tensor along = unit.mul(grad_unit.mul(unit).mean(2, /*keepdim=*/true));
   return {.x = grad_unit.sub(along).mul(inverse_rms).flatten(1).to(inputs.x.dtype()),
-          .weight = grad_normed.mul(unit).sum({0, 1})};
+          .weight = grad_normed.mul(unit).sum(at::IntArrayRef{0, 1})};
 }
 
 }  // namespace meshtrain::kernels::reference
