@@ -88,9 +88,11 @@ void differentiate_gating(const GatedRows& gradients, const at::Tensor& grad,
           gated_factors<T, kKind>(load(gates[row] + i, left), up, activation);
       const Vec unweighted = load(grads[row] + i, left);
       const Vec incoming = hn::Mul(unweighted, weight);
-      Vec grad_up = hn::Mul(incoming, factors.gate);
-      if constexpr (kKind == Gating::kClampedSwiglu)
-        grad_up = hn::IfThenZeroElse(hn::Ge(hn::Abs(up), splat(activation.limit)), grad_up);
+      const Vec unclamped = hn::Mul(incoming, factors.gate);
+      const Vec grad_up =
+          kKind == Gating::kClampedSwiglu
+              ? hn::IfThenZeroElse(hn::Ge(hn::Abs(up), splat(activation.limit)), unclamped)
+              : unclamped;
       store(hn::Mul(hn::Mul(incoming, factors.gate_slope), factors.up), grad_gates[row] + i, left);
       store(grad_up, grad_ups[row] + i, left);
       grad_weight = hn::MulAdd(hn::Mul(unweighted, factors.gate), factors.up, grad_weight);

@@ -128,10 +128,11 @@ TEST_F(Health, APipelineAndARingChangeTheLargestLogitOnlyByRounding) {
       "--checkpoint.no_enable --parallelism.context_parallel_rotate_method=alltoall "
       "--parallelism.pipeline_parallel_schedule=ZBVZeroBubble --debug.cpu_bfloat16=on ";
   for (const auto& [dtype, reference] : {std::pair("float32", "cp=1"), {"bfloat16", "cp=2"}}) {
+    const std::string prefix = concat(dtype, "-");
+    const std::string in_dtype = concat(flags, "--training.mixed_precision_param=", dtype);
     const auto first_step = [&](const std::string& layout) {
-      const std::string name = concat(dtype, "-", layout);
-      succeed(train(name, concat(flags, "--training.mixed_precision_param=", dtype)) +
-              on_layout(layout));
+      const std::string name = prefix + layout;
+      succeed(train(name, in_dtype) + on_layout(layout));
       return metrics(name).back();
     };
     const MetricsRow expected = first_step(reference);

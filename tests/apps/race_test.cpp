@@ -277,7 +277,7 @@ TEST_F(RaceOfTwoMachines, ALostMachineLeavesTheLayoutsThatDoNotNeedIt) {
   const std::string flags =
       "--comm.train_timeout_seconds=2 --layout " + doomed + " --layout pp=2 --layout fsdp=1";
   Program first(on_machine(0, flags));
-  Program second(on_machine(1, flags));
+  const Program second(on_machine(1, flags));
   wait_for_steps_of(doomed);
   second.signal(SIGKILL);
   const Result result = first.finish();

@@ -16,6 +16,7 @@ class Dequantized : public testing::Test {
   [[nodiscard]] checkpoint::DequantizedReader reader_of(
       const std::map<std::string, at::Tensor>& tensors, models::HfQuantization quantization) const {
     std::vector<checkpoint::TensorToWrite> list;
+    list.reserve(tensors.size());
     for (const auto& [name, values] : tensors) {
       list.push_back({.name = name,
                       .shape = values.sizes().vec(),

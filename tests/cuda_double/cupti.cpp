@@ -77,6 +77,8 @@ void meshtrain::cuda_double::profile_kernel(const std::string& name, bool is_on_
   record.streamId = is_on_side_stream ? 8 : 7;
   record.deviceId = current_device();
   record.correlationId = ++recording.launches;
+  // Kineto derives a kernel's occupancy from these, and would write a NaN for an empty grid.
+  record.gridX = record.gridY = record.gridZ = record.blockX = record.blockY = record.blockZ = 1;
   record.start = recording.clock();
   record.end = record.start + 1000;
   for (const auto& [kind, ids] : open_ids()) {

@@ -216,6 +216,9 @@ def test_experts_give_the_reference(double, model, degrees, dtype):
     assert ("_grouped_mm" in double.calls()) == (dtype == "bfloat16")
 
 
+HYBRID = "linear_pattern=LF document_mask=true eos_id=32"
+
+
 @pytest.mark.parametrize(
     ("family", "options", "degrees", "dtype"),
     [
@@ -226,35 +229,20 @@ def test_experts_give_the_reference(double, model, degrees, dtype):
         ("gpt_oss", "num_experts=4 top_k=4 sliding_window=5 swiglu_limit=1", dict(pp=2, cp=2), "bfloat16"),
         ("gpt_oss", "num_experts=3 top_k=3 sliding_window=5 swiglu_limit=1", dict(tp=2), "float32"),
         ("glm4_moe", "num_experts=2 shared_expert_gate=true activation=geglu", dict(pp=2), "float32"),
+        ("qwen3_5_text", HYBRID, dict(pp=2, cp=2), "float32"),
+        ("qwen3_next", HYBRID, dict(tp=2), "bfloat16"),
     ],
-    ids=["gemma3_text", "olmo2", "ministral3", "gpt_oss in bfloat16", "gpt_oss", "glm4_moe"],
+    ids=["gemma3_text", "olmo2", "ministral3", "gpt_oss bfloat16", "gpt_oss", "glm4_moe", "qwen3_5_text", "qwen3_next"],
 )
 def test_the_options_of_a_block_give_what_the_cpu_gives(double, family, options, degrees, dtype):
     flags = [f"--model.{option}" for option in f"name={family} n_layers=2 init_std=0.05 {options}".split()]
-    flags += ["--training.seq_len=32", "--training.local_batch_size=2", "--training.global_batch_size=2"]
+    length = 72 if options == HYBRID else 32  # The delta rule needs more than one chunk.
+    flags += [f"--training.seq_len={length}", "--training.local_batch_size=2", "--training.global_batch_size=2"]
     flags += ["--training.steps=3", "--lr_scheduler.warmup_steps=0", "--optimizer.lr=1e-4"]
     flags += ["--metrics.log_freq=1", "--checkpoint.no_enable"]
     config = ROOT / "configs/demo.toml"
     double.train("cpu", *flags, "--training.mixed_precision_param=float32", device="cpu", config=config)
     flags += [f"--parallelism.expert_parallel_degree={2 if family == 'gpt_oss' else 1}"]
-    double.train("run", *flags, *on(**degrees), f"--training.mixed_precision_param={dtype}", config=config)
-    assert len(double.metrics("run")) == 3
-    assert_same_run(double.metrics("run"), double.metrics("cpu"), 1e-4 if dtype == "float32" else 0.03)
-    assert ("SoftCap" in double.calls()) == ("logit_soft_cap" in options)
-
-
-@pytest.mark.parametrize(
-    ("family", "degrees", "dtype"),
-    [("qwen3_5_text", dict(pp=2, cp=2), "float32"), ("qwen3_next", dict(tp=2), "bfloat16")],
-)
-def test_gated_delta_net_gives_what_the_cpu_gives(double, family, degrees, dtype):
-    options = f"name={family} n_layers=2 linear_pattern=LF init_std=0.05 document_mask=true eos_id=32"
-    flags = [f"--model.{option}" for option in options.split()]
-    flags += ["--training.seq_len=72", "--training.local_batch_size=2", "--training.global_batch_size=2"]
-    flags += ["--training.steps=3", "--lr_scheduler.warmup_steps=0", "--optimizer.lr=1e-4"]
-    flags += ["--metrics.log_freq=1", "--checkpoint.no_enable"]
-    config = ROOT / "configs/demo.toml"
-    double.train("cpu", *flags, "--training.mixed_precision_param=float32", device="cpu", config=config)
     result = double.train("run", *flags, *on(**degrees), f"--training.mixed_precision_param={dtype}", config=config)
     assert "failed its check" not in result.stderr
     assert len(double.metrics("run")) == 3

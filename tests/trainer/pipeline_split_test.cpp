@@ -69,7 +69,8 @@ TEST(PipelineSplit, ThatIsSpelledOutMustListTheModelAndSuitTheSchedule) {
       {"'tok_embeddings'", "a list of lists of names"},
       {"[0],[1]", "a list of lists of names"}};
   for (const auto& [stages, cause] : cases) {
-    EXPECT_TRUE(refuses([&] { small_step("pp=2", concat(kModules, "[", stages, "]")); },
+    const std::string flag = kModules + ("[" + stages + "]");
+    EXPECT_TRUE(refuses([&] { small_step("pp=2", flag); },
                         {"parallelism.module_fqns_per_model_part", cause}));
   }
 }
