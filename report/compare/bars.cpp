@@ -41,7 +41,7 @@ Html draw_bars(const Comparison& comparison, const std::vector<Breakdown>& break
                            {"label", concat(kinds[kind], ": ", with_unit(amount, unit), ", ",
                                             fixed(100 * amount / bar.total(), 1), "%")}});
     }
-    const std::string name = bar.stage ? concat("stage ", *bar.stage) : names[bar.run];
+    const std::string name = bar.stage ? concat("stage ", bar.stage.value_or(0)) : names[bar.run];
     bars += fill("bar", {{"level", bar.stage ? "stage" : "run"},
                          {"name", name},
                          {"segments", segments},
