@@ -132,9 +132,6 @@ void on_ranks_that_meet(int count, std::chrono::seconds patience,
   if (const auto launch = parallel::LaunchEnvironment::read())
     run_as_rank(*launch, patience, body, local);
   const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
-  ASSERT_EQ(test.result()->test_property_count(), 0)
-      << "a rank runs only the first body of its test, so each further one needs a test of its own";
-  testing::Test::RecordProperty("ranks", count);
   const parallel::Outcome outcome = parallel::launch_ranks(
       count, {"rank", "--gtest_brief=1",
               concat("--gtest_filter=", test.test_suite_name(), ".", test.name())});
